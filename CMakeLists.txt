@@ -7,6 +7,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 option(VISIONKERN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(VISIONKERN_CUDA "Build the CUDA kernels, if there is an nvcc" ON)
+option(VISIONKERN_EMULATOR "Build the emulator, in which the tests run the CUDA kernels on a CPU" OFF)
+option(VISIONKERN_NO_SPILLS "Fail if a CUDA kernel spills registers or uses local memory" OFF)
+set(VISIONKERN_ARCHITECTURES "75-real;80-real;86-real;90" CACHE STRING "The GPUs to compile for")
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
@@ -54,3 +58,37 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 install(TARGETS _C LIBRARY DESTINATION visionkern)
+
+file(GLOB cuda_kernels CONFIGURE_DEPENDS csrc/cuda/probe.cu csrc/ops/*/cuda.cu)
+
+if(VISIONKERN_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(VISIONKERN_CUDA AND CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES ${VISIONKERN_ARCHITECTURES})
+  enable_language(CUDA)
+endif()
+# A module of its own, so that the CPU kernels never depend on it.
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+  pybind11_add_module(_cuda NO_EXTRAS csrc/cuda/module.cpp csrc/cuda/runtime.cu ${cuda_kernels})
+  set_target_properties(_cuda PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+  target_include_directories(_cuda PRIVATE csrc ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  string(REPLACE ";" " " architectures "${VISIONKERN_ARCHITECTURES}")
+  target_compile_definitions(_cuda PRIVATE VK_ARCHITECTURES="${architectures}")
+  # As on the CPU, kernels ask for each fused multiply-add.
+  set(nvcc_flags --fmad=false -Xfatbin=-compress-all)
+  if(VISIONKERN_NO_SPILLS)
+    list(APPEND nvcc_flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  endif()
+  target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
+  # Our copy of the CUDA runtime must neither serve torch's calls nor be replaced by torch's.
+  target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
+  install(TARGETS _cuda LIBRARY DESTINATION visionkern)
+elseif(VISIONKERN_CUDA)
+  message(WARNING "No nvcc of CUDA 12 or later was found: visionkern will have CPU kernels only")
+endif()
+
+if(VISIONKERN_EMULATOR)
+  add_subdirectory(python_tests/emulator)
+endif()

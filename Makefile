@@ -1,7 +1,10 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := $(shell find csrc -type f) CMakeLists.txt pyproject.toml
+NATIVE := $(shell find csrc python_tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+SOURCES := $(NATIVE) CMakeLists.txt python_tests/emulator/CMakeLists.txt pyproject.toml
+# The GPUs to compile for. One, as in `make test ARCHITECTURES=86`, builds sooner.
+ARCHITECTURES ?= 75-real;80-real;86-real;90
 
 .PHONY: demo test lint format benchmark
 
@@ -17,12 +20,12 @@ lint: .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	find csrc -type f | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	find csrc -type f | xargs $(BIN)/clang-format -i
+	$(BIN)/clang-format -i $(NATIVE)
 
 benchmark: .venv/tools
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
@@ -33,7 +36,9 @@ $(BIN)/ninja:
 	$(BIN)/pip install --quiet --upgrade "pip>=25.1" scikit-build-core pybind11 cmake ninja
 
 .venv/built: $(SOURCES) | $(BIN)/ninja
-	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/dev --editable .
+	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/dev --editable . \
+	  -Ccmake.define.VISIONKERN_EMULATOR=ON -Ccmake.define.VISIONKERN_NO_SPILLS=ON \
+	  '-Ccmake.define.VISIONKERN_ARCHITECTURES=$(ARCHITECTURES)'
 	touch $@
 
 .venv/tools: pyproject.toml | .venv/built

@@ -7,12 +7,11 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <cmath>
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "core/dlpack.h"
+#include "core/scale.h"
 #include "cpu/runtime.h"
 
 // A Tensor argument is a DLPack capsule or None. The capsule is only borrowed, so it still frees itself.
@@ -23,17 +22,15 @@ struct pybind11::detail::type_caster<vk::Tensor> {
   bool load(handle source, bool) {
     if (source.is_none()) return true;
     if (!PyCapsule_IsValid(source.ptr(), "dltensor")) return false;
-    value = vk::view_of(*static_cast<vk::DLTensor*>(PyCapsule_GetPointer(source.ptr(), "dltensor")));
+    const auto& given = *static_cast<vk::DLTensor*>(PyCapsule_GetPointer(source.ptr(), "dltensor"));
+    if (given.device_type != vk::DLTensor::kCpu && given.device_type != vk::DLTensor::kPinned)
+      vk::fail("CPU kernels cannot read DLPack device type ", given.device_type);
+    value = vk::view_of(given);
     return true;
   }
 };
 
 namespace vk {
-
-using Scale = std::optional<double>;
-
-// The softmax scale, which defaults to the inverse root of the number of terms in a logit.
-inline float scale_or_default(Scale scale, int64_t terms) { return scale.value_or(1 / std::sqrt(terms)); }
 
 // A static Binding adds a function to the module, which runs it without the GIL. By convention the function
 // takes the thread count, then the op's outputs, then the op's arguments in the order of its schema.

@@ -8,7 +8,7 @@ namespace vk {
 
 // The layout of DLTensor, with which a "dltensor" capsule begins.
 struct DLTensor {
-  enum Device : int32_t { kCpu = 1, kPinned = 3 };
+  enum Device : int32_t { kCpu = 1, kCuda = 2, kPinned = 3 };
   enum Code : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6 };
 
   void* data;
@@ -32,8 +32,6 @@ inline DType dtype_of(const DLTensor& t) {
 }
 
 inline Tensor view_of(const DLTensor& t) {
-  if (t.device_type != DLTensor::kCpu && t.device_type != DLTensor::kPinned)
-    fail("kernels take CPU tensors, not DLPack device type ", t.device_type);
   if (t.ndim > Tensor::kMaxDims) fail("kernels take up to ", Tensor::kMaxDims, " axes, not ", t.ndim);
   Tensor view;
   view.data = static_cast<char*>(t.data) + t.byte_offset;

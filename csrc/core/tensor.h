@@ -6,6 +6,13 @@
 // Code shared between instruction sets must never get a symbol: the linker would keep one build of it.
 #define VK_INLINE inline __attribute__((always_inline))
 
+// The same, and CUDA kernels may call it too.
+#if defined(__CUDACC__)
+#define VK_ANYWHERE __host__ __device__ VK_INLINE
+#else
+#define VK_ANYWHERE VK_INLINE
+#endif
+
 namespace vk {
 
 struct BFloat16 {
@@ -29,7 +36,7 @@ struct Tensor {
 
   // The address of an element, or of the sub-tensor that the leading indices pick.
   template <class T, class... Index>
-  VK_INLINE T* at(Index... index) const {
+  VK_ANYWHERE T* at(Index... index) const {
     int axis = 0;
     int64_t offset = 0;
     ((offset += index * strides[axis++]), ...);
@@ -42,7 +49,7 @@ struct Tensor {
     return dtype == DType::int32 ? *at<int32_t>(index...) : *at<int64_t>(index...);
   }
 
-  VK_INLINE int64_t element_size() const {
+  VK_ANYWHERE int64_t element_size() const {
     if (dtype == DType::bfloat16 || dtype == DType::float16) return 2;
     return dtype == DType::boolean ? 1 : dtype == DType::int64 ? 8 : 4;
   }
@@ -56,9 +63,9 @@ VK_INLINE void dispatch_float(DType dtype, Body body) {
   return body(float{});
 }
 
-VK_INLINE constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-VK_INLINE constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
-VK_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-VK_INLINE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+VK_ANYWHERE constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+VK_ANYWHERE constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+VK_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+VK_ANYWHERE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 }  // namespace vk

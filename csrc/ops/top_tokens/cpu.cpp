@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kSumBlock = 1024;  // summing in blocks keeps the rounding of a long row small
 
-bool is_banned(const Tensor& banned, int64_t row, int64_t token) {
-  for (int64_t i = 0; i < banned.shape[1]; ++i)
+bool is_banned(const Tensor& banned, int64_t row, int64_t bans, int64_t token) {
+  for (int64_t i = 0; i < bans; ++i)
     if (banned.integer(row, i) == token) return true;
   return false;
 }
@@ -21,6 +21,8 @@ void choose(const TopTokensParams& p, int64_t row) {
   float* best = p.log_probs.at<float>(row);
   int64_t* tokens = p.tokens.at<int64_t>(row);
   for (int64_t i = 0; i < count; ++i) best[i] = -kInfinity, tokens[i] = -1;
+  int64_t bans = p.banned.shape[1];
+  while (bans && p.banned.integer(row, bans - 1) < 0) --bans;  // most of a search's list is padding
 
   // The list stays sorted. Few vectors hold anything better than its last entry.
   Vec peak = splat(kLowest);
@@ -29,7 +31,7 @@ void choose(const TopTokensParams& p, int64_t row) {
     peak = maximum(x, peak);
     if (!any_greater(x, splat(best[count - 1]))) continue;
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (!(x[lane] > best[count - 1]) || is_banned(p.banned, row, i + lane)) continue;
+      if (!(x[lane] > best[count - 1]) || is_banned(p.banned, row, bans, i + lane)) continue;
       int64_t place = count - 1;
       for (; place > 0 && best[place - 1] < x[lane]; --place)
         best[place] = best[place - 1], tokens[place] = tokens[place - 1];

@@ -1,0 +1,13 @@
+# The shipped CUDA sources, built by the host compiler against this folder's cuda/hardware.h.
+set_source_files_properties(${cuda_kernels} faults.cu PROPERTIES LANGUAGE CXX)
+pybind11_add_module(_emulator NO_EXTRAS module.cpp memory.cpp scheduler.cpp warp.cpp faults.cu ${cuda_kernels})
+target_include_directories(_emulator BEFORE PRIVATE .)
+target_link_libraries(_emulator PRIVATE common)
+# Fortified jumps and shadow stacks both refuse a change of stack.
+target_compile_options(_emulator PRIVATE -O2 -U_FORTIFY_SOURCE -Wno-unknown-pragmas)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_compile_options(_emulator PRIVATE -fcf-protection=none)
+endif()
+set_source_files_properties(warp.cpp PROPERTIES COMPILE_OPTIONS -O3)
+set_source_files_properties(scheduler.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+install(TARGETS _emulator LIBRARY DESTINATION visionkern)
