@@ -4,12 +4,10 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from hypothesis import strategies as st
 
+from visionkern.ops.kernel import as_tuple
 from visionkern.reference import fused, precision
-
-
-def as_tuple(result):
-    return result if isinstance(result, tuple) else (result,)
 
 
 def widened(value):
@@ -66,8 +64,17 @@ def assert_same_gradients(op, reference, *args, **options):
         )
 
 
-def randn(*shape, dtype=torch.float32):
-    """Normal values in a view with NaN all around it, so that reading past a row shows."""
-    padded = torch.full([length + 2 for length in shape], torch.nan, dtype=dtype)
-    view = padded[tuple(slice(1, -1) for _ in shape)]
-    return view.copy_(torch.randn(shape))
+def randn(*shape, dtype=torch.float32, aligned=True):
+    """Normal values in a view with NaN all around it, so that reading past a row shows.
+
+    If `aligned`, rows of a multiple of 8 values start at multiples of 16 bytes, as tensor cores need.
+    """
+    margins = [1] * (len(shape) - 1) + [8 if aligned else 1]
+    padded = torch.full(
+        [n + 2 * margin for n, margin in zip(shape, margins, strict=True)], torch.nan, dtype=dtype
+    )
+    return padded[tuple(slice(margin, -margin) for margin in margins)].copy_(torch.randn(shape))
+
+
+# The dtypes and head sizes that a GPU takes to its tensor cores.
+narrow_dtypes, tuned_sizes = st.sampled_from([torch.bfloat16, torch.float16]), st.sampled_from([32, 64, 128])

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import hypothesis
 import numpy as np
 import pytest
@@ -6,8 +8,10 @@ import torch
 from PIL import Image
 
 import visionkern as vk
+from visionkern.models import load
 from visionkern.ops import backend as backends
 
+from .backends import CUDA, KERNELS, running_on
 from .peers import detr, florence2
 
 hypothesis.settings.register_profile(
@@ -19,6 +23,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+backends.strict = True
 
 
 @pytest.fixture(autouse=True)
@@ -26,18 +31,48 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=backends.available()[1:])
+@pytest.fixture(scope="session", autouse=True)
+def on_the_cpu_unless_asked():
+    with mock.patch.object(load, "default_device", lambda: "cpu"):
+        yield
+
+
+@pytest.fixture(params=KERNELS)
 def kernels(request):
-    """Each instruction set that this processor has."""
-    with backends.use(request.param):
+    """Each instruction set that this processor has, the emulated cards, and a GPU if there is one."""
+    with running_on(request.param):
         yield request.param
 
 
-@pytest.fixture(params=backends.available())
+@pytest.fixture(params=["reference", *KERNELS])
 def backend(request):
     """The reference as well."""
-    with backends.use(request.param):
+    with running_on(request.param):
         yield request.param
+
+
+@pytest.fixture(params=[name for name in ["reference", *KERNELS] if name not in CUDA])
+def cpu_backend(request):
+    """Those that check indices before they start."""
+    with running_on(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=CUDA)
+def cuda_kernels(request):
+    with running_on(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=CUDA)
+def gpu(request):
+    """A device on which whole models run the CUDA kernels."""
+    if request.param == "cuda":
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            yield "cuda"
+    else:
+        with running_on(request.param):
+            yield "cpu"
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])

@@ -1,6 +1,8 @@
 """The engine against transformers' generate, on a BART of so few tokens that beams end and repeat."""
 
+import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +14,9 @@ from packaging.version import Version
 from python_tests.peers.bart import load_bart
 from python_tests.peers.random_weights import randomise
 from visionkern.engine import loop
-from visionkern.engine.search import Search
 from visionkern.engine.settings import SearchSettings
 from visionkern.models.florence2.bart import BartDecoder
+from visionkern.ops import backend
 
 IDS = {"decoder_start_token_id": 2, "eos_token_id": 2}
 prompts = st.lists(st.integers(3, 23), min_size=1, max_size=20)
@@ -34,9 +36,9 @@ def barts(tmp_path_factory):
     return load_bart(str(folder)), theirs
 
 
-def request(prompt, **options):
+def request(prompt, device="cpu", **options):
     return loop.Request(
-        (torch.zeros(0, 32), torch.tensor(prompt)), len(prompt), SearchSettings(**IDS, **options)
+        (torch.zeros(0, 32, device=device), torch.tensor(prompt, device=device)), len(prompt), SearchSettings(**IDS, **options)
     )
 
 
@@ -86,17 +88,58 @@ def test_log_probs_are_the_models(barts):
     assert found.truncated
 
 
-@settings(max_examples=15)
+@settings(max_examples=40)
 @given(
     st.lists(st.tuples(prompts, searches), min_size=2, max_size=9),
     st.integers(1, 9),
-    st.sampled_from([0, 1 << 30]),
+    st.sampled_from([0, 1 << 17, 1 << 30]),
+    st.sampled_from([1, 3, 8]),
+    st.sampled_from([None, 0, 1]),
 )
-def test_requests_do_not_affect_each_other(barts, monkeypatch, queries, batch_size, budget):
-    monkeypatch.setattr(loop, "CACHE_BYTES", budget)
-    requests = [request(prompt, **options) for prompt, options in queries]
+def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, stride, sampled):
+    """Whether the host looks at every step, or leaves the device to run ahead as on a GPU."""
+    requests = [
+        request(prompt, **options, do_sample=i == sampled, seed=i) for i, (prompt, options) in enumerate(queries)
+    ]
     alone = [generate(barts[0], [each])[0].tokens for each in requests]
-    assert [found.tokens for found in generate(barts[0], requests, batch_size)] == alone
+    with (
+        mock.patch.multiple(loop, CACHE_BYTES=budget, GPU_STRIDE=stride),
+        mock.patch.object(backend, "on_gpu", return_value=True),
+    ):
+        assert [found.tokens for found in generate(barts[0], requests, batch_size)] == alone
+
+
+@settings(max_examples=4)
+@given(st.lists(st.tuples(prompts, searches), min_size=1, max_size=4))
+def test_a_gpu_gives_the_cpus_tokens(barts, gpu, queries):
+    found = generate(copy.deepcopy(barts[0]).to(gpu), [request(p, gpu, **options) for p, options in queries], 3)
+    with backend.use("reference"):
+        wanted = generate(barts[0], [request(prompt, **options) for prompt, options in queries])
+    assert [each.tokens for each in found] == [each.tokens for each in wanted]
+
+
+def test_a_gpu_samples_the_same_from_the_same_seed(barts, gpu):
+    bart, options = copy.deepcopy(barts[0]).to(gpu), {"min_new_tokens": 9, "max_new_tokens": 9, "num_beams": 2}
+    first, again, other = generate(bart, [request([9], gpu, do_sample=True, seed=s, **options) for s in (1, 1, 2)])
+    assert first.tokens == again.tokens != other.tokens
+
+
+@pytest.mark.parametrize(("beams", "sampling"), [(3, False), (40, False), (2, True)])
+def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(barts, gpu, monkeypatch, beams, sampling):
+    bart, waits, decodes = copy.deepcopy(barts[0]).to(gpu), [], []
+    for name in "tolist", "item", "cpu", "__bool__", "__int__", "__float__", "nonzero":
+        monkeypatch.setattr(torch.Tensor, name, lambda x, real=getattr(torch.Tensor, name): waits.append(1) or real(x))
+    monkeypatch.setattr(BartDecoder, "decode", lambda *args, real=BartDecoder.decode: decodes.append(1) or real(*args))
+
+    def count(tokens):
+        waits.clear(), decodes.clear()
+        options = {"num_beams": beams, "do_sample": sampling, "min_new_tokens": tokens, "max_new_tokens": tokens}
+        generate(bart, [request([9], gpu, **options)])
+        return len(waits), len(decodes)
+
+    count(1)  # first uses are checked
+    (few, recorded), (more, still) = count(8), count(16)
+    assert (more - few, recorded, still) == (1, 1, 1)
 
 
 def test_steps_are_replayed_unless_a_layer_is_not_a_kernel(barts, monkeypatch):
@@ -106,17 +149,17 @@ def test_steps_are_replayed_unless_a_layer_is_not_a_kernel(barts, monkeypatch):
     layer, calls = barts[0].decoder.layers[0], []
     monkeypatch.setattr(layer, "decode", lambda *args, real=layer.decode: calls.append(1) or real(*args))
     (replayed,) = run()
-    assert len(calls) == 2  # once for one beam and once for two
+    assert len(calls) == 1
     with layer.fc1.register_forward_hook(lambda *_: None):
         assert run()[0].tokens == replayed.tokens
-    assert len(calls) == 22
+    assert len(calls) == 21
 
 
-def test_without_the_ngram_ban_a_run_of_bos_still_ends():
-    search = Search(SearchSettings(**IDS, bos_token_id=0))
-    while search.beams:
-        search.choose([[-0.1]], [[2 if 0 in search.banned()[0] else 0]])
-    assert search.best.tokens == (2, 0, 0, 0, 2) and not search.best.truncated
+def test_without_the_ngram_ban_a_run_of_bos_still_ends(barts):
+    bart = copy.deepcopy(barts[0])
+    bart.final_logits_bias[0, :3] = torch.tensor([200, 0, 100])
+    (found,) = generate(bart, [request([9], bos_token_id=0)])
+    assert found.tokens == (2, 0, 0, 0, 2) and not found.truncated
 
 
 def test_a_search_with_nothing_left_to_choose_says_so(barts):

@@ -4,40 +4,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from visionkern import ops
-from visionkern.engine.pages import CacheLayout, Chain, PagePool
+from visionkern.engine.pages import CacheLayout, PagePool, pages_for, slots_of
 
 LAYOUT = CacheLayout(2, 1, 1, torch.float32, torch.device("cpu"))
 
 
-@given(
-    st.lists(
-        st.tuples(st.sampled_from(["fork", "extend", "release"]), st.integers(0, 99), st.integers(1, 40))
-    )
-)
-def test_every_chain_keeps_its_own_tokens_and_no_page_leaks(actions):
-    pool, chains, written = PagePool(LAYOUT, 400), [(Chain(), [])], 0
-    for action, which, count in actions:
-        chain, values = chains[which % len(chains)]
-        if action == "fork":
-            chains.append((pool.fork(chain), values.copy()))
-        elif action == "release":
-            pool.release(chain)
-            values.clear()
-        else:
-            slots = pool.indices(pool.extend(chain, count))
-            pool.flush()
-            values += range(written, written := written + count)
-            new = torch.tensor(values[-count:]).float().view(-1, 1, 1)
-            for caches in pool.layers:
-                ops.append_kv(new, -new, *caches, slots)
-    for chain, values in chains:
-        for k, v in pool.layers:
-            assert k[chain.pages].flatten()[: chain.length].tolist() == values
-            assert (-v[chain.pages]).flatten()[: chain.length].tolist() == values
-        pool.release(chain)
+@given(st.lists(st.tuples(st.booleans(), st.integers(1, 40)), max_size=100))
+def test_every_holder_keeps_its_own_tokens_and_no_page_leaks(actions):
+    pool, holders, written = PagePool(LAYOUT, 400), [], 0
+    for release, count in actions:
+        if release and holders:
+            pool.release(holders.pop(count % len(holders))[0])
+            continue
+        pages, values = pool.take(pages_for(count)), torch.arange(written, written := written + count).float()
+        for layer, caches in enumerate(pool.by_slot):
+            ops.append_kv(values.view(-1, 1, 1), (layer - values).view(-1, 1, 1), *caches, slots_of(pages, count))
+        holders.append((pages, values))
+    for pages, values in holders:
+        for layer, (k, v) in enumerate(pool.layers):
+            assert torch.equal(k[pages].flatten()[: len(values)], values)
+            assert torch.equal(v[pages].flatten()[: len(values)], layer - values)
+        pool.release(pages)
     assert pool.free_pages == 400
 
 
 def test_running_out_is_an_error():
-    with pytest.raises(MemoryError, match="all 2 pages"):
-        PagePool(LAYOUT, 2).extend(Chain(), 33)
+    with pytest.raises(MemoryError, match=r"3 pages .* and 2 are free"):
+        PagePool(LAYOUT, 2).take(3)

@@ -42,7 +42,7 @@ def test_copy_pages(backend, dtype, source, target):
         assert_only_the_view_holds_numbers(cache)
 
 
-def test_a_refused_call_writes_nothing(backend):
+def test_a_refused_call_writes_nothing(cpu_backend):
     both = caches()
     before = [cache.clone() for cache in both]
     k, v = (torch.zeros(2, *cache.shape[2:]) for cache in both)

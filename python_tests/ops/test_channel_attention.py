@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from python_tests.accuracy import assert_accurate, assert_same_gradients, randn
+from python_tests.accuracy import assert_accurate, assert_same_gradients, narrow_dtypes, randn, tuned_sizes
 from visionkern import ops, reference
 
 
@@ -37,6 +37,12 @@ def test_accuracy(kernels, dtype, shape):
 @given(st.tuples(st.integers(0, 2), st.integers(0, 300), st.integers(0, 3), st.integers(1, 70)))
 def test_any_shape(kernels, shape):
     assert_accurate(ops.channel_attention, reference.channel_attention, *inputs(shape), softmax_scale=0.05)
+
+
+@given(st.tuples(st.integers(1, 2), st.integers(1, 1100), st.integers(1, 2), tuned_sizes), narrow_dtypes, st.integers(0, 9))
+def test_any_shape_with_tuned_groups(kernels, shape, dtype, misaligned):
+    qkv = [randn(*shape, dtype=dtype, aligned=i != misaligned) for i in range(3)]
+    assert_accurate(ops.channel_attention, reference.channel_attention, *qkv)
 
 
 def test_sums_that_overflow_float16(kernels, dtype):

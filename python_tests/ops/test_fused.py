@@ -22,6 +22,7 @@ def test_add_norm(kernels, dtype, rows, channels, add, offset):
 @given(st.tuples(st.integers(0, 2), st.integers(1, 7), st.integers(1, 11), st.integers(8, 80)))
 def test_conv_norm(kernels, dtype, shape):
     x, kernel = randn(*shape, dtype=dtype), randn(shape[3], 1, 3, 3, dtype=dtype)
+    kernel = kernel.contiguous() if shape[2] % 2 else kernel
     assert_accurate(fused.conv_norm, reference.conv_norm, x, kernel, *randn(3, shape[3], dtype=dtype), 1e-5)
 
 
@@ -30,6 +31,16 @@ def test_few_row_linear(kernels, dtype, rows, inputs, outputs, biased, activatio
     x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs, dtype=dtype).div_(inputs**0.5)
     bias = randn(outputs, dtype=dtype).add_(3) if biased else None
     assert_accurate(fused.few_row_linear, reference.few_row_linear, x, weight, bias, activation)
+
+
+@pytest.mark.parametrize(("rows", "channels"), [(3, 768), (35, 1160)])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_wide_rows(kernels, dtype, rows, channels, aligned):
+    x, weight = (randn(count, channels, dtype=dtype, aligned=aligned) for count in (rows, 21))
+    assert_accurate(fused.add_norm, reference.add_norm, x, x.flip(0), *weight[:2], 1e-5)
+    assert_accurate(fused.few_row_linear, reference.few_row_linear, x, weight / 30, None, "none")
+    kernel = torch.randn(channels, 1, 3, 3).to(dtype, memory_format=torch.channels_last)
+    assert_accurate(fused.conv_norm, reference.conv_norm, x.expand(2, 2, -1, -1), kernel, *weight[:3], 1e-5)
 
 
 def convolution(shape, outputs, taps, stride, padding, dtype, dense):
@@ -47,6 +58,7 @@ def convolution(shape, outputs, taps, stride, padding, dtype, dense):
         ((1, 1, 1300, 40), 130, (1, 1), 1, 0),  # several blocks of rows and of outputs
         ((1, 1, 50, 1100), 33, (1, 1), 1, 0),  # several slices of the sum
         ((2, 33, 29, 3), 64, (7, 7), 2, 3),
+        ((2, 9, 12, 72), 70, (2, 3), 2, 1),
         ((1, 9, 12, 70), 20, (3, 3), 2, 1),
         ((2, 25, 27, 64), 64, (3, 3), 1, 1),  # Winograd from here on
         ((1, 13, 12, 67), 141, (3, 3), 1, 0),
@@ -99,6 +111,13 @@ def test_top_tokens(kernels, dtype, rows, vocabulary, bans, count):
 def test_top_tokens_shows_a_bad_logit(backend, poison):
     logits = torch.randn(1, 100).index_fill(1, torch.tensor(41), poison)
     assert fused.top_tokens(logits, torch.zeros(1, 0).int(), 2)[0][0, 0].isnan()
+
+
+def test_top_tokens_of_a_real_vocabulary_whose_best_crowd_together(kernels):
+    logits = torch.randn(1, 51289)
+    logits[0, 7::1024] += 10
+    banned = logits.topk(40).indices[:, ::2]
+    torch.testing.assert_close(fused.top_tokens(logits, banned, 35), reference.top_tokens(logits, banned, 35))
 
 
 def test_gradients():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from python_tests.accuracy import assert_accurate, assert_same_gradients, randn
+from python_tests.accuracy import assert_accurate, assert_same_gradients, narrow_dtypes, randn, tuned_sizes
 from visionkern import masks, ops, reference
 from visionkern.ops import attention_backward
 
@@ -59,6 +59,23 @@ def test_any_ranges_and_key_mask(kernels, queries, keys, dim, count, masked):
     assert_accurate(ops.hybrid_attention, reference.hybrid_attention, *qkv, ranges, **options)
 
 
+@given(st.integers(1, 200), st.integers(1, 320), tuned_sizes, narrow_dtypes, st.integers(0, 90), st.integers(0, 70))
+def test_ranges_that_neighbours_nearly_share(kernels, queries, keys, dim, dtype, masked, spread):
+    """So that there are whole tiles, skipped tiles and boundary tiles."""
+    bounds = torch.randint(keys + 1, (4,)) + torch.randint(-spread, spread + 1, (queries, 4))
+    ranges = bounds.clamp(0, keys).sort().values.view(queries, 2, 2)
+    options = {"key_mask": torch.rand(queries, masked) < 0.6 if masked % 2 else None, "return_lse": True}
+    qkv = inputs(queries, keys, (2, 1, 2), (dim, dim), dtype)
+    assert_accurate(ops.hybrid_attention, reference.hybrid_attention, *qkv, ranges.flip(1) if masked % 3 else ranges, **options)
+
+
+def test_many_short_sequences(kernels):
+    starts = [0, *torch.randint(1, 40, (60,)).cumsum(0).tolist(), 2500]
+    qkv = inputs(2500, 2500, (1, 1, 1), dtype=torch.float16)
+    ranges = masks.hybrid(torch.zeros(2500, dtype=torch.bool), starts)
+    assert_accurate(ops.hybrid_attention, reference.hybrid_attention, *qkv, ranges)
+
+
 def test_no_visible_key_gives_zeros(backend, dtype):
     ranges = torch.tensor([[[2, 2]], [[0, 3]], [[0, 3]]], dtype=torch.int32)
     key_mask = torch.tensor([[True] * 3, [False] * 3, [True] * 3])
@@ -109,7 +126,7 @@ def test_the_gradient_stores_no_square_matrix():
     assert 4096 < max(sizes) < 4096**2 / 10
 
 
-def test_mistakes_are_named(backend):
+def test_mistakes_are_named(cpu_backend):
     q, k, v = inputs(2, 5, (4, 2, 2))
 
     def ranges(*rows):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from python_tests.accuracy import assert_accurate, assert_same_gradients, randn
+from python_tests.accuracy import assert_accurate, assert_same_gradients, narrow_dtypes, randn, tuned_sizes
 from visionkern import ops, reference
 
 
@@ -63,6 +63,26 @@ def test_any_lengths(kernels, sequences, page_size, dim):
     assert_accurate(ops.paged_attention, reference.paged_attention, *args, **options)
 
 
+@given(
+    st.lists(st.tuples(st.integers(0, 600), st.integers(0, 20), st.integers(0, 600)), min_size=1, max_size=3),
+    st.integers(1, 70),
+    st.sampled_from([(1, 1, 1), (4, 4, 2), (4, 1, 4), (6, 2, 3), (8, 1, 2), (20, 1, 1)]),
+    tuned_sizes,
+    narrow_dtypes,
+)
+def test_any_lengths_with_tuned_heads(kernels, sequences, page_size, heads, dim, dtype):
+    lengths, queries, prefixes = zip(*sequences, strict=True)
+    args, options = inputs(lengths, queries, page_size, heads, (dim, dim), dtype)
+    options |= {"prefix_lens": torch.tensor(prefixes), "return_lse": True}
+    assert_accurate(ops.paged_attention, reference.paged_attention, *args, **options)
+
+
+@pytest.mark.parametrize("keys", [8191, 8192, 10300])
+def test_long_keys(kernels, dtype, keys):
+    args, _ = inputs([keys, 5], [1, 1], 64, (1, 1, 1), dtype=dtype)
+    assert_accurate(ops.paged_attention, reference.paged_attention, *args, return_lse=True)
+
+
 def test_one_query_each_by_default_and_zeros_for_no_keys(backend):
     args, options = inputs([5, 0], [1, 1])
     out = ops.paged_attention(*args)
@@ -93,7 +113,7 @@ def test_gradients_add_up_on_shared_pages():
     assert_same_gradients(ops.paged_attention, reference.paged_attention, q, k, v, table, lengths, **options)
 
 
-def test_mistakes_are_named(backend):
+def test_mistakes_are_named(cpu_backend):
     (q, k, v, table, lengths), _ = inputs([20, 3], [1, 1])
     for error, message, args, options in [
         (ValueError, "block_table.* has 4 pages", (q, k, v, table + 4, lengths), {}),

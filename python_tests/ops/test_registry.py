@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from python_tests.accuracy import as_tuple
 from visionkern import masks, ops, reference
 from visionkern.ops import backend
+from visionkern.ops.samples import Samples
 
 
 def samples():
@@ -60,6 +60,8 @@ def samples():
         "convolve": (*convolution, x(1, 4, 5, 6), 1, 1, "relu"),
         "convolve_into": (torch.randn(1, 4, 5, 6), *detached(convolution), 1, 1, "relu"),
         "top_tokens": (torch.randn(2, 30), ints([1], [2]), 3),
+        "banned_tokens": next(Samples(torch.int32).banned_tokens()),
+        "advance_beams": next(Samples(torch.float32).advance_beams()),
     }
 
 
@@ -134,12 +136,13 @@ def test_kernels_release_the_gil():
         thread.join()
 
 
+@pytest.mark.parametrize("kernels", [*backend._C.instruction_sets(), "emulated_sm86"], indirect=True)
 def test_results_do_not_depend_on_the_threads(kernels):
-    x = torch.randn(2, 30, 30, 4, 32)
+    x = torch.randn(2, *((3, 4) if "emulated" in kernels else (30, 30)), 4, 32)
 
     def run(threads):
         torch.set_num_threads(threads)
-        return as_tuple(every_public_op(x, torch.zeros(2, 2, 4, 4, 32).unbind()))
+        return every_public_op(x, torch.zeros(2, 2, 4, 4, 32).unbind())
 
     before = torch.get_num_threads()
     try:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from python_tests.accuracy import assert_accurate, assert_same_gradients, randn
+from python_tests.accuracy import assert_accurate, assert_same_gradients, narrow_dtypes, randn, tuned_sizes
 from visionkern import ops, reference
 
 
@@ -53,6 +53,21 @@ def test_accuracy(kernels, dtype, shape, size, padded):
 def test_any_shape(kernels, shape, size, padded):
     qkv, pads = inputs(shape, padded=padded)
     assert_accurate(ops.window_attention, reference.window_attention, *qkv, size, softmax_scale=0.3, **pads)
+
+
+@given(
+    st.tuples(*(st.integers(1, n) for n in (2, 17, 17, 2)), tuned_sizes), st.integers(1, 14), st.booleans(), narrow_dtypes
+)
+def test_any_shape_with_tuned_heads(kernels, shape, size, padded, dtype):
+    qkv, pads = inputs(shape, dtype, padded)
+    assert_accurate(ops.window_attention, reference.window_attention, *qkv, size, softmax_scale=-0.2, **pads)
+
+
+@pytest.mark.parametrize("odd", range(5))
+def test_one_misaligned_tensor(kernels, dtype, odd):
+    shapes = [(1, 5, 3, 2, 32)] * 3 + [(2, 32)] * 2
+    *qkv, key, value = (randn(*shape, dtype=dtype, aligned=i != odd) for i, shape in enumerate(shapes))
+    assert_accurate(ops.window_attention, reference.window_attention, *qkv, 4, pad_key=key, pad_value=value)
 
 
 def test_huge_logits(kernels, dtype):

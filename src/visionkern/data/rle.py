@@ -6,7 +6,6 @@ from typing import Any, overload
 
 import numpy as np
 import torch
-from pycocotools import mask as coco
 from torch import Tensor
 
 
@@ -20,6 +19,8 @@ class Masks(Sequence[Tensor]):
     @classmethod
     def from_polygons(cls, instances: Iterable[Sequence[Tensor]], size: tuple[int, int]) -> "Masks":
         """Each instance is the union of its rings of x, y points. A ring needs three to have an inside."""
+        from pycocotools import mask as coco  # only masks need it
+
         width, height = size
         counts = []
         for rings in instances:

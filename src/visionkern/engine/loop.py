@@ -1,6 +1,5 @@
 """The step loop: admits requests while there is room, and decodes all their beams together."""
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,13 +8,19 @@ from typing import Generic, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from ..ops import fused
-from .pages import CacheLayout, Chain, PagePool, pages_for
+from ..ops import backend
+from .pages import CacheLayout, PagePool, pages_for, slots_of
+from .sampling import Sampler
 from .search import Hypothesis, Search
 from .settings import SearchSettings
+from .state import State
 from .step import Step
+from .stepper import Stepper
 
 CACHE_BYTES = 2 << 30  # requests wait when they could outgrow this; one alone may exceed it
+# A GPU takes this many steps between the host's looks, and steps places in groups of this many: a vacant one
+# costs it less than a new graph would. A CPU gains nothing by either.
+GPU_STRIDE = 8
 
 Prompt = TypeVar("Prompt")
 Prompt_contra = TypeVar("Prompt_contra", contravariant=True)
@@ -29,8 +34,8 @@ class Request(Generic[Prompt]):
 
     @property
     def most_pages(self) -> int:
-        return pages_for(self.context_tokens) + self.settings.num_beams * pages_for(
-            self.settings.max_new_tokens
+        return pages_for(self.context_tokens) + pages_for(
+            self.settings.num_beams * self.settings.max_new_tokens
         )
 
 
@@ -43,16 +48,14 @@ class Decoder(Protocol[Prompt_contra]):
         """Writes every layer's keys and values of the prompts, one after another, to the slots."""
 
     def decode(self, step: Step) -> Tensor:
-        """The logits [beams, vocabulary] of the next token."""
+        """The logits [beams, vocabulary] of the next token. It is replayed if a tape can record it."""
 
 
 @dataclass
 class _Running:
-    index: int
-    reserved: int
     search: Search
-    context: Chain
-    chains: list[Chain]  # one for each of the search's beams
+    pages: list[int]
+    sampler: Sampler | None
 
 
 @torch.inference_mode()
@@ -62,58 +65,67 @@ def generate(
     """The best hypothesis of each request. Up to `batch_size` run at once."""
     if not requests:
         return []
-    layout = decoder.cache_layout()
+    layout, settings = decoder.cache_layout(), [request.settings for request in requests]
+    stride = GPU_STRIDE if backend.on_gpu(layout.device) else 1
     needs = sorted((request.most_pages for request in requests), reverse=True)
     pages = max(needs[0], min(sum(needs[:batch_size]), CACHE_BYTES // layout.page_bytes))
-    pool = PagePool(layout, pages)
-    step = Step(pool)
-    searches = [Search(request.settings) for request in requests]
-    waiting = deque(enumerate(requests))
-    running: list[_Running] = []
+    pool, places = PagePool(layout, pages), min(batch_size, len(requests), pages // needs[-1])
+    context_pages = pages_for(max(request.context_tokens for request in requests))
+    state = State.vacant(places, settings, context_pages, stride, layout.device)
+
+    searches = [Search(each) for each in settings]
+    waiting = deque(zip(requests, searches, strict=True))
+    running: list[_Running] = []  # in the order of their places
+    stepper = None
     while waiting or running:
-        # A request reserves the most it can need, so none ever runs out of pages halfway.
-        room = pages - sum(run.reserved for run in running)
-        prompts, slots = [], []
-        while waiting and len(running) < batch_size and waiting[0][1].most_pages <= room:
-            index, request = waiting.popleft()
-            room -= request.most_pages
-            running.append(_Running(index, request.most_pages, searches[index], Chain(), [Chain()]))
-            slots += pool.extend(running[-1].context, request.context_tokens)
-            prompts.append(request.prompt)
-        if prompts:
-            decoder.prefill(prompts, pool, pool.indices(slots))
-        tokens = [beam.tokens[-1] for run in running for beam in run.search.beams]
-        step.plan(tokens, [run.chains for run in running], [run.context for run in running])
-        logits = decoder.decode(step)
-        for run, parents in zip(running, _choose(logits, [run.search for run in running]), strict=True):
-            _follow(pool, run, parents)
-        running = [run for run in running if run.chains]
+        _admit(decoder, pool, state, waiting, running)
+        used = min(places, -(-len(running) // stride) * stride)
+        if stepper is None or stepper.places != used:
+            stepper = Stepper(
+                decoder.decode, pool, state.first(used), any(each.do_sample for each in settings)
+            )
+        samplers = {place: run.sampler for place, run in enumerate(running) if run.sampler}
+        steps = min(stride, max(run.search.settings.max_new_tokens - run.search.steps for run in running))
+        for _ in range(steps):
+            stepper(samplers)
+        _collect(pool, state, running, steps)
     return [search.best for search in searches]
 
 
-def _choose(logits: Tensor, searches: list[Search]) -> list[list[int]]:
-    """Advances each search by its rows of the logits, and returns the parents of its new beams."""
-    bans = [ban for search in searches for ban in search.banned()]
-    width = max(map(len, bans))
-    banned = torch.tensor([ban + [-1] * (width - len(ban)) for ban in bans], dtype=torch.int32)
-    best = fused.top_tokens(logits, banned.to(logits.device), max(search.candidates for search in searches))
-    log_probs, tokens = (part.tolist() for part in best)
-    if any(math.isnan(row[0]) for row in log_probs):
-        raise FloatingPointError(
-            "the model's logits are not finite: its weights are damaged, or need float32"
+def _admit(
+    decoder: Decoder[Prompt],
+    pool: PagePool,
+    state: State,
+    waiting: deque[tuple[Request[Prompt], Search]],
+    running: list[_Running],
+) -> None:
+    """A request takes the most pages that it can need, so none ever runs out halfway."""
+    prompts, slots, device = [], [], pool.memory.device
+    while waiting and len(running) < len(state.scores) and waiting[0][0].most_pages <= pool.free_pages:
+        request, search = waiting.popleft()
+        pages, cut = pool.take(request.most_pages), pages_for(request.context_tokens)
+        state.start(len(running), request.settings, pages[:cut], request.context_tokens, pages[cut:])
+        running.append(
+            _Running(search, pages, Sampler(request.settings, device) if request.settings.do_sample else None)
         )
-    parents, first = [], 0
-    for search in searches:
-        rows = slice(first, first := first + len(search.beams))
-        sampling = search.settings.do_sample
-        parents.append(
-            search.sample(logits[rows]) if sampling else search.choose(log_probs[rows], tokens[rows])
-        )
-    return parents
+        prompts.append(request.prompt)
+        slots.append(slots_of(pages[:cut], request.context_tokens))
+    if prompts:
+        decoder.prefill(prompts, pool, torch.cat(slots).to(device))
 
 
-def _follow(pool: PagePool, run: _Running, parents: list[int]) -> None:
-    """Gives each new beam the pages of its parent, and frees the pages that none holds."""
-    old, run.chains = run.chains, [pool.fork(run.chains[parent]) for parent in parents]
-    for chain in old if parents else [*old, run.context]:
-        pool.release(chain)
+def _collect(pool: PagePool, state: State, running: list[_Running], steps: int) -> None:
+    """Reads what the last steps ranked, which is the one wait for the device. The last request fills each gap."""
+    rings = state.ranked[: len(running)].tolist()
+    for place in reversed(range(len(running))):
+        search, ring = running[place].search, rings[place]
+        for _ in range(steps):
+            if not search.done:
+                search.follow(ring[search.steps % len(ring)])
+        if search.done:
+            pool.release(running[place].pages)
+            running[place] = running[-1]
+            running.pop()
+            if place < len(running):
+                state.move(len(running), place)
+            state.vacate(len(running))

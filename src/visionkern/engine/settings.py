@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
 
-MAX_BEAMS = 256
+from ..ops.beams import MAX_BEAMS
+from ..reference.beams import Rules
 
 
 def expect_number(
@@ -55,3 +56,12 @@ class SearchSettings:
             expect_number("top_p", self.top_p, 0, 1)
         if self.seed is not None:
             expect_number("seed", self.seed, 0, 2**63, whole=True)
+
+    @property
+    def rules(self) -> Rules:
+        """What the device needs of these."""
+        # An n-gram longer than any answer bans nothing, whatever its length.
+        ngram = min(self.no_repeat_ngram_size, self.max_new_tokens + 1)
+        tokens = self.bos_token_id, self.eos_token_id, self.forced_bos_token_id, self.forced_eos_token_id
+        counts = self.num_beams, self.max_new_tokens, self.min_new_tokens, ngram
+        return Rules._make(-1 if value is None else int(value) for value in (*counts, *tokens))

@@ -32,10 +32,10 @@ def load(
 ) -> Predictor:
     """Loads a model by short name, hub id, folder or weights file.
 
-    Its family and sizes are read from the files. The default device is the CPU. The default dtype is float32
-    there, and float16 elsewhere.
+    Its family and sizes are read from the files. The default device is "cuda" where there is one, and
+    otherwise the CPU. The default dtype is float32 on the CPU, and float16 elsewhere.
     """
-    place = _read_device(device)
+    place = _read_device(default_device() if device is None else device)
     if dtype is None:
         dtype = torch.float32 if place.type == "cpu" else torch.float16
     if dtype not in (*DTYPES, *FLOATS):
@@ -62,9 +62,13 @@ def load(
         raise checkpoint.error(f"its settings do not describe a {kind} model: {cause}") from error
 
 
-def _read_device(device: str | torch.device | None) -> torch.device:
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _read_device(device: str | torch.device) -> torch.device:
     try:
-        probe = torch.zeros(1, device="cpu" if device is None else device)
+        probe = torch.zeros(1, device=device)
         probe.cpu()  # "meta" holds no data
     except (AssertionError, ImportError, RuntimeError) as error:
         cause = first_line(error).partition(". ")[0]

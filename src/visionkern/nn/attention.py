@@ -62,9 +62,9 @@ class ChannelAttention(nn.Module):
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         _expect_input(x, ("batch", "tokens"), self.dim)
-        if x.shape[0] == 1 and x.shape[1] >= 2 * self.dim and x.dtype == torch.float32 and x.is_cpu:
+        if x.shape[0] == 1 and x.shape[1] >= 2 * self.dim and x.dtype == torch.float32:
             layers = self.qkv, self.proj
-            if glue.inferring(x) and all(
+            if glue.inferring_on_cpu(x) and all(
                 glue.is_plain(fc, nn.Linear) and fc.bias is not None for fc in layers
             ):
                 return self._folded(x, residual)

@@ -18,7 +18,7 @@ class Mlp(nn.Module):
         self.fc1, self.fc2 = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        plain = glue.inferring(x) and x.is_cpu and all(glue.is_plain(fc, nn.Linear) for fc in self.children())
+        plain = glue.inferring_on_cpu(x) and all(glue.is_plain(fc, nn.Linear) for fc in self.children())
         if (
             residual is None
             or not plain

@@ -10,6 +10,7 @@ from torch.nn.modules import module as every_module
 
 from ..ops import backend, fused, products
 from ..ops.checks import FLOATS, autocasting
+from ..ops.tape import constant, repeatable
 from ..reference.fused import activate
 
 FEW_ROWS = 32  # up to here, streaming the weight beats a blocked product
@@ -23,8 +24,12 @@ def inferring(x: Tensor) -> bool:
         and x.dtype in FLOATS
         and x.numel() > 0
         and not autocasting(x)
-        and backend.has_kernels(x)
+        and backend.processor_for(x.device) is not None
     )
+
+
+def inferring_on_cpu(x: Tensor) -> bool:
+    return inferring(x) and not backend.on_gpu(x.device)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -49,6 +54,13 @@ def linear(module: nn.Linear, x: Tensor, activation: str = "none", residual: Ten
     else:
         y = linear(module, x.reshape(-1, x.shape[-1]), activation).view(*x.shape[:-1], -1)
     return y if residual is None else y + residual
+
+
+def embed(module: nn.Embedding, ids: Tensor, offset: int = 0) -> Tensor:
+    """`module(ids + offset)`."""
+    if is_plain(module, nn.Embedding) and inferring(module.weight) and ids.ndim == 1:
+        return repeatable(torch.index_select, constant(module.weight[offset:]), 0, ids)
+    return module(ids + offset if offset else ids)
 
 
 def norm(module: nn.LayerNorm, x: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from .. import reference
-from .checks import INDICES, autocasting, expect, expect_caches
+from .checks import INDICES, autocasting, expect, expect_caches, expect_writable
 from .registry import define
 
 
@@ -27,17 +27,15 @@ def copy_pages(k_cache: Tensor, v_cache: Tensor, source: Tensor, target: Tensor)
     _copy_pages(k_cache, v_cache, source, target)
 
 
-def _expect_writable(k_cache: Tensor, v_cache: Tensor) -> None:
+def _expect_writable_caches(k_cache: Tensor, v_cache: Tensor) -> None:
     expect_caches(k_cache, v_cache)
-    for name, cache in ("k_cache", k_cache), ("v_cache", v_cache):
-        if cache.shape[3] > 1 and cache.stride(3) != 1:
-            raise ValueError(f"{name} is written in place, so its last axis must be contiguous")
+    expect_writable(k_cache=k_cache, v_cache=v_cache)
 
 
 def _append_outputs(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mapping: Tensor
 ) -> tuple[()]:
-    _expect_writable(k_cache, v_cache)
+    _expect_writable_caches(k_cache, v_cache)
     expect("slot_mapping", slot_mapping, ("tokens",), INDICES)
     tokens = slot_mapping.shape[0]
     expect("k", k, (tokens, *k_cache.shape[2:]), (k_cache.dtype,))
@@ -46,7 +44,7 @@ def _append_outputs(
 
 
 def _copy_outputs(k_cache: Tensor, v_cache: Tensor, source: Tensor, target: Tensor) -> tuple[()]:
-    _expect_writable(k_cache, v_cache)
+    _expect_writable_caches(k_cache, v_cache)
     expect("source", source, ("copies",), INDICES)
     expect("target", target, source.shape, INDICES)
     return ()

@@ -68,6 +68,12 @@ def expect_caches(k_cache: Tensor, v_cache: Tensor) -> None:
         raise ValueError("a cache's page_size must be at least 1")
 
 
+def expect_writable(**tensors: Tensor) -> None:
+    for name, x in tensors.items():
+        if x.shape[-1] > 1 and x.stride(-1) != 1:
+            raise ValueError(f"{name} is written in place, so its last axis must be contiguous")
+
+
 def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     """The tensors in the dtype of autocast, if it is on for the device of the first."""
     first = tensors[0]

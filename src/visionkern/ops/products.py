@@ -1,7 +1,7 @@
 """Large products and convolutions with fused epilogues, for inference, on weights as modules store them.
 
-They go to oneDNN where it is at the processor's ceiling, and otherwise to our `convolve`. This is the only
-module that names torch's private oneDNN ops.
+On a CPU they go to oneDNN where it is at the processor's ceiling, and otherwise to our `convolve`. On a GPU
+they stay with cuBLAS and cuDNN. This is the only module that names torch's private oneDNN ops.
 """
 
 import functools
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..reference.fused import activate
 from . import backend, fused
 from .checks import as_float32
+from .tape import constant, recording
 
 _ONEDNN_OPS = ("_linear_pointwise", "_convolution_pointwise", "_convolution_pointwise_")
 
@@ -34,17 +35,22 @@ def provider(instruction_set: str, dtype: torch.dtype, wide_conv: bool = False) 
     return "torch" if dtype == torch.float32 else "ours"
 
 
+def _provider_for(x: Tensor, wide_conv: bool = False) -> str:
+    if backend.on_gpu(x.device):
+        return "ours" if recording() else "torch"  # a tape cannot hold cuBLAS's own allocations
+    return provider(backend.current(), x.dtype, wide_conv)
+
+
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None
 ) -> Tensor:
     """A linear layer, followed by either an activation or the addition of `residual`."""
-    chosen = provider(backend.current(), x.dtype)
+    chosen = _provider_for(x)
     if chosen == "ours":
         residual = None if residual is None else residual.reshape(1, 1, -1, len(weight))
-        rows, taps = x.reshape(1, 1, -1, x.shape[-1]), weight[:, None, None]
-        return fused.convolve(rows, taps, None, as_float32(bias), residual, 1, 0, activation).view(
-            *x.shape[:-1], -1
-        )
+        rows, taps = x.reshape(1, 1, -1, x.shape[-1]), constant(weight[:, None, None])
+        y = fused.convolve(rows, taps, None, constant(as_float32(bias)), residual, 1, 0, activation)
+        return y.view(*x.shape[:-1], -1)
     if chosen == "torch":
         y = activate(F.linear(x, weight, bias), activation)
         return y if residual is None else y.add_(residual)
@@ -67,7 +73,7 @@ def conv(
 
     `into` may be overwritten.
     """
-    chosen = provider(backend.current(), x.dtype, x.shape[1] >= 16)
+    chosen = _provider_for(x, x.shape[1] >= 16)
     if chosen == "ours":
         operands = x.movedim(1, 3), weight.movedim(1, 3), scale, as_float32(bias)
         if into is None:

@@ -67,7 +67,7 @@ def convolve_into(
 
 
 def top_tokens(logits: Tensor, banned: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    is_banned = (banned[..., None] == torch.arange(logits.shape[1], device=logits.device)).any(1)
-    allowed = F.pad(logits.masked_fill(is_banned, -math.inf), (0, count), value=-math.inf)
+    columns = banned.long().masked_fill((banned < 0) | (banned >= logits.shape[1]), logits.shape[1])
+    allowed = F.pad(logits, (0, count), value=-math.inf).scatter(1, columns, -math.inf)
     best, tokens = (t[:, :count] for t in allowed.sort(descending=True, stable=True))
     return widen(best) - widen(logits).logsumexp(1, keepdim=True), tokens.masked_fill(best.isneginf(), -1)

@@ -13,6 +13,7 @@ from ...engine.step import Step
 from ...nn import HybridAttention, glue
 from ...nn.attention import CrossAttention
 from ...nn.transformer import PostNormLayer
+from ...ops.tape import constant, repeatable
 from .config import TextConfig
 
 _POSITION_OFFSET = 2
@@ -61,7 +62,9 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def start(self, x: Tensor, positions: Tensor) -> Tensor:
-        x = glue.norm(self.layernorm_embedding, x, self.embed_positions(positions + _POSITION_OFFSET))
+        x = glue.norm(
+            self.layernorm_embedding, x, glue.embed(self.embed_positions, positions, _POSITION_OFFSET)
+        )
         return F.dropout(x, self.dropout, self.training)
 
     def forward(self, sequences: Sequence[Tensor], *attending: Tensor) -> Tensor:
@@ -98,8 +101,8 @@ class Bart(nn.Module):
         self.register_buffer("final_logits_bias", torch.zeros(1, config.vocab_size))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        x = self.shared(token_ids)
-        return x * self.config.d_model**0.5 if self.config.scale_embedding else x
+        x = glue.embed(self.shared, token_ids)
+        return repeatable(torch.mul, x, self.config.d_model**0.5) if self.config.scale_embedding else x
 
     def prompt(self, image_tokens: Tensor, token_ids: Tensor) -> Tensor:
         return torch.cat([image_tokens, self.embed(token_ids)])
@@ -109,7 +112,7 @@ class Bart(nn.Module):
         return self.encoder(prompts, masks.full(starts, starts).to(prompts[0].device))
 
     def logits(self, x: Tensor) -> Tensor:
-        return glue.linear(self.lm_head, x) + self.final_logits_bias
+        return repeatable(torch.add, glue.linear(self.lm_head, x), constant(self.final_logits_bias))
 
     def forward(self, prompts: Sequence[Tensor], answers: Sequence[Tensor]) -> Tensor:
         """The packed logits [tokens, vocabulary] that follow each token of the answers."""
@@ -140,14 +143,9 @@ class BartDecoder:
 
     def decode(self, step: Step) -> Tensor:
         x = self.bart.decoder.start(self.bart.embed(step.tokens), step.positions)
-        logits = self.bart.logits(step.repeat(self._run_layers, x))
-        logits[:, self.vocabulary :] = -torch.inf
-        return logits
-
-    def _run_layers(self, x: Tensor, step: Step) -> Tensor:
         for index, layer in enumerate(self.layers):
             x = layer.decode(x, step, index)
-        return x
+        return self.bart.logits(x)[:, : self.vocabulary]
 
 
 def _starts(sequences: Sequence[Tensor]) -> list[int]:

@@ -1,0 +1,61 @@
+"""Runs one test, written with CPU tensors, on any back end."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from visionkern.ops import backend
+from visionkern.ops.kernel import Kernel
+from visionkern.ops.registry import KERNELS as NATIVE_OPS
+
+GPUS = ["cuda"] if torch.cuda.is_available() else []
+CUDA = ["emulated_sm75", "emulated_sm86", *GPUS]
+KERNELS = [*backend._C.instruction_sets(), *CUDA]
+if not backend.EMULATED:
+    raise ImportError("the tests need a build with the emulator, as `make test` makes")
+
+
+class Ferry(TorchDispatchMode):
+    """Carries each of our ops to a device, with its tensors' strides, offsets and surroundings, and back."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kernel = NATIVE_OPS.get(func.name().removeprefix("visionkern::"))
+        if kernel is None:
+            return func(*args, **kwargs or {})
+        copies = {}
+
+        def whole(x):
+            return torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
+
+        def carry(x):
+            if not (torch.is_tensor(x) and x.is_cpu):
+                return x
+            if (key := x.untyped_storage().data_ptr()) not in copies or not key:
+                copies[key] = whole(x).to(self.device, copy=True)
+            return copies[key].as_strided(x.shape, x.stride(), x.storage_offset())
+
+        carried = [carry(x) for x in args]
+        results = func(*carried)
+        for i in kernel.mutated:
+            whole(args[i]).copy_(copies[args[i].untyped_storage().data_ptr()])
+        return results.cpu() if torch.is_tensor(results) else results and tuple(x.cpu() for x in results)
+
+
+def poisoned(kernel, args, allocate=Kernel.allocate):
+    """So that an element which a kernel never writes cannot be right by luck."""
+    return tuple(x.fill_(torch.nan if x.is_floating_point() else -99) for x in allocate(kernel, args))
+
+
+@contextmanager
+def running_on(name):
+    with (
+        mock.patch.object(Kernel, "allocate", poisoned),
+        Ferry(name) if name == "cuda" else backend.use(name),
+    ):
+        yield

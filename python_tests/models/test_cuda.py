@@ -1,0 +1,70 @@
+"""Whole models on the CUDA kernels: in the emulator, and on a GPU if there is one."""
+
+import copy
+
+import pytest
+import torch
+
+import visionkern as vk
+from python_tests.backends import GPUS
+from python_tests.peers import florence2 as peer
+from visionkern.models import load
+
+real_default_device = load.default_device
+
+
+def tokens(result):
+    return [generation.token_ids for generation in result.generations]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 1, "no_repeat_ngram_size": 0}])
+def test_florence2_gives_transformers_tokens(gpu, florence_peer, photos, options):
+    options = options | {"max_new_tokens": 20}
+    model = vk.load(florence_peer[0], device=gpu, dtype="float32")
+    wanted = peer.generate(*florence_peer[1:], photos[0], "<CAPTION>", **options)
+    assert tokens(model.predict(photos[0], task="caption", **options)) == [wanted]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_narrow_florence2_errs_no_more_than_twice_transformers(gpu, florence_peer, photos, dtype, monkeypatch):
+    """Tokens may part at a near-tie, so it is the log-probabilities along our own answer that are compared."""
+    folder, theirs, processor = florence_peer
+    model, found = vk.load(folder, device=gpu, dtype=dtype), []
+    generate = vk.models.florence2.predictor.generate
+    monkeypatch.setattr(
+        "visionkern.models.florence2.predictor.generate", lambda *args: found.extend(generate(*args)) or found
+    )
+    model.predict(photos[0], task="caption", min_new_tokens=30, max_new_tokens=30)
+    answer, inputs = torch.tensor([found[0].tokens]), processor(images=photos[0], text="<CAPTION>", return_tensors="pt")
+
+    @torch.no_grad()
+    def log_probs(peer, inputs):
+        logits = peer(**inputs, decoder_input_ids=answer[:, :-1]).logits.float()
+        return logits.log_softmax(2).gather(2, answer[:, 1:, None]).flatten()[1:-1]  # the ends are forced
+
+    exact = log_probs(theirs, inputs)
+    rough = log_probs(copy.deepcopy(theirs).to(dtype), inputs.to(dtype=dtype))
+    assert (torch.tensor(found[0].log_probs[2:-1]) - exact).norm() < 2 * (rough - exact).norm()
+
+
+def test_detr_gives_the_cpus_detections(gpu, detr_peer, photos):
+    options = {"threshold": 0, "image_size": 96}
+    got = vk.load(detr_peer[0], device=gpu, dtype="float32").predict(photos[1], **options)
+    with vk.ops.backend.use("reference"):
+        wanted = vk.load(detr_peer[0], device="cpu").predict(photos[1], **options)
+    assert got.labels == wanted.labels
+    torch.testing.assert_close((got.boxes, got.scores), (wanted.boxes, wanted.scores), rtol=1e-3, atol=1e-2)
+
+
+def test_the_default_device_is_the_gpu_where_there_is_one(monkeypatch):
+    for present, name in (True, "cuda"), (False, "cpu"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda present=present: present)
+        assert real_default_device() == name
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_gpu_defaults_to_float16_and_returns_results_on_the_cpu(device, florence_peer, photos, monkeypatch):
+    monkeypatch.setattr(load, "default_device", real_default_device)
+    model = vk.load(florence_peer[0])
+    assert (model.device.type, model.dtype) == (device, torch.float16)
+    assert model.predict(photos[0], max_new_tokens=20).boxes.is_cpu

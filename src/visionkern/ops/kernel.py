@@ -1,0 +1,53 @@
+"""One op's two ways to fill its results: its compiled kernel and its reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from .processors import Cpu, Gpu
+
+
+class Kernel:
+    def __init__(
+        self, op: Any, outputs: Callable[..., tuple[Tensor, ...]], reference: Callable[..., Any]
+    ) -> None:
+        arguments = op._schema.arguments
+        self.name = op._schema.name.partition("::")[2]
+        self.names = [argument.name for argument in arguments]
+        self.tensors = [i for i, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
+        self.mutated = [i for i in self.tensors if arguments[i].alias_info]
+        self._outputs, self._reference = outputs, reference
+
+    def allocate(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
+        device = args[0].device
+        for i in self.tensors:
+            if args[i] is not None and args[i].device != device:
+                raise ValueError(
+                    f"{self.name} needs its tensors on one device, but {self.names[0]} is on {device} "
+                    f"and {self.names[i]} is on {args[i].device}"
+                )
+        return self._outputs(*args)
+
+    def reference(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
+        return as_tuple(self._reference(**dict(zip(self.names, args, strict=True))))
+
+    def launch(
+        self, processor: Cpu | Gpu, args: Sequence[Any], results: Sequence[Tensor]
+    ) -> tuple[Callable[[], object], list[Tensor]]:
+        """Returns a call that launches it again, and the tensors that it reads."""
+        passed, read = list(args), []
+        for i in self.tensors:
+            if (t := args[i]) is not None:
+                read.append(t if t.stride(-1) == 1 or t.shape[-1] == 1 else t.contiguous())
+                passed[i] = to_dlpack(read[-1])
+        again = processor.launch(self.name, results, passed)
+        for i in self.mutated:
+            torch.autograd.graph.increment_version(args[i])
+        return again, read
+
+
+def as_tuple(results: Any) -> tuple[Tensor, ...]:
+    return () if results is None else results if isinstance(results, tuple) else (results,)
