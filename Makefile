@@ -6,7 +6,7 @@ SOURCES := $(NATIVE) CMakeLists.txt python_tests/emulator/CMakeLists.txt pyproje
 # The GPUs to compile for. One, as in `make test ARCHITECTURES=86`, builds sooner.
 ARCHITECTURES ?= 75-real;80-real;86-real;90
 
-.PHONY: demo test lint format benchmark
+.PHONY: demo test lint format benchmark gpu-check
 
 demo: .venv/built
 	$(BIN)/pip install --quiet scikit-image
@@ -29,6 +29,16 @@ format: .venv/tools
 
 benchmark: .venv/tools
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+
+# Installs nothing, and needs no network. CHECK names stages and options, as in CHECK="tests --out results".
+gpu-check: build/gpu/built
+	PYTHONPATH=$(CURDIR)/build/gpu/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) python_tests/gpu_check.py $(CHECK)
+
+build/gpu/built: $(SOURCES) $(shell find src -name '*.py')
+	$(PYTHON) -m pip install --no-index --no-deps --no-build-isolation --upgrade --target build/gpu/site . \
+	  --config-settings=build-dir=build/gpu/cmake --config-settings=cmake.define.VISIONKERN_EMULATOR=ON \
+	  '--config-settings=cmake.define.VISIONKERN_ARCHITECTURES=$(ARCHITECTURES)'
+	touch $@
 
 # The build tools stay installed, so that a rebuild compiles only what changed.
 $(BIN)/ninja:

@@ -9,7 +9,7 @@ from visionkern.bench.measure import DTYPES
 
 @pytest.mark.benchmark(max_time=0.5, warmup=True, warmup_iterations=2)
 @pytest.mark.parametrize("side", ["ours", "peer"])
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_op(benchmark, case, dtype, side):
     work = case.make(DTYPES[dtype])

@@ -26,6 +26,14 @@ hypothesis.settings.load_profile("seeded")
 backends.strict = True
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if "cuda" in (param for param in params if isinstance(param, str)):
+            item.add_marker("gpu")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -50,10 +50,12 @@ class AttentionBlock {
       float* to = lanes_of(queries_, first, key_stride_);
       for (int64_t d = 0; d < dim_; d += kLanes * kPack, to += kLanes * kStrip) {
         Vec tile[kLanes];
-        VK_UNROLLED (int i = 0; i < kLanes; ++i)
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i)
           tile[i] = Words<T>::along(rows[min(first + i, count - 1)] + d, dim_ - d);
         transpose(tile);
-        VK_UNROLLED (int i = 0; i < kLanes; ++i) store(to + i * kStrip, tile[i]);
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(to + i * kStrip, tile[i]);
       }
       float* sums = lanes_of(outputs_, first, value_stride_);
       for (int64_t d = 0; d < round_up(value_dim_, kSumRows); ++d) store(sums + d * kStrip, Vec{});
@@ -103,10 +105,12 @@ class AttentionBlock {
       for (int64_t d = 0; d < value_dim_; d += kLanes) {
         Vec tile[kLanes];
         // A query that saw nothing gives zeros, even beside one that saw a NaN.
-        VK_UNROLLED (int i = 0; i < kLanes; ++i)
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i)
           tile[i] = factor == 0.0f ? Vec{} : load(sums + (d + i) * kStrip) * factor;
         transpose(tile);
-        VK_UNROLLED (int i = 0; i < kLanes; ++i)
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i)
           if (i < count) store(rows[first + i] + d, tile[i], value_dim_ - d);
       }
       for (int i = 0; lse && i < count; ++i) lse[(first + i) * lse_stride] = softmax.log_sum_exp(i);
@@ -159,7 +163,8 @@ class AttentionBlock {
     for (int v = 0; v < Vectors && count % 2; ++v)
       store(scores + count * kStrip + v * kLanes, splat(-kInfinity));
     for (int64_t j = 0; j < count; j += 2) {
-      VK_UNROLLED (int v = 0; v < Vectors; ++v) {
+      VK_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
         const float* from = scores + j * kStrip + v * kLanes;
         const Vec first = exp2<kPack == 2>(load(from) - peaks[v]);
         const Vec second = exp2<kPack == 2>(load(from + kStrip) - peaks[v]);

@@ -37,7 +37,8 @@ class LayerNorm {
     Vec sums[4] = {};  // several chains hide the latency of the additions
     int64_t i = 0;
     for (; i + 4 * kLanes <= n_; i += 4 * kLanes) {
-      VK_UNROLLED (int chain = 0; chain < 4; ++chain) sums[chain] += term(i + chain * kLanes);
+      VK_UNROLL
+      for (int chain = 0; chain < 4; ++chain) sums[chain] += term(i + chain * kLanes);
     }
     for (; i < n_; i += kLanes) sums[0] += keep_first(term(i), n_ - i, 0.0f);
     return sum_all((sums[0] + sums[1]) + (sums[2] + sums[3]))[0] / n_;

@@ -32,7 +32,8 @@ class Lookahead {
     const char* const* row = row_;
     int64_t offset = offset_, owed = owed_ + rate_;
     for (; owed > 0 && row != end_; owed -= kWhole) {
-      VK_UNROLLED (int s = 0; s < kStreams; ++s) prefetch(row[s * apart_] + offset, kCacheLine);
+      VK_UNROLL
+      for (int s = 0; s < kStreams; ++s) prefetch(row[s * apart_] + offset, kCacheLine);
       offset += kCacheLine;
       if (offset >= bytes_) offset = 0, ++row;
     }

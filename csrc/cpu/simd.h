@@ -243,7 +243,8 @@ struct Exchange {
 
 template <int Size = 1>
 VK_INLINE void transpose(Vec (&rows)[kLanes]) {
-  VK_UNROLLED (int i = 0; i < kLanes; ++i) {
+  VK_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
     if (i & Size) continue;
     const Vec a = rows[i], b = rows[i + Size];
     rows[i] = shuffle<Exchange<Size, false>>(a, b);

@@ -87,15 +87,19 @@ VK_INLINE void tile_product(const float* a, int64_t a_row, int64_t a_step, const
   Vec sums[Rows][Vectors] = {};
   _Pragma("GCC unroll 2") for (int64_t i = 0; i < depth; ++i, a += a_step, b += b_step) {
     Vec columns[Vectors];
-    VK_UNROLLED (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kLanes);
-    VK_UNROLLED (int r = 0; r < Rows; ++r) {
+    VK_UNROLL
+    for (int v = 0; v < Vectors; ++v) columns[v] = load(b + v * kLanes);
+    VK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
       const Vec word = (Vec)(Bits{} + load_raw<uint32_t>(a + r * a_row));
-      VK_UNROLLED (int v = 0; v < Vectors; ++v)
-        sums[r][v] = Words<T>::multiply_add(word, columns[v], sums[r][v]);
+      VK_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = Words<T>::multiply_add(word, columns[v], sums[r][v]);
     }
   }
-  VK_UNROLLED (int r = 0; r < Rows; ++r) {
-    VK_UNROLLED (int v = 0; v < Vectors; ++v) emit(r, v, sums[r][v]);
+  VK_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    VK_UNROLL
+    for (int v = 0; v < Vectors; ++v) emit(r, v, sums[r][v]);
   }
 }
 

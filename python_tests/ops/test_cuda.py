@@ -13,7 +13,7 @@ from visionkern import masks, ops, reference
 from visionkern.ops import fused
 from visionkern.ops.kernel import as_tuple
 from visionkern.ops.registry import KERNELS
-from visionkern.ops.samples import DTYPES, Samples
+from visionkern.ops.samples import Samples, dtypes_of
 
 WILD = st.sampled_from([-(2**40), -(2**31), -2, -1, 2**31 - 1, 2**31, 2**32, 2**32 + 1, 2**63 - 1]) | st.integers(0, 400)
 
@@ -28,7 +28,7 @@ def assert_spoiled(got, clean, rows):
 
 
 @pytest.mark.parametrize("bad", [[0, 101], [-1, 2], [3, 2], [0, 2**32 + 1], [85, 95]])
-def test_a_bad_range_spoils_its_own_row(cuda_kernels, dtype, bad):
+def test_bad_ranges_spoil_their_own_rows(cuda_kernels, dtype, bad):
     qkv, ranges = hybrid.inputs(70, 100, dtype=dtype), torch.tensor([[[0, 80], [90, 100]]]).repeat(70, 1, 1)
     clean = ops.hybrid_attention(*qkv, ranges, return_lse=True)
     ranges[5, 0] = torch.tensor(bad)
@@ -114,7 +114,7 @@ def test_offsets_past_32_bits(gpu):
 def run_samples(name, device, run=lambda call: call()):
     """The outputs and the arguments of each sample, in the op's narrowest dtype."""
     outcomes = []
-    for sample in getattr(Samples(DTYPES.get(name, [torch.bfloat16])[0]), name)():
+    for sample in getattr(Samples(dtypes_of(name)[-1]), name)():
         args = [x.to(device, copy=True) if torch.is_tensor(x) else x for x in sample]
         results = run(lambda args=args: getattr(torch.ops.visionkern, name)(*args))
         outcomes.append([*as_tuple(results), *filter(torch.is_tensor, args)])

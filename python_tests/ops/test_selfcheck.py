@@ -10,9 +10,8 @@ import torch
 
 from visionkern import _emulator, ops, reference
 from visionkern.ops import backend, processors, selfcheck
-from visionkern.ops.checks import FLOATS
 from visionkern.ops.registry import KERNELS
-from visionkern.ops.samples import DTYPES
+from visionkern.ops.samples import dtypes_of
 from visionkern.ops.tape import Tape
 
 X = torch.randn(3, 1, 9, 2, 32).half()
@@ -21,7 +20,7 @@ X = torch.randn(3, 1, 9, 2, 32).half()
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_kernel_passes(kernels, name):
     processor = backend.processor_for(torch.device("cuda", 0) if kernels == "cuda" else torch.device("cpu"))
-    for dtype in DTYPES.get(name, FLOATS):
+    for dtype in dtypes_of(name):
         assert selfcheck.find_fault(KERNELS[name], processor, dtype) is None
 
 

@@ -37,5 +37,5 @@ def make(folder):
 
 @torch.no_grad()
 def predict(model, processor, image, threshold=0.5):
-    outputs = model(**processor(image, return_tensors="pt").to(dtype=model.dtype))
+    outputs = model(**processor(image, return_tensors="pt").to(model.device, model.dtype))
     return processor.post_process_object_detection(outputs, threshold, [image.size[::-1]])[0]

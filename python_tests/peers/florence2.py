@@ -53,6 +53,14 @@ def small_tokenizer():
     return Tokenizer.from_str(trained.to_str())
 
 
+def wide_tokenizer():
+    """The small one, filled up to the size of BART's."""
+    stored = json.loads(small_tokenizer().to_str())
+    words = stored["model"]["vocab"]
+    words |= {f"word{i}": i for i in range(len(words), 50265)}
+    return Tokenizer.from_str(json.dumps(stored))
+
+
 def real_tokenizer():
     return Tokenizer.from_file(hf_hub_download("facebook/bart-large-cnn", "tokenizer.json"))
 
@@ -111,7 +119,7 @@ def make(folder, sizes, tokenizer, *, padding=0, tied=True, seed=0):
 
 
 def generate(model, processor, image, prompt, **options):
-    inputs = processor(images=image, text=prompt, return_tensors="pt").to(dtype=model.dtype)
+    inputs = processor(images=image, text=prompt, return_tensors="pt").to(model.device, model.dtype)
     return model.generate(**inputs, **options)[0].tolist()
 
 

@@ -14,12 +14,15 @@ void multiply_only(const CeilingParams& p) {
       // Volatile at both ends, so that the compiler can neither merge the chains nor drop them.
       volatile Vec opaque{};
       Vec sums[kChains];
-      VK_UNROLLED (Vec& sum : sums) sum = opaque;
+      VK_UNROLL
+      for (Vec& sum : sums) sum = opaque;
       const Vec x = opaque;
       for (int64_t step = begin * kSteps; step < end * kSteps; ++step) {
-        VK_UNROLLED (Vec& sum : sums) sum = Word::multiply_add(x, sum, sum);
+        VK_UNROLL
+        for (Vec& sum : sums) sum = Word::multiply_add(x, sum, sum);
       }
-      VK_UNROLLED (const Vec& sum : sums) opaque = sum;
+      VK_UNROLL
+      for (const Vec& sum : sums) opaque = sum;
     });
     *p.work = int64_t{2} * kLanes * Word::kPack * kChains * kSteps * kItemsPerThread * p.threads;
   });
@@ -31,7 +34,8 @@ void read_only(const CeilingParams& p) {
   parallel_for(p.threads, blocks, 64, [&](int64_t begin, int64_t end, int) {
     Bits seen{};
     for (int64_t i = begin * kBlock; i < end * kBlock; i += kCacheLine) {
-      VK_UNROLLED (int s = 0; s < kStreams; ++s) {
+      VK_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
         const char* line = static_cast<const char*>(p.data.data) + s * blocks * kBlock + i;
         prefetch(line + kAhead, kCacheLine);
         seen |= load_raw<Bits>(line);

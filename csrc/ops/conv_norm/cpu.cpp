@@ -47,16 +47,20 @@ void convolve_row(const ConvNormParams& p, const LayerNorm<T>& norm, const float
       }
       Vec sums[kPixels], centres[kPixels];
       for (Vec& sum : sums) sum = load(taps + kTaps * kLanes);
-      VK_UNROLLED (int row = 0; row < 3; ++row) {
+      VK_UNROLL
+      for (int row = 0; row < 3; ++row) {
         Vec x[kPixels + 2];
-        VK_UNROLLED (int i = 0; i < kPixels + 2; ++i) x[i] = load(inputs[row][i] + c, channels);
-        VK_UNROLLED (int i = 0; i < kPixels; ++i) {
+        VK_UNROLL
+        for (int i = 0; i < kPixels + 2; ++i) x[i] = load(inputs[row][i] + c, channels);
+        VK_UNROLL
+        for (int i = 0; i < kPixels; ++i) {
           for (int dx = 0; dx < 3; ++dx)
             sums[i] = fma(x[i + dx], load(taps + (3 * row + dx) * kLanes), sums[i]);
           if (row == 1) centres[i] = x[i + 1];
         }
       }
-      VK_UNROLLED (int i = 0; i < kPixels; ++i) {
+      VK_UNROLL
+      for (int i = 0; i < kPixels; ++i) {
         const Vec sum = sums[i] + centres[i];
         store(rows + i * stride + c, sum);
         if (i < count) store(mixed + i * n + c, sum, channels);

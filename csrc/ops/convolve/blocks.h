@@ -47,9 +47,11 @@ struct Block {
       float* panel = weights + o / kPanel * depth * kPanel + o % kPanel;
       for (int64_t k = 0; k < depth; k += kLanes) {
         Vec tile[kLanes];
-        VK_UNROLLED (int i = 0; i < kLanes; ++i) tile[i] = load(strip + i * kStripStride + k);
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i) tile[i] = load(strip + i * kStripStride + k);
         transpose(tile);
-        VK_UNROLLED (int i = 0; i < kLanes; ++i)
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i)
           if (k + i < depth) store(panel + (k + i) * kPanel, tile[i]);
       }
     }

@@ -22,20 +22,26 @@ VK_INLINE void multiply(Vec* products, const float* x, int64_t x_stride, const T
   constexpr int kLine = max(kStep, kCacheLine / sizeof(T));
   Vec sums[Rows][kStreams] = {};
   const auto step = [&](int64_t i, auto left) {
-    VK_UNROLLED (int s = 0; s < kStreams; ++s) {
+    VK_UNROLL
+    for (int s = 0; s < kStreams; ++s) {
       const Vec words = Words<T>::along(weights[s] + i, left);
-      VK_UNROLLED (int r = 0; r < Rows; ++r)
+      VK_UNROLL
+      for (int r = 0; r < Rows; ++r)
         sums[r][s] = Words<T>::multiply_add(words, load(x + r * x_stride + i / Words<T>::kPack), sums[r][s]);
     }
   };
   int64_t i = 0;
   for (; i + kLine <= n; i += kLine) {
-    VK_UNROLLED (const T* row : weights) prefetch(row + i + kPrefetchBytes / sizeof(T), kCacheLine);
-    VK_UNROLLED (int j = 0; j < kLine; j += kStep) step(i + j, Count<kStep>{});
+    VK_UNROLL
+    for (const T* row : weights) prefetch(row + i + kPrefetchBytes / sizeof(T), kCacheLine);
+    VK_UNROLL
+    for (int j = 0; j < kLine; j += kStep) step(i + j, Count<kStep>{});
   }
   for (; i < n; i += kStep) step(i, n - i);
-  VK_UNROLLED (int r = 0; r < Rows; ++r) {
-    VK_UNROLLED (int s = 0; s < kStreams; ++s) products[(r * kStreams + s) * kLanes] = sums[r][s];
+  VK_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    VK_UNROLL
+    for (int s = 0; s < kStreams; ++s) products[(r * kStreams + s) * kLanes] = sums[r][s];
   }
 }
 

@@ -48,7 +48,8 @@ VK_INLINE void score_step(float* scores, const float* queries, const T* const* k
     Vec sums[Rows] = {};
     for (int64_t d = 0; d < dim; d += kLanes * Words<T>::kPack) {
       const Vec words = Words<T>::along(key + d, dim - d);
-      VK_UNROLLED (int r = 0; r < Rows; ++r)
+      VK_UNROLL
+      for (int r = 0; r < Rows; ++r)
         sums[r] = Words<T>::multiply_add(words, load(queries + r * stride + d / Words<T>::kPack), sums[r]);
     }
     for (int r = 0; r < Rows; ++r) products[r][j] = sums[r];
@@ -68,14 +69,18 @@ VK_INLINE void sum_step(float* out, int64_t out_stride, const float* weights, co
     Vec sums[Rows][kVectors] = {};
     for (int64_t j = 0; j < count; ++j) {
       if (d == 0) lookahead.step();
-      VK_UNROLLED (int v = 0; v < kVectors; ++v) {
+      VK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
         const Vec value = load(values[j] + offset + d + v * kLanes, Dim ? kLanes : dim - d);
-        VK_UNROLLED (int r = 0; r < Rows; ++r)
+        VK_UNROLL
+        for (int r = 0; r < Rows; ++r)
           sums[r][v] = fma(splat(weights[r * kSplitKeys + j]), value, sums[r][v]);
       }
     }
-    VK_UNROLLED (int r = 0; r < Rows; ++r) {
-      VK_UNROLLED (int v = 0; v < kVectors; ++v) {
+    VK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      VK_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
         float* to = out + r * out_stride + d + v * kLanes;
         store(to, load(to) + sums[r][v]);
       }

@@ -4,16 +4,21 @@ import argparse
 import json
 from dataclasses import asdict
 
-from ..bench.cases import CASES
+from ..bench.cases import cases_for
 from ..bench.measure import DTYPES, Machine, Timing, measure_machine, time_case
+from ..models.load import read_device
+from ..ops import backend
 
 _ROW = "{:<18} {:<18} {:<8} {:>8} {:>9} {:>7} {:>8}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("ops", nargs="*", metavar="OP", help="only the ops whose names hold one of these")
-    parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
-    parser.add_argument("--quick", action="store_true", help="one case of each attention op, in float32")
+    parser.add_argument("--device", help="default: cuda where there is one, and otherwise cpu")
+    parser.add_argument(
+        "--dtype", choices=DTYPES, action="append", help="default: float32 (float16 on a GPU) and bfloat16"
+    )
+    parser.add_argument("--quick", action="store_true", help="one case of each attention op, in one dtype")
     parser.add_argument(
         "--compiled", action="store_true", help="take torch.compile as the peer where it is faster"
     )
@@ -24,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    cases = [case for case in CASES if case.quick or not args.quick]
+    device = read_device(args.device)
+    cases = [case for case in cases_for(device) if case.quick or not args.quick]
     for part in args.ops:
         if not any(part in case.op for case in cases):
             raise ValueError(
@@ -32,8 +38,14 @@ def main(args: argparse.Namespace) -> int:
             )
     if not 0 < args.seconds <= 3600:
         raise ValueError(f"--seconds must be above 0 and at most 3600, not {args.seconds}")
-    dtypes = args.dtype or (["float32"] if args.quick else list(DTYPES))
-    machine = measure_machine()
+    backend.strict = True  # a fallback would be timed as the kernel
+    try:
+        backend.processor_for(device)
+    except RuntimeError as error:
+        raise ValueError(f"{error}; --device cpu always works") from None
+    usual = ["float32" if device.type == "cpu" else "float16", "bfloat16"]
+    dtypes = args.dtype or (usual[:1] if args.quick else usual)
+    machine = measure_machine(device, list(dict.fromkeys([*usual, *dtypes])))
     timings = (
         time_case(case, dtype, machine, compiled=args.compiled, seconds=args.seconds)
         for case in cases
@@ -54,8 +66,8 @@ def main(args: argparse.Namespace) -> int:
 
 def _describe(machine: Machine) -> str:
     rates = ", ".join(f"{rate:.0f} GFLOP/s in {dtype}" for dtype, rate in machine.gflops.items())
-    build = f"{machine.backend} kernels, {machine.threads} threads, torch {machine.torch}"
-    return f"{build}\nceilings: {rates}, {machine.gb_per_s:.0f} GB/s\n"
+    build = f"{machine.backend} kernels, {machine.threads} threads" if machine.device == "cpu" else machine.backend
+    return f"{build}, torch {machine.torch}\nceilings: {rates}, {machine.gb_per_s:.0f} GB/s\n"
 
 
 def _row(t: Timing) -> str:

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import bench, run
+from . import bench, doctor, run
 from .report import report
 
-_COMMANDS = {"run": run, "bench": bench}
+_COMMANDS = {"run": run, "bench": bench, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

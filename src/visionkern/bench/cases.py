@@ -1,7 +1,7 @@
-"""What is timed. `visionkern bench`, `benchmarks/` and the tests all read this one list."""
+"""What is timed. `visionkern bench`, `benchmarks/` and the tests all read these lists."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -31,28 +31,29 @@ class Case:
     peer: str
     make: Callable[[torch.dtype], Work]
     quick: bool = False  # part of the short table
+    must_compile: bool = False  # its peer is meant for torch.compile, and slow without
 
     @property
     def name(self) -> str:
         return f"{self.op} {self.shape}"
 
 
-def _window(side: int, heads: int, dtype: torch.dtype, dim: int = 32, size: int = 12) -> Work:
-    qkv = torch.randn(1, side, side, 3, heads, dim).to(dtype)
+def _window(side: int, heads: int, dtype: torch.dtype, batch: int = 1, dim: int = 32, size: int = 12) -> Work:
+    qkv = torch.randn(batch, side, side, 3, heads, dim).to(dtype)
     q, k, v = qkv.unbind(3)
     count = side // size
 
     def peer() -> Tensor:
-        windows = qkv.view(count, size, count, size, 3, heads, dim).transpose(1, 2)
+        windows = qkv.view(-1, size, count, size, 3, heads, dim).transpose(1, 2)
         wq, wk, wv = windows.reshape(-1, size * size, 3, heads, dim).permute(2, 0, 3, 1, 4)
         out = F.scaled_dot_product_attention(wq, wk, wv).transpose(1, 2)
-        return out.reshape(count, count, size, size, heads, dim).transpose(1, 2).reshape(q.shape)
+        return out.reshape(-1, count, size, size, heads, dim).transpose(1, 2).reshape(q.shape)
 
     return Work(lambda: ops.window_attention(q, k, v, size), peer, 4 * q.numel() * size * size, 4 * q.nbytes)
 
 
-def _channel(side: int, groups: int, dtype: torch.dtype, dim: int = 32) -> Work:
-    q, k, v = torch.randn(1, side * side, 3, groups, dim).to(dtype).unbind(2)
+def _channel(side: int, groups: int, dtype: torch.dtype, batch: int = 1, dim: int = 32) -> Work:
+    q, k, v = torch.randn(batch, side * side, 3, groups, dim).to(dtype).unbind(2)
 
     def peer() -> Tensor:
         weights = (q.permute(0, 2, 3, 1) @ k.transpose(1, 2) / side).softmax(-1)
@@ -71,6 +72,23 @@ def _hybrid(tokens: int, image: int, heads: int, dim: int, dtype: torch.dtype) -
         lambda: ops.hybrid_attention(q, k, v, ranges),
         lambda: F.scaled_dot_product_attention(hq, hk, hv, mask)[0].transpose(0, 1),
         4 * int(visible.sum()) * heads * dim,
+        4 * q.nbytes,
+    )
+
+
+def _flex(tokens: int, image: int, heads: int, dim: int, dtype: torch.dtype) -> Work:
+    from torch.nn.attention import flex_attention as flex  # imports the compiler, which takes seconds
+
+    q, k, v = (torch.randn(tokens, heads, dim).to(dtype) for _ in range(3))
+    ranges = masks.hybrid(torch.arange(tokens) < image)
+    mask = flex.create_block_mask(
+        lambda b, h, query, key: (key <= query) | (key < image), None, None, tokens, tokens, str(q.device)
+    )
+    hq, hk, hv = (x.transpose(0, 1)[None].contiguous() for x in (q, k, v))
+    return Work(
+        lambda: ops.hybrid_attention(q, k, v, ranges),
+        lambda: flex.flex_attention(hq, hk, hv, block_mask=mask)[0].transpose(0, 1),
+        4 * int(ranges[:, 0, 1].sum()) * heads * dim,
         4 * q.nbytes,
     )
 
@@ -222,3 +240,18 @@ CASES = (
     Case("convolve", "50x67x256, 3x3", "conv2d + gelu", partial(_convolve, 50, 67, 256, 256, 3)),
     Case("top_tokens", "3x51289", "log_softmax + topk", partial(_top_tokens, 3, 51289)),
 )
+
+# Sizes that fill a GPU.
+_WINDOWS, _GROUPS, _PREFILL = "partition + SDPA", "matmul + softmax", (3865, 3838, 16, 128)
+GPU_CASES = (
+    Case("window_attention", "16x192x192x4x32", _WINDOWS, partial(_window, 192, 4, batch=16), quick=True),
+    Case("window_attention", "16x48x48x16x32", _WINDOWS, partial(_window, 48, 16, batch=16)),
+    Case("channel_attention", "16x192x192x4x32", _GROUPS, partial(_channel, 192, 4, batch=16), quick=True),
+    Case("channel_attention", "16x48x48x16x32", _GROUPS, partial(_channel, 48, 16, batch=16)),
+    Case("hybrid_attention", "3865(3838)x16x128", "FlexAttention", partial(_flex, *_PREFILL), quick=True, must_compile=True),
+    Case("paged_attention", "32x2048x16x128", "SDPA, unpaged", partial(_paged, 32, 2048, 16, 128), quick=True),
+)
+
+
+def cases_for(device: torch.device) -> tuple[Case, ...]:
+    return CASES if device.type == "cpu" else (*GPU_CASES, *(replace(case, quick=False) for case in CASES))

@@ -12,20 +12,22 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import _C
 from ..ops import backend
+from . import gpu
 from .cases import Case
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
 class Machine:
     architecture: str
-    backend: str
+    backend: str  # the instruction set, or the GPU
     threads: int
     torch: str
     visionkern: str
-    gflops: dict[str, float]  # of multiply-adds in registers, by dtype
-    gb_per_s: float  # of reading from main memory
+    gflops: dict[str, float]  # by dtype: of multiply-adds in registers, or on a GPU of cuBLAS
+    gb_per_s: float  # of main memory
+    device: str
 
 
 @dataclass(frozen=True)
@@ -41,24 +43,26 @@ class Timing:
     ceiling_share: float
 
 
-def measure_machine() -> Machine:
-    def best_rate(loop: Callable[[int, object], int], data: torch.Tensor) -> float:
-        rates = []
-        for _ in range(8):
-            start = time.perf_counter()
-            work = loop(torch.get_num_threads(), to_dlpack(data))
-            rates.append(work / (time.perf_counter() - start) / 1e9)
-        return max(rates)
+def measure_machine(device: torch.device, dtypes: Sequence[str]) -> Machine:
+    if device.type == "cpu":
+        name = backend.current()
+        gflops = {each: _best_rate(_C.multiply_only, torch.ones(1, dtype=DTYPES[each])) for each in dtypes}
+        gb_per_s = _best_rate(_C.read_only, torch.ones(130_000_000))  # outgrows the caches; no power of two
+    else:
+        with torch.cuda.device(device):
+            name, gb_per_s = torch.cuda.get_device_name(), gpu.memory_rate()
+            gflops = {each: gpu.product_rate(DTYPES[each]) for each in dtypes}
+    versions = str(torch.__version__), version("visionkern")
+    return Machine(platform.machine(), name, torch.get_num_threads(), *versions, gflops, gb_per_s, str(device))
 
-    return Machine(
-        platform.machine(),
-        backend.current(),
-        torch.get_num_threads(),
-        str(torch.__version__),
-        version("visionkern"),
-        {name: best_rate(_C.multiply_only, torch.ones(1, dtype=dtype)) for name, dtype in DTYPES.items()},
-        best_rate(_C.read_only, torch.ones(130_000_000)),  # outgrows the caches, and is no power of two
-    )
+
+def _best_rate(loop: Callable[[int, object], int], data: torch.Tensor) -> float:
+    rates = []
+    for _ in range(8):
+        start = time.perf_counter()
+        work = loop(torch.get_num_threads(), to_dlpack(data))
+        rates.append(work / (time.perf_counter() - start) / 1e9)
+    return max(rates)
 
 
 def median_times(calls: Sequence[Callable[[], object]], seconds: float, rounds: int = 5) -> list[float]:
@@ -82,12 +86,20 @@ def time_case(
     case: Case, dtype: str, machine: Machine, *, compiled: bool = False, seconds: float = 0.5
 ) -> Timing:
     """With `compiled`, the peer is the faster of eager PyTorch and torch.compile."""
-    work = case.make(DTYPES[dtype])
-    peers = {case.peer: work.peer}
-    if compiled:
+    with torch.device(machine.device):
+        work = case.make(DTYPES[dtype])
+    peers = {} if case.must_compile else {case.peer: work.peer}
+    if compiled or case.must_compile:
         torch.compiler.reset()  # cases share code, and a second shape would be compiled as dynamic
         peers[f"{case.peer}, compiled"] = torch.compile(work.peer)
-    ours, *others = (t * 1e3 for t in median_times([work.ours, *peers.values()], seconds))
+    calls = [work.ours, *peers.values()]
+    if machine.device == "cpu":
+        times = median_times(calls, seconds)
+    else:
+        # TF32 would give the peer's float32 convolutions a lower precision than ours.
+        with torch.cuda.device(machine.device), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            times = gpu.median_times(calls, seconds)
+    ours, *others = (t * 1e3 for t in times)
     theirs, peer = min(zip(others, peers, strict=True))
     floor = max(work.flops / machine.gflops[dtype], work.bytes / machine.gb_per_s) / 1e6
     return Timing(case.op, case.shape, dtype, peer, ours, theirs, theirs / ours, floor, floor / ours)

@@ -35,7 +35,7 @@ def load(
     Its family and sizes are read from the files. The default device is "cuda" where there is one, and
     otherwise the CPU. The default dtype is float32 on the CPU, and float16 elsewhere.
     """
-    place = _read_device(default_device() if device is None else device)
+    place = read_device(device)
     if dtype is None:
         dtype = torch.float32 if place.type == "cpu" else torch.float16
     if dtype not in (*DTYPES, *FLOATS):
@@ -66,7 +66,9 @@ def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _read_device(device: str | torch.device) -> torch.device:
+def read_device(device: str | torch.device | None) -> torch.device:
+    """With its index, once it has been seen to work."""
+    device = default_device() if device is None else device
     try:
         probe = torch.zeros(1, device=device)
         probe.cpu()  # "meta" holds no data

@@ -7,17 +7,22 @@ import torch
 from torch import Tensor
 
 from ..reference.beams import Rules
+from .checks import FLOATS
 
 Cases = Iterator[tuple[Any, ...]]
 
 _HEAD_SIZES = 32, 64, 128, 20
-# The dtypes of an op's first argument, where they are not the three floats.
-DTYPES = {
+_DTYPES = {
     "quantize_coords": (torch.float32,),
     "dequantize_coords": (torch.int64,),
     "banned_tokens": (torch.int32,),
     "advance_beams": (torch.float32,),
 }
+
+
+def dtypes_of(op: str) -> tuple[torch.dtype, ...]:
+    """Those that its first argument can have."""
+    return _DTYPES.get(op, FLOATS)
 
 
 def _ints(*values: Any) -> Tensor:

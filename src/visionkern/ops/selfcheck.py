@@ -30,13 +30,13 @@ def trusted(kernel: Kernel, gpu: Gpu, dtype: torch.dtype) -> bool:
 def find_fault(kernel: Kernel, processor: Cpu | Gpu, dtype: torch.dtype) -> str | None:
     """What is wrong with the kernel on its samples, if anything. The reference runs on the CPU."""
     for sample in getattr(Samples(dtype), kernel.name)():
-        ours = [x.to(processor.device, copy=True) if isinstance(x, Tensor) else x for x in sample]
-        results = kernel.allocate(ours)
         try:
+            ours = [x.to(processor.device, copy=True) if isinstance(x, Tensor) else x for x in sample]
+            results = kernel.allocate(ours)
             kernel.launch(processor, ours, results)
             got = [x.cpu() for x in (*results, *(ours[i] for i in kernel.mutated))]
         except RuntimeError as error:
-            return str(error)
+            return str(error).partition("\n")[0]
         exact = [_widened(x) for x in sample]
         for result, wanted in zip(
             got, (*kernel.reference(exact), *(exact[i] for i in kernel.mutated)), strict=True

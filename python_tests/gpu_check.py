@@ -1,0 +1,120 @@
+"""Everything that needs a real GPU. `make gpu-check` builds the package and runs this."""
+
+import argparse
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PYTHON = shlex.quote(sys.executable)
+PYTEST = f"{PYTHON} -m pytest -q -m gpu -p no:cacheprovider --tb=short"
+DOCTOR = f"{PYTHON} -m visionkern doctor --device cuda"
+ON_GPU = "--device cuda --dtype bfloat16 --json"
+# torch's cache would make the tensors one allocation, inside which no access looks stray.
+SANITIZE = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
+# A process for each: after one illegal access, CUDA fails every later call.
+TESTS = (
+    "ops/test_window_attention ops/test_channel_attention ops/test_hybrid_attention ops/test_paged_attention "
+    "ops/test_cache ops/test_coords ops/test_fused ops/test_beams ops/test_cuda ops/test_selfcheck "
+    "engine/test_loop engine/test_replay models/test_cuda"
+).split()
+
+
+@dataclass(frozen=True)
+class Stage:
+    share: int  # of the time; what a stage leaves over goes to those after it
+    commands: dict[str, str]  # by the file that takes their output
+    together: bool = True
+
+
+STAGES = {
+    "wrappers": Stage(1, {"wrappers.log": f"{PYTEST} python_tests/emulator/test_wrappers.py"}),
+    "tests": Stage(3, {f"{name.replace('/test', '')}.log": f"{PYTEST} python_tests/{name}.py" for name in TESTS}),
+    "sanitizer": Stage(
+        2,
+        {
+            "memcheck.log": f"{SANITIZE} --tool memcheck {DOCTOR}",
+            "racecheck.log": f"{SANITIZE} --tool racecheck {DOCTOR}",
+            "bad_indices.log": f"{SANITIZE} --tool memcheck {PYTEST} python_tests/ops/test_cuda.py -k test_bad_",
+        },
+    ),
+    "benchmarks": Stage(
+        3,
+        {
+            "ops.json": f"{PYTHON} -m visionkern bench {ON_GPU} --seconds 0.05",
+            "florence2.json": f"{PYTHON} -m benchmarks.models florence2 {ON_GPU} --warm",
+            "compiled.json": f"{PYTHON} -m visionkern bench {ON_GPU} --quick --compiled",
+        },
+        together=False,
+    ),
+}
+
+
+def run(command, output, deadline, threads):
+    """Returns the outcome and the seconds that it took. Errors go to a .log beside the output."""
+    start = time.monotonic()
+    output.unlink(missing_ok=True)
+    with output.with_suffix(".log").open("w") as log, output.open("a") as out:
+        try:
+            process = subprocess.Popen(
+                shlex.split(command),
+                cwd=ROOT,
+                env=os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"},
+                stdout=log if output.suffix == ".log" else out,
+                stderr=log,
+                start_new_session=True,
+            )
+            outcome = "FAILED" if process.wait(deadline - start) else "passed"
+        except OSError as error:
+            print(error, file=log)
+            outcome = "FAILED"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)  # with its children, which would keep the GPU
+            process.wait()
+            outcome = "OUT OF TIME"
+    return outcome, time.monotonic() - start
+
+
+def check(stages, folder, seconds):
+    """Runs the stages whatever fails, prints a table, and returns whether all passed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    end, shares, cores = time.monotonic() + seconds, sum(s.share for s in stages.values()), os.cpu_count()
+    rows = []
+    for name, stage in stages.items():
+        print(f"{name}...", flush=True)
+        now = time.monotonic()
+        deadline, shares = now + (end - now) * stage.share / shares, shares - stage.share
+        workers = min(cores, len(stage.commands)) if stage.together else 1
+        with ThreadPoolExecutor(workers) as pool:
+            runs = {
+                file: pool.submit(run, command, folder / file, deadline, cores // workers)
+                for file, command in stage.commands.items()
+            }
+        rows += [(name, file, *done.result()) for file, done in runs.items()]
+    print(f"\nThe files are in {folder}")
+    for name, file, outcome, spent in rows:
+        last = (folder / file).with_suffix(".log").read_text(errors="replace").strip().rpartition("\n")[2]
+        print(f"{name:<11} {file:<26} {outcome:<11} {spent:4.0f} s  {last.strip('= ')[:70]}")
+    return all(outcome == "passed" for _, _, outcome, _ in rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)} (default: all)")
+    parser.add_argument("--out", type=Path, default=ROOT / "out/gpu-check", help="the folder for the results")
+    parser.add_argument("--seconds", type=float, default=470, help="for all the stages together")
+    args = parser.parse_args()
+    if unknown := set(args.stages) - set(STAGES):
+        parser.error(f"there is no stage {unknown.pop()!r}; there are {', '.join(STAGES)}")
+    stages = {name: stage for name, stage in STAGES.items() if name in args.stages or not args.stages}
+    return 0 if check(stages, args.out, args.seconds) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
