@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,12 +16,12 @@ PYTEST = f"{PYTHON} -m pytest -q -m gpu -p no:cacheprovider --tb=short"
 DOCTOR = f"{PYTHON} -m visionkern doctor --device cuda"
 ON_GPU = "--device cuda --dtype bfloat16 --json"
 # torch's cache would make the tensors one allocation, inside which no access looks stray.
-SANITIZE = "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
+SANITIZE = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
 # A process for each: after one illegal access, CUDA fails every later call.
 TESTS = (
     "ops/test_window_attention ops/test_channel_attention ops/test_hybrid_attention ops/test_paged_attention "
     "ops/test_cache ops/test_coords ops/test_fused ops/test_beams ops/test_cuda ops/test_selfcheck "
-    "engine/test_loop engine/test_replay models/test_cuda"
+    "engine/test_loop engine/test_replay nn/test_layers models/test_cuda models/test_florence2 models/test_detr"
 ).split()
 
 
@@ -56,47 +55,57 @@ STAGES = {
 }
 
 
-def run(command, output, deadline, threads):
-    """Returns the outcome and the seconds that it took. Errors go to a .log beside the output."""
-    start = time.monotonic()
+def start(command, output, threads):
+    """Errors go to a .log beside the output."""
     output.unlink(missing_ok=True)
     with output.with_suffix(".log").open("w") as log, output.open("a") as out:
-        try:
-            process = subprocess.Popen(
-                shlex.split(command),
-                cwd=ROOT,
-                env=os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"},
-                stdout=log if output.suffix == ".log" else out,
-                stderr=log,
-                start_new_session=True,
-            )
-            outcome = "FAILED" if process.wait(deadline - start) else "passed"
-        except OSError as error:
-            print(error, file=log)
-            outcome = "FAILED"
-        except subprocess.TimeoutExpired:
+        return subprocess.Popen(
+            command,
+            shell=True,
+            cwd=ROOT,
+            env=os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"},
+            stdout=log if output.suffix == ".log" else out,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def run(stage, folder, deadline):
+    """Each command's outcome and seconds, by its file."""
+    cores = len(os.sched_getaffinity(0))
+    workers = min(cores, len(stage.commands)) if stage.together else 1
+    waiting, running, outcomes = list(stage.commands), {}, {}
+    try:
+        while (waiting or running) and time.monotonic() < deadline:
+            while waiting and len(running) < workers:
+                file = waiting.pop(0)
+                running[file] = start(stage.commands[file], folder / file, cores // workers), time.monotonic()
+            time.sleep(0.05)
+            for file, (process, began) in list(running.items()):
+                if process.poll() is not None:
+                    outcomes[file] = "FAILED" if process.returncode else "passed", time.monotonic() - began
+                    del running[file]
+    finally:
+        for file, (process, began) in running.items():
             os.killpg(process.pid, signal.SIGKILL)  # with its children, which would keep the GPU
             process.wait()
-            outcome = "OUT OF TIME"
-    return outcome, time.monotonic() - start
+            outcomes[file] = "OUT OF TIME", time.monotonic() - began
+    for file in waiting:
+        (folder / file).unlink(missing_ok=True)  # an earlier run's
+        (folder / file).with_suffix(".log").write_text("not started")
+    return {file: outcomes.get(file, ("OUT OF TIME", 0)) for file in stage.commands}
 
 
 def check(stages, folder, seconds):
     """Runs the stages whatever fails, prints a table, and returns whether all passed."""
     folder.mkdir(parents=True, exist_ok=True)
-    end, shares, cores = time.monotonic() + seconds, sum(s.share for s in stages.values()), os.cpu_count()
-    rows = []
+    end, shares, rows = time.monotonic() + seconds, sum(stage.share for stage in stages.values()), []
     for name, stage in stages.items():
         print(f"{name}...", flush=True)
         now = time.monotonic()
-        deadline, shares = now + (end - now) * stage.share / shares, shares - stage.share
-        workers = min(cores, len(stage.commands)) if stage.together else 1
-        with ThreadPoolExecutor(workers) as pool:
-            runs = {
-                file: pool.submit(run, command, folder / file, deadline, cores // workers)
-                for file, command in stage.commands.items()
-            }
-        rows += [(name, file, *done.result()) for file, done in runs.items()]
+        outcomes = run(stage, folder, now + (end - now) * stage.share / shares)
+        rows += [(name, file, *outcome) for file, outcome in outcomes.items()]
+        shares -= stage.share
     print(f"\nThe files are in {folder}")
     for name, file, outcome, spent in rows:
         last = (folder / file).with_suffix(".log").read_text(errors="replace").strip().rpartition("\n")[2]

@@ -9,7 +9,8 @@ from PIL import Image
 
 import visionkern as vk
 from visionkern.apps.cli import main
-from visionkern.bench.cases import CASES
+from visionkern.ops import backend
+from visionkern.ops.registry import KERNELS
 
 
 @pytest.fixture
@@ -85,7 +86,7 @@ def test_running_out_of_memory_gets_one_line(run, monkeypatch):
 def test_the_program_starts_without_the_peers_or_the_compiler(run, florence_peer):
     command = [sys.executable, "-X", "importtime", "-m", "visionkern", "run", "cat.png", "gone.png"]
     done = subprocess.run(
-        [*command, "--model", florence_peer[0], "--max-new-tokens", "3"], capture_output=True, text=True
+        [*command, "--model", florence_peer[0], "--device", "cpu", "--max-new-tokens", "3"], capture_output=True, text=True
     )
     assert done.returncode == 1 and len(done.stdout.splitlines()) == 2
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -101,7 +102,29 @@ def test_bench(run):
     assert "there are window_attention" in run("bench", "nms")[2][0]
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_each_benchmark_times_the_same_work_on_both_sides(case):
-    work = case.make(torch.float32)
-    torch.testing.assert_close(work.ours(), work.peer(), rtol=1e-4, atol=1e-4)
+def test_bench_names_a_device_that_it_cannot_use(run):
+    status, out, err = run("bench", "--device", "cuda:99")
+    assert (status, out, len(err)) == (1, "", 1) and "'cuda:99' cannot be used" in err[0]
+
+
+def test_doctor_checks_every_kernel(run):
+    status, out, _ = run("doctor", "--device", "cpu")
+    assert [line.split()[0] for line in out.splitlines() if line.endswith(" ok")] == list(KERNELS)
+    assert status == 0 and out.endswith("all is well\n")
+
+
+def test_doctor_names_a_wrong_kernel_and_a_gpu_that_cannot_be_used(run, monkeypatch):
+    def open_gpu(device):
+        if device.index:
+            raise RuntimeError("the driver is too old")
+        return backend.processor_for(torch.device("cpu"))
+
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(backend, "open_gpu", open_gpu)
+    monkeypatch.setattr("visionkern._emulator.append_kv", lambda *_: 0)
+    with backend.use("emulated_sm86"):
+        status, out, _ = run("doctor")
+    cpu, first, second, total = out.split("\n\n")[1:]
+    assert "FAILED" not in cpu and first.startswith("cuda:0: emulated sm_86")
+    assert [line.split()[0] for line in first.splitlines() if "FAILED" in line] == ["append_kv"]
+    assert "the driver is too old" in second and (status, total) == (1, "problems: 2\n")

@@ -80,17 +80,17 @@ class Detr(nn.Module):
         grid = glue.conv(self.input_projection, self.backbone(pixel_values))
         batch, dim, height, width = grid.shape
         image = grid.movedim(1, 3).reshape(-1, dim)
-        images = torch.arange(batch + 1, device=grid.device)
+        images = torch.arange(batch + 1)  # on the CPU, as building a mask reads it
         tokens, queries = images * (height * width), images * self.config.num_queries
 
         positions = sine_positions(height, width, dim, grid.device).to(grid.dtype).repeat(batch, 1)
-        key_ranges = masks.full(tokens, tokens)
+        key_ranges = masks.full(tokens, tokens).to(grid.device)
         for layer in self.encoder:
             image = layer(image, positions, key_ranges)
 
-        context = image + positions, image, masks.full(queries, tokens)
+        context = image + positions, image, masks.full(queries, tokens).to(grid.device)
         positions = self.query_position_embeddings.weight.repeat(batch, 1)
-        x, key_ranges = torch.zeros_like(positions), masks.full(queries, queries)
+        x, key_ranges = torch.zeros_like(positions), masks.full(queries, queries).to(grid.device)
         for layer in self.decoder:
             x = layer(x, positions, key_ranges, *context)
         x = glue.norm(self.decoder_norm, x).view(batch, -1, dim)

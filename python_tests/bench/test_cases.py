@@ -1,0 +1,53 @@
+from contextlib import nullcontext
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from visionkern.bench import cases, gpu, measure
+
+# The GPU's own cases, cut down to a size for a CPU.
+SMALL = [
+    cases.Case("window_attention", "batch", "", partial(cases._window, 24, 2, batch=3)),
+    cases.Case("channel_attention", "batch", "", partial(cases._channel, 24, 2, batch=3)),
+    cases.Case("hybrid_attention", "flex", "", partial(cases._flex, 300, 270, 2, 32)),
+]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("case", [*cases.CASES, *SMALL], ids=lambda case: case.name)
+def test_each_benchmark_times_the_same_work_on_both_sides(case):
+    work = case.make(torch.float32)
+    torch.testing.assert_close(work.ours(), work.peer(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_gpu_times_graphs_in_turns_between_its_events(monkeypatch):
+    clock, order = [0], []
+
+    def graph(milliseconds):
+        def replay():
+            order.append(milliseconds)
+            clock[0] += milliseconds
+
+        return mock.Mock(replay=replay)
+
+    def event(enable_timing):
+        made = mock.Mock(elapsed_time=lambda end: end.time - made.time)
+        made.record = lambda: setattr(made, "time", clock[0])
+        return made
+
+    fakes = {"CUDAGraph": mock.Mock(side_effect=[graph(2), graph(6)]), "Event": event, "Stream": object}
+    monkeypatch.setattr(torch, "zeros", lambda *_, **__: mock.Mock(sum=lambda: order.append("flush")))
+    with mock.patch.multiple(torch.cuda, graph=lambda *_, **__: nullcontext(), **fakes):
+        assert gpu.median_times([list, list], 0.008) == [0.002, 0.006]
+    assert order == [2, 6, *["flush", 2, "flush", 6] * 2]
+
+
+def test_a_peer_that_must_be_compiled_is_never_timed_otherwise(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda call: call)
+    monkeypatch.setattr(measure, "median_times", lambda calls, seconds: [0.002, 0.003][: len(calls)])
+    case = cases.Case("add_norm", "", "peer", partial(cases._add_norm, 1000, 250), must_compile=True)
+    machine = measure.Machine("", "", 1, "", "", {"float32": 1}, 3, "cpu")
+    timing = measure.time_case(case, "float32", machine)
+    assert (timing.peer, timing.ratio, timing.ceiling_share) == ("peer, compiled", 1.5, 0.5)
