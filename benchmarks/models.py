@@ -67,7 +67,9 @@ def compare(args):
     report = {
         "model": args.family,
         "dtype": args.dtype,
-        "device": f"{torch.get_num_threads()} threads" if args.device == "cpu" else torch.cuda.get_device_name(),
+        "device": f"{torch.get_num_threads()} threads"
+        if args.device == "cpu"
+        else torch.cuda.get_device_name(),
         "versions": {name: version(name) for name in ("visionkern", "torch", "transformers")},
         "same_answer": ours == theirs,
         "ratios": sorted(peer / own for own, peer in times),
@@ -80,7 +82,9 @@ def compare(args):
 def cold_start(args, side):
     options = ["--source", args.source, "--dtype", args.dtype, "--device", args.device, "--alone", side]
     start = time.perf_counter()
-    peak = subprocess.run([sys.executable, "-m", __spec__.name, args.family, *options], check=True, capture_output=True)
+    peak = subprocess.run(
+        [sys.executable, "-m", __spec__.name, args.family, *options], check=True, capture_output=True
+    )
     return {"cold_seconds": time.perf_counter() - start, "peak_mib": float(peak.stdout)}
 
 
@@ -89,7 +93,8 @@ def show(report):
     for side in SIDES:
         print(f"{side:13}", ", ".join(f"{name} {value:.4g}" for name, value in report[side].items()))
     ratios = report["ratios"]
-    print(f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f} over {len(ratios)} rounds)")
+    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f} over {len(ratios)} rounds"
+    print(f"ratio {statistics.median(ratios):.2f} ({spread})")
 
 
 def seconds(call):

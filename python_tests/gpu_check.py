@@ -14,15 +14,29 @@ ROOT = Path(__file__).parents[1]
 PYTHON = shlex.quote(sys.executable)
 PYTEST = f"{PYTHON} -m pytest -q -m gpu -p no:cacheprovider --tb=short"
 DOCTOR = f"{PYTHON} -m visionkern doctor --device cuda"
+BAD_INDICES = f"{PYTEST} python_tests/ops/test_cuda.py -k test_bad_"
 ON_GPU = "--device cuda --dtype bfloat16 --json"
 # torch's cache would make the tensors one allocation, inside which no access looks stray.
 SANITIZE = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
 # A process for each: after one illegal access, CUDA fails every later call.
-TESTS = (
-    "ops/test_window_attention ops/test_channel_attention ops/test_hybrid_attention ops/test_paged_attention "
-    "ops/test_cache ops/test_coords ops/test_fused ops/test_beams ops/test_cuda ops/test_selfcheck "
-    "engine/test_loop engine/test_replay nn/test_layers models/test_cuda models/test_florence2 models/test_detr"
-).split()
+TESTS = [
+    "ops/test_window_attention",
+    "ops/test_channel_attention",
+    "ops/test_hybrid_attention",
+    "ops/test_paged_attention",
+    "ops/test_cache",
+    "ops/test_coords",
+    "ops/test_fused",
+    "ops/test_beams",
+    "ops/test_cuda",
+    "ops/test_selfcheck",
+    "engine/test_loop",
+    "engine/test_replay",
+    "nn/test_layers",
+    "models/test_cuda",
+    "models/test_florence2",
+    "models/test_detr",
+]
 
 
 @dataclass(frozen=True)
@@ -34,13 +48,15 @@ class Stage:
 
 STAGES = {
     "wrappers": Stage(1, {"wrappers.log": f"{PYTEST} python_tests/emulator/test_wrappers.py"}),
-    "tests": Stage(3, {f"{name.replace('/test', '')}.log": f"{PYTEST} python_tests/{name}.py" for name in TESTS}),
+    "tests": Stage(
+        3, {f"{name.replace('/test', '')}.log": f"{PYTEST} python_tests/{name}.py" for name in TESTS}
+    ),
     "sanitizer": Stage(
         2,
         {
             "memcheck.log": f"{SANITIZE} --tool memcheck {DOCTOR}",
             "racecheck.log": f"{SANITIZE} --tool racecheck {DOCTOR}",
-            "bad_indices.log": f"{SANITIZE} --tool memcheck {PYTEST} python_tests/ops/test_cuda.py -k test_bad_",
+            "bad_indices.log": f"{SANITIZE} --tool memcheck {BAD_INDICES}",
         },
     ),
     "benchmarks": Stage(

@@ -86,7 +86,9 @@ def test_running_out_of_memory_gets_one_line(run, monkeypatch):
 def test_the_program_starts_without_the_peers_or_the_compiler(run, florence_peer):
     command = [sys.executable, "-X", "importtime", "-m", "visionkern", "run", "cat.png", "gone.png"]
     done = subprocess.run(
-        [*command, "--model", florence_peer[0], "--device", "cpu", "--max-new-tokens", "3"], capture_output=True, text=True
+        [*command, "--model", florence_peer[0], "--device", "cpu", "--max-new-tokens", "3"],
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 1 and len(done.stdout.splitlines()) == 2
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -52,12 +52,19 @@ def test_hybrid_attention_skips_the_tiles_that_no_query_sees(dim):
 
 
 @pytest.mark.parametrize("dim", [32, 64, 128])
-@pytest.mark.parametrize(("heads", "queries"), [((2, 2, 2), 3), ((8, 2, 2), 4), ((4, 4, 2), 1), ((8, 1, 4), 2)])
+@pytest.mark.parametrize(
+    ("heads", "queries"), [((2, 2, 2), 3), ((8, 2, 2), 4), ((4, 4, 2), 1), ((8, 1, 4), 2)]
+)
 def test_decoding_reads_a_page_once_for_all_its_heads_and_queries(heads, queries, dim):
     k, v = (randn(20, 15, count, dim) for count in heads[1:])
     tables = torch.randperm(20)[None], torch.tensor([300])
     counts = counted(
-        ops.paged_attention, randn(queries, heads[0], dim), k, v, *tables, cu_seqlens_q=torch.tensor([0, queries])
+        ops.paged_attention,
+        randn(queries, heads[0], dim),
+        k,
+        v,
+        *tables,
+        cu_seqlens_q=torch.tensor([0, queries]),
     )
     assert reads(counts, k, v) == [1, 1]
 

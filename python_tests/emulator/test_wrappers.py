@@ -42,7 +42,9 @@ def probe(wrapper, words, device):
     given[:, : words.shape[1]] = words
     given, out = given.to(device), torch.empty_like(given, device=device)
     with backend.use("emulated_sm86"):
-        backend.processor_for(given.device).launch("probe", [out], [to_dlpack(given), WRAPPERS.index(wrapper)])
+        backend.processor_for(given.device).launch(
+            "probe", [out], [to_dlpack(given), WRAPPERS.index(wrapper)]
+        )
     return out.cpu()
 
 
@@ -57,7 +59,9 @@ def random_words():
 def awkward_floats():
     """Of every size, with ties, overflows and subnormals of both narrow types."""
     x = torch.randn(64) * 2.0 ** torch.randint(-28, 18, (64,))
-    x[:10] = torch.tensor([0, -0.0, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65519, 65520, 2**-25, 3e38, -torch.inf])
+    x[:10] = torch.tensor(
+        [0, -0.0, 1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65519, 65520, 2**-25, 3e38, -torch.inf]
+    )
     return x.view(32, 2)
 
 
@@ -111,7 +115,9 @@ def test_shuffles_and_votes(device):
     got, first = probe("shuffles", given, device).long() % 2**32, given[:, 0].long() % 2**32
     assert torch.equal(got[:, 0], first[given[:, 1].long() % 32]) and torch.equal(got[:, 1], first[lanes ^ 5])
     assert (got[:, 2] == (first % 2 << lanes).sum()).all()
-    assert got[:, 3:5].tolist() == [[x.bit_count(), 64 - (x >> i).bit_length()] for i, x in enumerate(first.tolist())]
+    assert got[:, 3:5].tolist() == [
+        [x.bit_count(), 64 - (x >> i).bit_length()] for i, x in enumerate(first.tolist())
+    ]
 
 
 @pytest.mark.parametrize("gpu", GPUS)

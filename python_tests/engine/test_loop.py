@@ -38,7 +38,9 @@ def barts(tmp_path_factory):
 
 def request(prompt, device="cpu", **options):
     return loop.Request(
-        (torch.zeros(0, 32, device=device), torch.tensor(prompt, device=device)), len(prompt), SearchSettings(**IDS, **options)
+        (torch.zeros(0, 32, device=device), torch.tensor(prompt, device=device)),
+        len(prompt),
+        SearchSettings(**IDS, **options),
     )
 
 
@@ -99,7 +101,8 @@ def test_log_probs_are_the_models(barts):
 def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, stride, sampled):
     """Whether the host looks at every step, or leaves the device to run ahead as on a GPU."""
     requests = [
-        request(prompt, **options, do_sample=i == sampled, seed=i) for i, (prompt, options) in enumerate(queries)
+        request(prompt, **options, do_sample=i == sampled, seed=i)
+        for i, (prompt, options) in enumerate(queries)
     ]
     alone = [generate(barts[0], [each])[0].tokens for each in requests]
     with (
@@ -112,28 +115,45 @@ def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, s
 @settings(max_examples=4)
 @given(st.lists(st.tuples(prompts, searches), min_size=1, max_size=4))
 def test_a_gpu_gives_the_cpus_tokens(barts, gpu, queries):
-    found = generate(copy.deepcopy(barts[0]).to(gpu), [request(p, gpu, **options) for p, options in queries], 3)
+    found = generate(
+        copy.deepcopy(barts[0]).to(gpu), [request(p, gpu, **options) for p, options in queries], 3
+    )
     with backend.use("reference"):
         wanted = generate(barts[0], [request(prompt, **options) for prompt, options in queries])
     assert [each.tokens for each in found] == [each.tokens for each in wanted]
 
 
 def test_a_gpu_samples_the_same_from_the_same_seed(barts, gpu):
-    bart, options = copy.deepcopy(barts[0]).to(gpu), {"min_new_tokens": 9, "max_new_tokens": 9, "num_beams": 2}
-    first, again, other = generate(bart, [request([9], gpu, do_sample=True, seed=s, **options) for s in (1, 1, 2)])
+    bart, options = (
+        copy.deepcopy(barts[0]).to(gpu),
+        {"min_new_tokens": 9, "max_new_tokens": 9, "num_beams": 2},
+    )
+    first, again, other = generate(
+        bart, [request([9], gpu, do_sample=True, seed=s, **options) for s in (1, 1, 2)]
+    )
     assert first.tokens == again.tokens != other.tokens
 
 
 @pytest.mark.parametrize(("beams", "sampling"), [(3, False), (40, False), (2, True)])
-def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(barts, gpu, monkeypatch, beams, sampling):
+def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(
+    barts, gpu, monkeypatch, beams, sampling
+):
     bart, waits, decodes = copy.deepcopy(barts[0]).to(gpu), [], []
     for name in "tolist", "item", "cpu", "__bool__", "__int__", "__float__", "nonzero":
-        monkeypatch.setattr(torch.Tensor, name, lambda x, real=getattr(torch.Tensor, name): waits.append(1) or real(x))
-    monkeypatch.setattr(BartDecoder, "decode", lambda *args, real=BartDecoder.decode: decodes.append(1) or real(*args))
+        real = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: waits.append(1) or real(x))
+    monkeypatch.setattr(
+        BartDecoder, "decode", lambda *args, real=BartDecoder.decode: decodes.append(1) or real(*args)
+    )
 
     def count(tokens):
         waits.clear(), decodes.clear()
-        options = {"num_beams": beams, "do_sample": sampling, "min_new_tokens": tokens, "max_new_tokens": tokens}
+        options = {
+            "num_beams": beams,
+            "do_sample": sampling,
+            "min_new_tokens": tokens,
+            "max_new_tokens": tokens,
+        }
         generate(bart, [request([9], gpu, **options)])
         return len(waits), len(decodes)
 

@@ -18,7 +18,9 @@ def test_every_holder_keeps_its_own_tokens_and_no_page_leaks(actions):
             continue
         pages, values = pool.take(pages_for(count)), torch.arange(written, written := written + count).float()
         for layer, caches in enumerate(pool.by_slot):
-            ops.append_kv(values.view(-1, 1, 1), (layer - values).view(-1, 1, 1), *caches, slots_of(pages, count))
+            ops.append_kv(
+                values.view(-1, 1, 1), (layer - values).view(-1, 1, 1), *caches, slots_of(pages, count)
+            )
         holders.append((pages, values))
     for pages, values in holders:
         for layer, (k, v) in enumerate(pool.layers):

@@ -44,7 +44,12 @@ def test_a_capture_is_made_on_a_side_stream_and_always_ended(monkeypatch):
     graph = mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
     graph.capture_begin.side_effect = lambda **_: events.append("begin")
     graph.capture_end.side_effect = lambda: events.append("end")
-    for name, value in {"CUDAGraph": lambda: graph, "device": noted, "stream": noted, "Stream": str.upper}.items():
+    for name, value in {
+        "CUDAGraph": lambda: graph,
+        "device": noted,
+        "stream": noted,
+        "Stream": str.upper,
+    }.items():
         monkeypatch.setattr(torch.cuda, name, value)
     assert replay.capture(lambda: events.append("play"), "gpu") is graph.replay
     with pytest.raises(ZeroDivisionError):

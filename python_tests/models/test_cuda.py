@@ -26,8 +26,10 @@ def test_florence2_gives_transformers_tokens(gpu, florence_peer, photos, options
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_a_narrow_florence2_errs_no_more_than_twice_transformers(gpu, florence_peer, photos, dtype, monkeypatch):
-    """Tokens may part at a near-tie, so it is the log-probabilities along our own answer that are compared."""
+def test_a_narrow_florence2_errs_no_more_than_twice_transformers(
+    gpu, florence_peer, photos, dtype, monkeypatch
+):
+    """Tokens may part at a near-tie, so the log-probabilities along our own answer are compared."""
     folder, theirs, processor = florence_peer
     model, found = vk.load(folder, device=gpu, dtype=dtype), []
     generate = vk.models.florence2.predictor.generate
@@ -35,7 +37,10 @@ def test_a_narrow_florence2_errs_no_more_than_twice_transformers(gpu, florence_p
         "visionkern.models.florence2.predictor.generate", lambda *args: found.extend(generate(*args)) or found
     )
     model.predict(photos[0], task="caption", min_new_tokens=30, max_new_tokens=30)
-    answer, inputs = torch.tensor([found[0].tokens]), processor(images=photos[0], text="<CAPTION>", return_tensors="pt")
+    answer, inputs = (
+        torch.tensor([found[0].tokens]),
+        processor(images=photos[0], text="<CAPTION>", return_tensors="pt"),
+    )
 
     @torch.no_grad()
     def log_probs(peer, inputs):

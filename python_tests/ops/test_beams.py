@@ -14,7 +14,12 @@ def states(draw):
     """Rules, scores, paths and cursors, of which some are vacant or out of range."""
     width, positions = draw(st.sampled_from([1, 2, 3, 5, 70])), draw(st.integers(1, 90))
     token = st.integers(-1, TOKENS - 1)
-    counts = st.integers(1, width), st.integers(1, positions + 1), st.integers(0, positions), st.integers(0, 4)
+    counts = (
+        st.integers(1, width),
+        st.integers(1, positions + 1),
+        st.integers(0, positions),
+        st.integers(0, 4),
+    )
     rules = torch.tensor(draw(st.lists(st.tuples(*counts, *[token] * 4), min_size=1, max_size=3))).int()
     requests = len(rules)
     scores = torch.randint(-4, 0, (requests, width)).float()
@@ -27,7 +32,9 @@ def states(draw):
 @given(states())
 def test_banned_tokens(kernels, state):
     rules, _, paths, cursor = state
-    assert torch.equal(beams.banned_tokens(paths, cursor, rules), reference.banned_tokens(paths, cursor, rules))
+    assert torch.equal(
+        beams.banned_tokens(paths, cursor, rules), reference.banned_tokens(paths, cursor, rules)
+    )
 
 
 @given(states(), st.integers(1, 12), st.integers(1, 3), st.sampled_from([0, 0, 0, 0.05]))

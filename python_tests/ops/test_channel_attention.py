@@ -39,7 +39,11 @@ def test_any_shape(kernels, shape):
     assert_accurate(ops.channel_attention, reference.channel_attention, *inputs(shape), softmax_scale=0.05)
 
 
-@given(st.tuples(st.integers(1, 2), st.integers(1, 1100), st.integers(1, 2), tuned_sizes), narrow_dtypes, st.integers(0, 9))
+@given(
+    st.tuples(st.integers(1, 2), st.integers(1, 1100), st.integers(1, 2), tuned_sizes),
+    narrow_dtypes,
+    st.integers(0, 9),
+)
 def test_any_shape_with_tuned_groups(kernels, shape, dtype, misaligned):
     qkv = [randn(*shape, dtype=dtype, aligned=i != misaligned) for i in range(3)]
     assert_accurate(ops.channel_attention, reference.channel_attention, *qkv)

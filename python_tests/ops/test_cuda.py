@@ -15,7 +15,9 @@ from visionkern.ops.kernel import as_tuple
 from visionkern.ops.registry import KERNELS
 from visionkern.ops.samples import Samples, dtypes_of
 
-WILD = st.sampled_from([-(2**40), -(2**31), -2, -1, 2**31 - 1, 2**31, 2**32, 2**32 + 1, 2**63 - 1]) | st.integers(0, 400)
+WILD = st.sampled_from(
+    [-(2**40), -(2**31), -2, -1, 2**31 - 1, 2**31, 2**32, 2**32 + 1, 2**63 - 1]
+) | st.integers(0, 400)
 
 
 def assert_spoiled(got, clean, rows):
@@ -99,7 +101,9 @@ def test_offsets_past_32_bits(gpu):
             ops.hybrid_attention(*[x[..., :20]] * 3, ranges),
             ops.paged_attention(x, cache, cache, pages, starts[1:], cu_seqlens_q=starts),
             fused.add_norm(rows, rows, gains, gains, 1e-5),
-            fused.conv_norm(rows[None, :, None], gains.repeat(9).view(64, 1, 3, 3), gains, gains, gains, 1e-5),
+            fused.conv_norm(
+                rows[None, :, None], gains.repeat(9).view(64, 1, 3, 3), gains, gains, gains, 1e-5
+            ),
             fused.few_row_linear(rows, rows, None, "none"),
             fused.convolve(rows[None, :, None], rows[:, None, None], None, None, None, 1, 0, "none"),
             fused.top_tokens(rows, pages.T, 2),

@@ -59,14 +59,27 @@ def test_any_ranges_and_key_mask(kernels, queries, keys, dim, count, masked):
     assert_accurate(ops.hybrid_attention, reference.hybrid_attention, *qkv, ranges, **options)
 
 
-@given(st.integers(1, 200), st.integers(1, 320), tuned_sizes, narrow_dtypes, st.integers(0, 90), st.integers(0, 70))
+@given(
+    st.integers(1, 200),
+    st.integers(1, 320),
+    tuned_sizes,
+    narrow_dtypes,
+    st.integers(0, 90),
+    st.integers(0, 70),
+)
 def test_ranges_that_neighbours_nearly_share(kernels, queries, keys, dim, dtype, masked, spread):
     """So that there are whole tiles, skipped tiles and boundary tiles."""
     bounds = torch.randint(keys + 1, (4,)) + torch.randint(-spread, spread + 1, (queries, 4))
     ranges = bounds.clamp(0, keys).sort().values.view(queries, 2, 2)
     options = {"key_mask": torch.rand(queries, masked) < 0.6 if masked % 2 else None, "return_lse": True}
     qkv = inputs(queries, keys, (2, 1, 2), (dim, dim), dtype)
-    assert_accurate(ops.hybrid_attention, reference.hybrid_attention, *qkv, ranges.flip(1) if masked % 3 else ranges, **options)
+    assert_accurate(
+        ops.hybrid_attention,
+        reference.hybrid_attention,
+        *qkv,
+        ranges.flip(1) if masked % 3 else ranges,
+        **options,
+    )
 
 
 def test_many_short_sequences(kernels):

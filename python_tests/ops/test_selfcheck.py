@@ -48,13 +48,17 @@ def test_the_check_runs_once_for_each_dtype_and_disturbs_nothing(calls):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-@pytest.mark.parametrize(("fault", "said"), [(miscompiled(), "values differ"), (RuntimeError("no launch"), "no launch")])
+@pytest.mark.parametrize(
+    ("fault", "said"), [(miscompiled(), "values differ"), (RuntimeError("no launch"), "no launch")]
+)
 def test_a_failed_check_warns_once_and_gives_the_references_answer(calls, monkeypatch, fault, said):
     calls.side_effect = fault
     with pytest.raises(RuntimeError, match=said):
         ops.channel_attention(*X)
     monkeypatch.setattr(backend, "strict", False)
-    with pytest.warns(UserWarning, match=f"channel_attention fails its check on emulated sm_86 in .*16: .*{said}"):
+    with pytest.warns(
+        UserWarning, match=f"channel_attention fails its check on emulated sm_86 in .*16: .*{said}"
+    ):
         assert torch.equal(ops.channel_attention(*X), reference.channel_attention(*X))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -84,7 +88,9 @@ def test_each_launch_goes_to_the_tensors_device_and_its_current_stream(monkeypat
     kernels = mock.Mock(**{"describe.return_value": ("a card", 90), "op.return_value": 0})
     streams = iter([11, 22])
     monkeypatch.setattr(torch.cuda, "device", guard := mock.MagicMock())
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=(index, next(streams))))
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=(index, next(streams)))
+    )
     processors.Gpu(kernels, torch.device("cuda", 3)).launch("op", [], ["x"])()
     assert kernels.op.mock_calls == [mock.call(3, (3, stream), None, "x") for stream in (11, 22)]
     assert guard.call_args_list == [mock.call(3)] * 3

@@ -56,7 +56,10 @@ def test_any_shape(kernels, shape, size, padded):
 
 
 @given(
-    st.tuples(*(st.integers(1, n) for n in (2, 17, 17, 2)), tuned_sizes), st.integers(1, 14), st.booleans(), narrow_dtypes
+    st.tuples(*(st.integers(1, n) for n in (2, 17, 17, 2)), tuned_sizes),
+    st.integers(1, 14),
+    st.booleans(),
+    narrow_dtypes,
 )
 def test_any_shape_with_tuned_heads(kernels, shape, size, padded, dtype):
     qkv, pads = inputs(shape, dtype, padded)

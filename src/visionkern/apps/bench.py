@@ -66,7 +66,11 @@ def main(args: argparse.Namespace) -> int:
 
 def _describe(machine: Machine) -> str:
     rates = ", ".join(f"{rate:.0f} GFLOP/s in {dtype}" for dtype, rate in machine.gflops.items())
-    build = f"{machine.backend} kernels, {machine.threads} threads" if machine.device == "cpu" else machine.backend
+    build = (
+        f"{machine.backend} kernels, {machine.threads} threads"
+        if machine.device == "cpu"
+        else machine.backend
+    )
     return f"{build}, torch {machine.torch}\nceilings: {rates}, {machine.gb_per_s:.0f} GB/s\n"
 
 

@@ -53,11 +53,19 @@ def _check(device: torch.device) -> int:
     except (ImportError, RuntimeError) as error:
         print(f"\n{device}: the kernels cannot run: {error}")
         return 1
-    detail = f"code for sm_{processor.target}" if isinstance(processor, Gpu) else f"{torch.get_num_threads()} threads"
+    detail = (
+        f"code for sm_{processor.target}"
+        if isinstance(processor, Gpu)
+        else f"{torch.get_num_threads()} threads"
+    )
     print(f"\n{device}: {processor.name}, {detail}")
     problems = 0
     for name, kernel in KERNELS.items():
-        faults = [f"{dtype}: {fault}" for dtype in dtypes_of(name) if (fault := find_fault(kernel, processor, dtype))]
+        faults = [
+            f"{dtype}: {fault}"
+            for dtype in dtypes_of(name)
+            if (fault := find_fault(kernel, processor, dtype))
+        ]
         print(f"  {name:<18} {'FAILED in ' + '; '.join(faults) if faults else 'ok'}", flush=True)
         problems += bool(faults)
     return problems

@@ -248,8 +248,17 @@ GPU_CASES = (
     Case("window_attention", "16x48x48x16x32", _WINDOWS, partial(_window, 48, 16, batch=16)),
     Case("channel_attention", "16x192x192x4x32", _GROUPS, partial(_channel, 192, 4, batch=16), quick=True),
     Case("channel_attention", "16x48x48x16x32", _GROUPS, partial(_channel, 48, 16, batch=16)),
-    Case("hybrid_attention", "3865(3838)x16x128", "FlexAttention", partial(_flex, *_PREFILL), quick=True, must_compile=True),
-    Case("paged_attention", "32x2048x16x128", "SDPA, unpaged", partial(_paged, 32, 2048, 16, 128), quick=True),
+    Case(
+        "hybrid_attention",
+        "3865(3838)x16x128",
+        "FlexAttention",
+        partial(_flex, *_PREFILL),
+        quick=True,
+        must_compile=True,
+    ),
+    Case(
+        "paged_attention", "32x2048x16x128", "SDPA, unpaged", partial(_paged, 32, 2048, 16, 128), quick=True
+    ),
 )
 
 

@@ -53,7 +53,9 @@ def measure_machine(device: torch.device, dtypes: Sequence[str]) -> Machine:
             name, gb_per_s = torch.cuda.get_device_name(), gpu.memory_rate()
             gflops = {each: gpu.product_rate(DTYPES[each]) for each in dtypes}
     versions = str(torch.__version__), version("visionkern")
-    return Machine(platform.machine(), name, torch.get_num_threads(), *versions, gflops, gb_per_s, str(device))
+    return Machine(
+        platform.machine(), name, torch.get_num_threads(), *versions, gflops, gb_per_s, str(device)
+    )
 
 
 def _best_rate(loop: Callable[[int, object], int], data: torch.Tensor) -> float:

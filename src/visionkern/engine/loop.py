@@ -115,7 +115,7 @@ def _admit(
 
 
 def _collect(pool: PagePool, state: State, running: list[_Running], steps: int) -> None:
-    """Reads what the last steps ranked, which is the one wait for the device. The last request fills each gap."""
+    """Reads what the last steps ranked: the one wait for the device. The last request fills each gap."""
     rings = state.ranked[: len(running)].tolist()
     for place in reversed(range(len(running))):
         search, ring = running[place].search, rings[place]
