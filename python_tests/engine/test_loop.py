@@ -29,7 +29,7 @@ def barts(tmp_path_factory):
     config = transformers.BartConfig(
         vocab_size=24, d_model=32, scale_embedding=True, forced_eos_token_id=None, **sizes
     )
-    torch.manual_seed(1)
+    torch.manual_seed(2)  # with 1, two tokens of a short answer tie to 4e-7
     theirs = randomise(transformers.BartForConditionalGeneration(config), lambda name: 1.5)
     theirs.final_logits_bias.normal_(0, 0.3)[0, :3] = torch.tensor([-9, -9, 0.5])
     theirs.save_pretrained(folder := tmp_path_factory.mktemp("bart"))

@@ -36,20 +36,19 @@ def test_a_narrow_florence2_errs_no_more_than_twice_transformers(
     monkeypatch.setattr(
         "visionkern.models.florence2.predictor.generate", lambda *args: found.extend(generate(*args)) or found
     )
-    model.predict(photos[0], task="caption", min_new_tokens=30, max_new_tokens=30)
-    answer, inputs = (
-        torch.tensor([found[0].tokens]),
-        processor(images=photos[0], text="<CAPTION>", return_tensors="pt"),
-    )
+    list(model.predict_many(photos, task="caption", min_new_tokens=30, max_new_tokens=30))
+    answers = torch.tensor([each.tokens for each in found])
+    inputs = processor(images=photos, text=["<CAPTION>"] * len(photos), return_tensors="pt")
 
     @torch.no_grad()
     def log_probs(peer, inputs):
-        logits = peer(**inputs, decoder_input_ids=answer[:, :-1]).logits.float()
-        return logits.log_softmax(2).gather(2, answer[:, 1:, None]).flatten()[1:-1]  # the ends are forced
+        logits = peer(**inputs, decoder_input_ids=answers[:, :-1]).logits.float()
+        return logits.log_softmax(2).gather(2, answers[:, 1:, None])[:, 1:-1, 0]  # the ends are forced
 
     exact = log_probs(theirs, inputs)
     rough = log_probs(copy.deepcopy(theirs).to(dtype), inputs.to(dtype=dtype))
-    assert (torch.tensor(found[0].log_probs[2:-1]) - exact).norm() < 2 * (rough - exact).norm()
+    ours = torch.tensor([each.log_probs[2:-1] for each in found])
+    assert (ours - exact).abs().mean() < 2 * (rough - exact).abs().mean()
 
 
 def test_detr_gives_the_cpus_detections(gpu, detr_peer, photos):

@@ -49,7 +49,7 @@ def test_every_task_gives_transformers_tokens(florence, florence_peer, photos, t
     [
         {"num_beams": 1},
         {"num_beams": 5, "no_repeat_ngram_size": 0},
-        {"max_new_tokens": 150, "min_new_tokens": 150},  # outgrows its block table
+        {"max_new_tokens": 150, "min_new_tokens": 150},
         {"max_new_tokens": 1},
         {"do_sample": True, "num_beams": 1},
     ],

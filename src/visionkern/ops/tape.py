@@ -56,6 +56,13 @@ def repeatable(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return out
 
 
+def fill(x: Tensor, value: float) -> None:
+    """`x.fill_(value)`, which a tape repeats."""
+    x.fill_(value)
+    if tape := recording():
+        tape.add(partial(x.fill_, value), [x], [])
+
+
 def constant(x: Given) -> Given:
     """Tells a tape that x follows from the weights alone."""
     if x is not None and (tape := recording()):

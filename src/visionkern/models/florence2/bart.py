@@ -13,7 +13,7 @@ from ...engine.step import Step
 from ...nn import HybridAttention, glue
 from ...nn.attention import CrossAttention
 from ...nn.transformer import PostNormLayer
-from ...ops.tape import constant, repeatable
+from ...ops.tape import constant, fill, repeatable
 from .config import TextConfig
 
 _POSITION_OFFSET = 2
@@ -145,7 +145,9 @@ class BartDecoder:
         x = self.bart.decoder.start(self.bart.embed(step.tokens), step.positions)
         for index, layer in enumerate(self.layers):
             x = layer.decode(x, step, index)
-        return self.bart.logits(x)[:, : self.vocabulary]
+        logits = self.bart.logits(x)
+        fill(logits[:, self.vocabulary :], -torch.inf)  # cutting them off would change what a seed draws
+        return logits
 
 
 def _starts(sequences: Sequence[Tensor]) -> list[int]:
