@@ -8,6 +8,7 @@ import torch
 import visionkern as vk
 from python_tests.backends import GPUS
 from python_tests.peers import florence2 as peer
+from visionkern.engine.sampling import Sampler
 from visionkern.models import load
 
 real_default_device = load.default_device
@@ -29,26 +30,19 @@ def test_florence2_gives_transformers_tokens(gpu, florence_peer, photos, options
 def test_a_narrow_florence2_errs_no_more_than_twice_transformers(
     gpu, florence_peer, photos, dtype, monkeypatch
 ):
-    """Tokens may part at a near-tie, so the log-probabilities along our own answer are compared."""
+    """Tokens may part at a near-tie, so each step's logits along our own answer are compared."""
     folder, theirs, processor = florence_peer
-    model, found = vk.load(folder, device=gpu, dtype=dtype), []
-    generate = vk.models.florence2.predictor.generate
-    monkeypatch.setattr(
-        "visionkern.models.florence2.predictor.generate", lambda *args: found.extend(generate(*args)) or found
-    )
-    list(model.predict_many(photos, task="caption", min_new_tokens=30, max_new_tokens=30))
-    answers = torch.tensor([each.tokens for each in found])
-    inputs = processor(images=photos, text=["<CAPTION>"] * len(photos), return_tensors="pt")
-
-    @torch.no_grad()
-    def log_probs(peer, inputs):
-        logits = peer(**inputs, decoder_input_ids=answers[:, :-1]).logits.float()
-        return logits.log_softmax(2).gather(2, answers[:, 1:, None])[:, 1:-1, 0]  # the ends are forced
-
-    exact = log_probs(theirs, inputs)
-    rough = log_probs(copy.deepcopy(theirs).to(dtype), inputs.to(dtype=dtype))
-    ours = torch.tensor([each.log_probs[2:-1] for each in found])
-    assert (ours - exact).abs().mean() < 2 * (rough - exact).abs().mean()
+    steps, draw = [], Sampler.draw
+    monkeypatch.setattr(Sampler, "draw", lambda *args: steps.append(args[1].float().cpu()) or draw(*args))
+    options = {"do_sample": True, "seed": 0, "num_beams": 1, "min_new_tokens": 30, "max_new_tokens": 30}
+    result = vk.load(folder, device=gpu, dtype=dtype).predict(photos[0], task="caption", **options)
+    inputs = processor(images=photos[0], text="<CAPTION>", return_tensors="pt")
+    inputs["decoder_input_ids"] = torch.tensor(tokens(result))[:, :-1]
+    with torch.no_grad():
+        exact = theirs(**inputs).logits[0]
+        rough = copy.deepcopy(theirs).to(dtype)(**inputs.to(dtype=dtype)).logits[0]
+    ours, peers = ((logits - exact)[exact.isfinite()].abs().mean() for logits in (torch.cat(steps), rough))
+    assert ours < 2 * peers
 
 
 def test_detr_gives_the_cpus_detections(gpu, detr_peer, photos):
