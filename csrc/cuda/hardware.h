@@ -173,11 +173,12 @@ VK_DEVICE uint32_t round_pair(float low, float high) {
 template <class Params>
 void start(const Context& context, void (*kernel)(Params), unsigned blocks, int threads, int shared_bytes,
            Params params) {
+  const void* const function = reinterpret_cast<const void*>(kernel);
   if (shared_bytes > 48 << 10)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
           "reserve shared memory");
   void* arguments[] = {&params};
-  check(cudaLaunchKernel(kernel, blocks, threads, arguments, shared_bytes,
+  check(cudaLaunchKernel(function, blocks, threads, arguments, shared_bytes,
                          static_cast<cudaStream_t>(context.stream)),
         "launch a kernel");
 }
