@@ -36,9 +36,8 @@ struct PlainCore {
         store(shared.values + thread, real ? problem.value(first + thread) : nullptr);
       }
       float logits[R][kKeys / 16] = {};
-      shared.operands.add(
-          logits, heads.key_dim, [&](int row, int i) { return listed(shared.queries, row, heads.dtype, i); },
-          [&](int key, int i) { return listed(shared.keys, key, heads.dtype, i); });
+      shared.operands.add(logits, heads.key_dim, heads.dtype, Listed{shared.queries}, heads.dtype,
+                          Listed{shared.keys});
 
       const bool masked = !problem.sees_all(first, kKeys);
       VK_UNROLLED (int r = 0; r < R; ++r) {
@@ -60,9 +59,8 @@ struct PlainCore {
       VK_UNROLLED (int s = 0; s < kSlices; ++s) {
         if (kSlice * s >= heads.value_dim) break;
         if (s) sync_block();
-        shared.slice.template fill<false>([&](int i, int key) {
-          return kSlice * s + i < heads.value_dim ? listed(shared.values, key, heads.dtype, kSlice * s + i)
-                                                  : 0;
+        shared.slice.template fill<false>(heads.dtype, [&](int i, int key) {
+          return kSlice * s + i < heads.value_dim ? Listed{shared.values}(key, kSlice * s + i) : Element{};
         });
         sync_block();
         add_panel_products(out[s], shared.weights, shared.slice);

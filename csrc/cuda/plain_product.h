@@ -13,23 +13,34 @@ constexpr int kPlainThreads = 256;
 VK_DEVICE int plain_row() { return thread_index() / 16; }
 VK_DEVICE int plain_column() { return thread_index() % 16; }
 
+// Where a value lies. A null row holds zeros.
+struct Element {
+  const void* row;
+  int index;
+};
+
 // An operand in shared memory, with the sum along its rows. The padding spreads them over the banks.
 template <int kRows, int kDepth>
 struct Panel {
   float values[kRows][kDepth + 4];
 
-  // The block stores element(row, k) everywhere. Neighbouring threads take neighbouring k, or else rows.
-  template <bool kAlongRows = true, class Element>
-  VK_DEVICE void fill(Element element) {
+  // The block stores find(row, k) everywhere. Neighbouring threads take neighbouring k, or else rows.
+  template <bool kAlongRows = true, class Find>
+  VK_DEVICE void fill(DType dtype, Find find) {
     constexpr int kInner = kAlongRows ? kDepth : kRows, kStep = kPlainThreads / kInner;
     constexpr int kCount = kRows * kDepth / kPlainThreads;
     const int inner = thread_index() % kInner, outer = thread_index() / kInner;
-    float found[kCount];  // all loads are in flight before the first store
+    uint32_t found[kCount];  // all loads are in flight before the first is widened
+    const auto load_all = [&](auto word) {
+      VK_UNROLLED (int i = 0; i < kCount; ++i) {
+        const Element at = kAlongRows ? find(outer + i * kStep, inner) : find(inner, outer + i * kStep);
+        found[i] = at.row ? load(static_cast<const decltype(word)*>(at.row) + at.index) : 0;
+      }
+    };
+    dtype == DType::float32 ? load_all(uint32_t{}) : load_all(uint16_t{});
     VK_UNROLLED (int i = 0; i < kCount; ++i) {
-      found[i] = kAlongRows ? element(outer + i * kStep, inner) : element(inner, outer + i * kStep);
-    }
-    VK_UNROLLED (int i = 0; i < kCount; ++i) {
-      store(kAlongRows ? &values[outer + i * kStep][inner] : &values[inner][outer + i * kStep], found[i]);
+      store(kAlongRows ? &values[outer + i * kStep][inner] : &values[inner][outer + i * kStep],
+            widen(found[i], dtype));
     }
   }
 };
@@ -60,14 +71,15 @@ struct Panels {
 
   // sums[row][column] += left(row, k) right(column, k) for k < depth. It starts with a barrier.
   template <bool kAlongRows = true, class Left, class Right>
-  VK_DEVICE void add(float (&sums)[R][C], int depth, Left left, Right right) {
+  VK_DEVICE void add(float (&sums)[R][C], int depth, DType left_dtype, Left left, DType right_dtype,
+                     Right right) {
 #pragma unroll 1
     for (int first = 0; first < depth; first += 32) {
       sync_block();
       a.template fill<kAlongRows>(
-          [&](int row, int k) { return first + k < depth ? left(row, first + k) : 0; });
+          left_dtype, [&](int row, int k) { return first + k < depth ? left(row, first + k) : Element{}; });
       b.template fill<kAlongRows>(
-          [&](int row, int k) { return first + k < depth ? right(row, first + k) : 0; });
+          right_dtype, [&](int row, int k) { return first + k < depth ? right(row, first + k) : Element{}; });
       sync_block();
       add_panel_products(sums, a, b);
     }
@@ -82,10 +94,11 @@ VK_DEVICE void for_each_result(float (&sums)[R][C], Body body) {
   }
 }
 
-// An element of a row that a table in shared memory points to. A null row holds zeros.
-VK_DEVICE float listed(const void* const* table, int row, DType dtype, int i) {
-  const void* const found = load(table + row);
-  return found ? load_float(found, dtype, i) : 0;
-}
+// Finds elements in the rows that a table in shared memory points to.
+struct Listed {
+  const void* const* table;
+
+  VK_DEVICE Element operator()(int row, int i) const { return {load(table + row), i}; }
+};
 
 }  // namespace vk::cuda

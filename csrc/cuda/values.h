@@ -49,13 +49,29 @@ VK_DEVICE Pack<T, N> load_pack(const T* from) {
   return load(reinterpret_cast<const Pack<T, N>*>(from));
 }
 
-template <int N, class T>
-VK_DEVICE Pack<float, N> load_floats(const T* from) {
-  const Pack<T, N> stored = load_pack<N>(from);
-  Pack<float, N> wide;
-  VK_UNROLLED (int i = 0; i < N; ++i) wide[i] = widen(stored[i]);
-  return wide;
-}
+// N values as they were loaded, or zeros unless `wanted`. A thread waits for a load at its first use, and
+// even splitting a word is a use, so a kernel makes several of these before it reads any.
+template <class T, int N>
+class Loaded {
+ public:
+  Loaded() = default;
+  VK_DEVICE Loaded(const T* from, bool wanted = true)
+      : stored_(wanted ? load(reinterpret_cast<const Stored*>(from)) : Stored{}) {}
+
+  VK_DEVICE float operator[](int i) const {
+    if constexpr (kPaired) {
+      return widen(T{static_cast<uint16_t>(stored_[i / 2] >> 16 * (i % 2))});
+    } else {
+      return widen(stored_[i]);
+    }
+  }
+
+ private:
+  static constexpr bool kPaired = sizeof(T) == 2 && N > 1;
+  using Stored = std::conditional_t<kPaired, Pack<uint32_t, (N + 1) / 2>, Pack<T, N>>;
+
+  Stored stored_;
+};
 
 template <int N, class T>
 VK_DEVICE void store_floats(T* to, const Pack<float, N>& wide) {
@@ -71,10 +87,14 @@ VK_DEVICE void store_floats(T* to, const Pack<float, N>& wide) {
 }
 
 // For kernels that are compiled once for all dtypes.
+VK_DEVICE float widen(uint32_t bits, DType dtype) {
+  if (dtype == DType::float16) return widen(Half{static_cast<uint16_t>(bits)});
+  return float_of(dtype == DType::float32 ? bits : bits << 16);
+}
+
 VK_DEVICE float load_float(const void* row, DType dtype, int64_t i) {
   if (dtype == DType::float32) return load(static_cast<const float*>(row) + i);
-  const uint16_t bits = load(static_cast<const uint16_t*>(row) + i);
-  return dtype == DType::float16 ? widen(Half{bits}) : widen(BFloat16{bits});
+  return widen(load(static_cast<const uint16_t*>(row) + i), dtype);
 }
 
 VK_DEVICE void store_float(void* row, DType dtype, int64_t i, float x) {

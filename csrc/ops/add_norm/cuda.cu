@@ -13,14 +13,18 @@ struct Params {
 };
 
 template <class T, int N>
-VK_KERNEL(kThreads, 4) add_norm_kernel(const Params p) {
+struct Terms {
+  Loaded<T, N> x, residual;
+
+  VK_DEVICE float operator[](int i) const { return x[i] + residual[i]; }
+};
+
+template <class T, int N>
+VK_KERNEL(kThreads, sizeof(T) == 2 ? 4 : 3) add_norm_kernel(const Params p) {
   const int64_t row = int64_t{block_index()} * (kThreads / p.lanes) + thread_index() / p.lanes;
   const T *const x = p.x.at<T>(row), *const residual = p.residual.at<T>(row);
-  const auto sum = [&](int channel) {
-    Pack<float, N> values = load_floats<N>(x + channel);
-    const Pack<float, N> added = p.residual.ndim ? load_floats<N>(residual + channel) : Pack<float, N>{};
-    VK_UNROLLED (int i = 0; i < N; ++i) values[i] += added[i];
-    return values;
+  const auto sum = [&](int channel, bool wanted) {
+    return Terms<T, N>{{x + channel, wanted}, {residual + channel, wanted && p.residual.ndim}};
   };
   layer_norm<N>(p.out.at<T>(row), row < p.x.shape[0] ? p.x.shape[1] : 0, p.lanes, p.weight.at<T>(0),
                 p.bias.at<T>(0), p.eps, sum);

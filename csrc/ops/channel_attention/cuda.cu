@@ -53,7 +53,7 @@ VK_KERNEL(kThreads, 2) logits_kernel(const Params p) {
   const Span span(p, block_index(), kSplitTokens);
   const Tile<kDim> stages{shared_memory<Chunk>()};
   const int top = warp_index() / 2 * M, left = warp_index() % 2 * M;
-  Fragments<M, 2 * M> sums = {};
+  float sums[M][2 * M][4] = {};  // nvcc 12.1 crashes on `Fragments` with a local size
   pipeline<kStages>(
       (span.count + kTokens - 1) / kTokens,
       [&](int step, int buffer) {
@@ -85,11 +85,12 @@ VK_KERNEL(kPlainThreads, 2) plain_logits_kernel(const Params p) {
   const Span span(p, index, kSplitTokens);
   const auto channels = [&](const Tensor& x, int first) {
     return [&, first](int i, int token) {
-      return first + i < p.dim ? load_float(span.find(x, token), x.dtype, first + i) : 0;
+      return Element{first + i < p.dim ? span.find(x, token) : nullptr, first + i};
     };
   };
   float sums[2][2] = {};
-  shared_memory<Panels<2, 2>>()->add<false>(sums, span.count, channels(p.q, top), channels(p.k, left));
+  shared_memory<Panels<2, 2>>()->add<false>(sums, span.count, p.q.dtype, channels(p.q, top), p.k.dtype,
+                                            channels(p.k, left));
   for_each_result(sums, [&](int i, int j, float sum) {
     if (top + i < p.dim && left + j < p.dim)
       store(p.logits + (int64_t{index} * p.dim + top + i) * p.dim + left + j, sum);
@@ -133,7 +134,7 @@ VK_KERNEL(kThreads, 3) apply_kernel(const Params p) {
   wait_copies<0>();
   sync_block();
   const int mine = 16 * M * warp_index();
-  Fragments<M, kDim / 8> out = {};
+  float out[M][kDim / 8][4] = {};
   add_row_products<T>(out, v.from(mine), weights);
   v.from(mine).template drain<T>(out, span.count - mine, [&](int i) { return span.find(p.out, mine + i); });
 }
@@ -145,11 +146,10 @@ VK_KERNEL(kPlainThreads, 2) plain_apply_kernel(const Params p) {
   const float* const weights = static_cast<const float*>(p.weights) + span.first_weight(p);
   float sums[4][2] = {};
   shared_memory<Panels<4, 2>>()->add(
-      sums, p.dim,
-      [&](int token, int j) {
-        return token < span.count ? load_float(span.find(p.v, token), p.v.dtype, j) : 0;
-      },
-      [&](int i, int j) { return left + i < p.dim ? load(weights + (left + i) * p.dim + j) : 0; });
+      sums, p.dim, p.v.dtype,
+      [&](int token, int j) { return Element{token < span.count ? span.find(p.v, token) : nullptr, j}; },
+      DType::float32,
+      [&](int i, int j) { return Element{left + i < p.dim ? weights : nullptr, (left + i) * p.dim + j}; });
   for_each_result(sums, [&](int token, int i, float sum) {
     if (token < span.count && left + i < p.dim)
       store_float(span.find(p.out, token), p.out.dtype, left + i, sum);

@@ -29,8 +29,7 @@ struct Strip {
 template <class T, int N>
 VK_DEVICE void load_taps(float (&taps)[9 * N], const Tensor& kernel, int channel) {
   VK_UNROLLED (int i = 0; i < 9; ++i) {
-    const Pack<float, N> found =
-        load_floats<N>(N == 1 ? kernel.at<T>(channel, 0, i / 3, i % 3) : kernel.at<T>(channel) + N * i);
+    const Loaded<T, N> found(N == 1 ? kernel.at<T>(channel, 0, i / 3, i % 3) : kernel.at<T>(channel) + N * i);
     VK_UNROLLED (int j = 0; j < N; ++j) taps[N * i + j] = found[j];
   }
 }
@@ -41,14 +40,18 @@ VK_DEVICE void convolve_strip(const Params& p, const Strip& strip, int channel) 
   float taps[9 * N];
   load_taps<T, N>(taps, p.kernel, channel);
   Pack<float, N> sums[kStrip];
-  sums[0] = load_floats<N>(p.conv_bias.at<T>(channel));
-  VK_UNROLLED (int i = 1; i < kStrip; ++i) sums[i] = sums[0];
+  const Loaded<T, N> bias(p.conv_bias.at<T>(channel));
+  VK_UNROLLED (int i = 0; i < kStrip * N; ++i) sums[i / N][i % N] = bias[i % N];
   VK_UNROLLED (int down = 0; down < 3; ++down) {
     const int row = strip.row + down - 1;
     const T* const first = p.x.at<T>(strip.image, row, strip.left) + channel;
+    Loaded<T, N> inputs[kStrip + 2];
     VK_UNROLLED (int i = -1; i <= kStrip; ++i) {
       const bool inside = 0 <= row && row < p.height.value() && 0 <= strip.left + i && strip.left + i < width;
-      const Pack<float, N> x = inside ? load_floats<N>(first + i * p.x.strides[2]) : Pack<float, N>{};
+      inputs[i + 1] = {first + i * p.x.strides[2], inside};
+    }
+    VK_UNROLLED (int i = -1; i <= kStrip; ++i) {
+      const Loaded<T, N>& x = inputs[i + 1];
       VK_UNROLLED (int across = 0; across < 3; ++across) {
         const int pixel = i + 1 - across;
         if (pixel < 0 || pixel >= kStrip) continue;
@@ -79,7 +82,7 @@ VK_KERNEL(kThreads, sizeof(T) == 2 ? 2 : 1) conv_norm_kernel(const Params p) {
     layer_norm<N>(p.normed.at<T>(strip.image, strip.row, column),
                   pixel < strips * kStrip && column < p.x.shape[2] ? p.x.shape[3] : 0, p.lanes,
                   p.weight.at<T>(0), p.bias.at<T>(0), p.eps,
-                  [&](int channel) { return load_floats<N>(mixed + channel); });
+                  [&](int channel, bool wanted) { return Loaded<T, N>(mixed + channel, wanted); });
   }
 }
 

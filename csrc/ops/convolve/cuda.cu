@@ -118,9 +118,8 @@ VK_KERNEL(kPlainThreads, 2) plain_convolve_kernel(const Params p) {
       const Source found = i < kSide ? Pixel(p, i).under(p, tap) : weights(p, i - kSide, tap);
       store(shared.rows + i, found.wanted ? found.row : nullptr);
     }
-    shared.operands.add(
-        sums, p.x.shape[3], [&](int row, int i) { return listed(shared.rows, row, p.x.dtype, i); },
-        [&](int column, int i) { return listed(shared.rows, kSide + column, p.x.dtype, i); });
+    shared.operands.add(sums, p.x.shape[3], p.x.dtype, Listed{shared.rows}, p.x.dtype,
+                        Listed{shared.rows + kSide});
   }
   sync_block();
   for_each_result(

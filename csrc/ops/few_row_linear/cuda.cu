@@ -76,15 +76,15 @@ VK_KERNEL(kThreads, 2) plain_linear_kernel(const Params p) {
   const int64_t first_row = int64_t{p.row_groups.remainder(block_index())} * kPlainRows;
   if (output >= p.weight.shape[0]) return;
   const auto values = [&](const Tensor& x, int64_t row, int64_t input) {
-    return row < x.shape[0] && input < x.shape[1] ? load_floats<N>(x.at<T>(row) + input) : Pack<float, N>{};
+    return Loaded<T, N>(x.at<T>(row) + input, row < x.shape[0] && input < x.shape[1]);
   };
   float sums[kPlainRows] = {};
   for (int64_t first = N * lane_index(); first < p.x.shape[1]; first += kAhead * 32 * N) {
-    Pack<float, N> weights[kAhead];
+    Loaded<T, N> weights[kAhead];
     VK_UNROLLED (int i = 0; i < kAhead; ++i) weights[i] = values(p.weight, output, first + i * 32 * N);
     VK_UNROLLED (int r = 0; r < kPlainRows; ++r) {
       VK_UNROLLED (int i = 0; i < kAhead; ++i) {
-        const Pack<float, N> x = values(p.x, first_row + r, first + i * 32 * N);
+        const Loaded<T, N> x = values(p.x, first_row + r, first + i * 32 * N);
         VK_UNROLLED (int j = 0; j < N; ++j) sums[r] = fmaf(x[j], weights[i][j], sums[r]);
       }
     }

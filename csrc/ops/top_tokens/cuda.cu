@@ -30,6 +30,21 @@ VK_DEVICE bool is_banned(const Tensor& banned, int64_t token) {
   return ballot(found);
 }
 
+// Calls body(token, logit) down this thread's column.
+template <class T, class Body>
+VK_DEVICE void for_each_logit(const T* logits, uint32_t vocabulary, Body body) {
+  constexpr int kAhead = 16;
+  for (uint32_t first = thread_index(); first < vocabulary; first += kAhead * kThreads) {
+    T found[kAhead];
+    VK_UNROLLED (int i = 0; i < kAhead; ++i)
+      found[i] = load(logits + min(first + i * kThreads, vocabulary - 1));
+    VK_UNROLLED (int i = 0; i < kAhead; ++i) {
+      const float logit = widen(found[i]);
+      body(first + i * kThreads, first + i * kThreads < vocabulary ? logit : -kInfinity);
+    }
+  }
+}
+
 template <class T>
 VK_KERNEL(kThreads, 1) top_tokens_kernel(const Params p) {
   Shared& shared = *shared_memory<Shared>();
@@ -37,17 +52,14 @@ VK_KERNEL(kThreads, 1) top_tokens_kernel(const Params p) {
   const uint32_t vocabulary = p.logits.shape[1];
   float peak = -kInfinity;
   uint32_t best = 0;
-#pragma unroll 16
-  for (uint32_t token = thread_index(); token < vocabulary; token += kThreads) {
-    if (const float logit = widen(load(logits + token)); logit > peak) peak = logit, best = token;
-  }
+  for_each_logit(logits, vocabulary, [&](uint32_t token, float logit) {
+    if (logit > peak) peak = logit, best = token;
+  });
   store(shared.leaders + thread_index(), key_of(peak, best));
   peak = fmaxf(block_reduce<Max, kThreads>(peak, shared.scratch), kLowest);
   float total = 0;
-#pragma unroll 16
-  for (uint32_t token = thread_index(); token < vocabulary; token += kThreads) {
-    total += fast_exp2((widen(load(logits + token)) - peak) * kLog2E);
-  }
+  for_each_logit(logits, vocabulary,
+                 [&](uint32_t, float logit) { total += fast_exp2((logit - peak) * kLog2E); });
   const float log_total = logf(block_reduce<Sum, kThreads>(total, shared.scratch));
   if (warp_index()) return;
 
