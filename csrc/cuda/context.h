@@ -16,7 +16,8 @@ namespace vk::cuda {
 
 struct Card {
   std::string name;
-  int target;  // the architecture that its code was compiled for, such as 80; the card may be newer
+  int target;        // the architecture that its code was compiled for, such as 80; the card may be newer
+  int shared_bytes;  // the most that a block can have
 
   bool has_tensor_cores() const { return target >= 80; }
 };

@@ -174,9 +174,7 @@ template <class Params>
 void start(const Context& context, void (*kernel)(Params), unsigned blocks, int threads, int shared_bytes,
            Params params) {
   const void* const function = reinterpret_cast<const void*>(kernel);
-  if (shared_bytes > 48 << 10)
-    check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-          "reserve shared memory");
+  if (shared_bytes > 48 << 10) allow_all_shared_memory(context.card, function);
   void* arguments[] = {&params};
   check(cudaLaunchKernel(function, blocks, threads, arguments, shared_bytes,
                          static_cast<cudaStream_t>(context.stream)),

@@ -1,3 +1,6 @@
+#include <mutex>
+#include <set>
+
 #include "cuda/runtime.h"
 
 namespace vk::cuda {
@@ -10,7 +13,17 @@ Card find_card(int device) {
   cudaFuncAttributes code;
   check(cudaGetDeviceProperties(&properties, device), "describe the device");
   check(cudaFuncGetAttributes(&code, witness), "find code for the device");
-  return {properties.name, code.ptxVersion};
+  return {properties.name, code.ptxVersion, static_cast<int>(properties.sharedMemPerBlockOptin)};
+}
+
+void allow_all_shared_memory(const Card& card, const void* kernel) {
+  static std::mutex mutex;
+  static std::set<std::pair<const Card*, const void*>> allowed;
+  const std::lock_guard<std::mutex> locked(mutex);
+  if (allowed.count({&card, kernel})) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, card.shared_bytes),
+        "reserve shared memory");
+  allowed.emplace(&card, kernel);
 }
 
 }  // namespace vk::cuda

@@ -19,4 +19,8 @@ inline void check(cudaError_t status, const char* doing) {
 // The device must be the current one. Fails if the build holds no code that it can run.
 Card find_card(int device);
 
+// Lifts a kernel's limit of 48 KB on the current device, once. A limit for each launch would race between
+// threads.
+void allow_all_shared_memory(const Card& card, const void* kernel);
+
 }  // namespace vk::cuda

@@ -33,7 +33,10 @@ PYBIND11_MODULE(_emulator, module) {
   module.attr("architectures") = "emulated";
   module.attr("toolkit") = 0;
   cuda::bind_exports<Machine>(module);
-  module.def("become", [](int target) { card = {"emulated sm_" + std::to_string(target), target}; });
+  module.def("become", [](int target) {
+    // The shared memory of a T4, and of a consumer card.
+    card = {"emulated sm_" + std::to_string(target), target, target < 80 ? 64 << 10 : 99 << 10};
+  });
   module.def("start_counting", [] {
     forget_tensors();
     counters = {}, counting = true;

@@ -16,7 +16,7 @@
 namespace vk::emulator {
 
 Place place;
-cuda::Card card{"emulated sm_86", 86};
+cuda::Card card{"emulated sm_86", 86, 99 << 10};
 Counters counters;
 
 namespace {
@@ -126,8 +126,7 @@ void run_block(int threads, int shared_bytes) {
 }  // namespace
 
 void run_grid(const std::function<void()>& kernel, unsigned blocks, int threads, int shared_bytes) {
-  const int most_shared = card.target < 80 ? 64 << 10 : 99 << 10;  // a T4's, and a consumer card's
-  if (!blocks || threads < 32 || threads > kMaxThreads || threads % 32 || shared_bytes > most_shared)
+  if (!blocks || threads < 32 || threads > kMaxThreads || threads % 32 || shared_bytes > card.shared_bytes)
     fault({}, "%u blocks of %d threads and %d shared bytes are outside the card's limits", blocks, threads,
           shared_bytes);
   for (int thread = 0; thread < threads; ++thread)

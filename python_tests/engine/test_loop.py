@@ -4,6 +4,7 @@ import copy
 import functools
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,7 +17,7 @@ from python_tests.peers.random_weights import randomise
 from visionkern.engine import loop
 from visionkern.engine.settings import SearchSettings
 from visionkern.models.florence2.bart import BartDecoder
-from visionkern.ops import backend
+from visionkern.ops import backend, products
 
 IDS = {"decoder_start_token_id": 2, "eos_token_id": 2}
 prompts = st.lists(st.integers(3, 23), min_size=1, max_size=20)
@@ -139,6 +140,7 @@ def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(
     barts, gpu, monkeypatch, beams, sampling
 ):
     bart, waits, decodes = copy.deepcopy(barts[0]).to(gpu), [], []
+    monkeypatch.setattr(products, "_GPU_FILLED", 40 * 64)  # so that 40 beams take both kinds of product
     for name in "tolist", "item", "cpu", "__bool__", "__int__", "__float__", "nonzero":
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: waits.append(1) or real(x))
@@ -160,6 +162,11 @@ def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(
     count(1)  # first uses are checked
     (few, recorded), (more, still) = count(8), count(16)
     assert (more - few, recorded, still) == (1, 1, 1)
+
+
+def test_narrow_numpy_integers_are_numbers(barts):
+    plain, narrow = (request([9], num_beams=kind(3), max_new_tokens=kind(200)) for kind in (int, np.uint8))
+    assert generate(barts[0], [narrow]) == generate(barts[0], [plain])
 
 
 def test_steps_are_replayed_unless_a_layer_is_not_a_kernel(barts, monkeypatch):

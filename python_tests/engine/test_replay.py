@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from visionkern.engine import replay
-from visionkern.ops import fused
+from visionkern.ops import backend, fused
+from visionkern.ops.processors import Gpu
 from visionkern.ops.tape import constant, repeatable
 
 
@@ -33,25 +34,34 @@ def test_a_function_with_an_unrecorded_op_is_called_each_time(inside):
         assert (repeated()[0] == 2 * value + 2).all()
 
 
-def test_a_capture_is_made_on_a_side_stream_and_always_ended(monkeypatch):
+def test_a_graph_is_captured_on_its_own_stream_and_launched_on_the_current_one(monkeypatch):
     events = []
 
     @contextmanager
-    def noted(name):
-        events.append(name)
+    def on_stream(stream):
+        events.append(stream)
         yield
+        events.append("back")
 
-    graph = mock.create_autospec(torch.cuda.CUDAGraph, instance=True)
-    graph.capture_begin.side_effect = lambda **_: events.append("begin")
-    graph.capture_end.side_effect = lambda: events.append("end")
-    for name, value in {
-        "CUDAGraph": lambda: graph,
-        "device": noted,
-        "stream": noted,
-        "Stream": str.upper,
-    }.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    assert replay.capture(lambda: events.append("play"), "gpu") is graph.replay
-    with pytest.raises(ZeroDivisionError):
-        replay.capture(lambda: 1 / 0, "gpu")
-    assert events == ["gpu", "GPU", "begin", "play", "end", "gpu", "GPU", "begin", "end"]
+    def graph(device, record):
+        record(77)
+        return mock.Mock(launch=events.append)
+
+    monkeypatch.setattr(torch.cuda, "device", mock.MagicMock())
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda *args: args)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: mock.Mock(cuda_stream=10 + index))
+    gpu = Gpu(mock.Mock(describe=lambda index: ("a card", 90), Graph=graph), torch.device("cuda", 3))
+    repeat = gpu.capture(lambda: events.append("play"))
+    repeat(), repeat()
+    assert events == [(77, 3), "play", "back", 13, 13]
+
+
+def test_a_failed_capture_warns_and_the_tape_is_played(gpu, monkeypatch):
+    monkeypatch.setattr(backend, "strict", False)
+    monkeypatch.setattr(Gpu, "capture", mock.Mock(side_effect=RuntimeError("invalidated")))
+    x = torch.ones(3, device=gpu)
+    repeated = replay.Replay(lambda: (repeatable(torch.mul, x, 2),), [x])
+    with pytest.warns(UserWarning, match="CUDA graph: invalidated") as caught:
+        assert [int(x.add_(1)[0]) * 2 - int(repeated()[0][0]) for _ in range(3)] == [0, 0, 0]
+    assert len(caught) == 1

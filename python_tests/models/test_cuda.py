@@ -45,13 +45,20 @@ def test_a_narrow_florence2_errs_no_more_than_twice_transformers(
     assert ours < 2 * peers
 
 
-def test_detr_gives_the_cpus_detections(gpu, detr_peer, photos):
-    options = {"threshold": 0, "image_size": 96}
-    got = vk.load(detr_peer[0], device=gpu, dtype="float32").predict(photos[1], **options)
+def test_detr_gives_the_cpus_boxes_and_probabilities(gpu, detr_peer, photos):
+    got = vk.load(detr_peer[0], device=gpu, dtype="float32").encode(photos[1], image_size=96)
     with vk.ops.backend.use("reference"):
-        wanted = vk.load(detr_peer[0], device="cpu").predict(photos[1], **options)
-    assert got.labels == wanted.labels
-    torch.testing.assert_close((got.boxes, got.scores), (wanted.boxes, wanted.scores), rtol=1e-3, atol=1e-2)
+        wanted = vk.load(detr_peer[0], device="cpu").encode(photos[1], image_size=96)
+    torch.testing.assert_close(got.features, wanted.features, rtol=0, atol=1e-4)
+
+
+def test_torchs_default_device_changes_nothing(florence_peer, detr_peer, photos):
+    region = {"task": "segment", "region": (9, 9, 99, 99), "max_new_tokens": 20}
+    for folder, options in (florence_peer[0], region), (detr_peer[0], {"threshold": 0}):
+        wanted = vk.load(folder).predict(photos[0], **options)
+        with torch.device("meta"):
+            got = vk.load(folder).predict(photos[0], **options)
+        assert got == wanted
 
 
 def test_the_default_device_is_the_gpu_where_there_is_one(monkeypatch):

@@ -65,6 +65,13 @@ def test_a_failed_check_warns_once_and_gives_the_references_answer(calls, monkey
         assert not Tape(lambda: (ops.channel_attention(*X),), [X]).complete
 
 
+def test_running_out_of_memory_is_no_verdict(calls):
+    calls.side_effect = torch.OutOfMemoryError
+    with pytest.raises(torch.OutOfMemoryError):
+        ops.channel_attention(*X)
+    assert not backend.processor_for(X.device).verdicts
+
+
 def test_the_check_waits_until_a_capture_is_over(calls):
     with mock.patch.object(processors.Gpu, "is_capturing", return_value=True):
         ops.channel_attention(*X)
@@ -103,3 +110,5 @@ def test_the_real_module_has_every_kernel_and_names_a_missing_device():
     assert all(hasattr(_cuda, name) for name in KERNELS)
     with pytest.raises(RuntimeError, match="CUDA could not select the device"):
         _cuda.describe(100)
+    with pytest.raises(RuntimeError, match="CUDA could not select the device"):
+        _cuda.Graph(100, print)

@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     device = read_device(args.device)
     cases = [case for case in cases_for(device) if case.quick or not args.quick]
+    cases = [case for case in cases if args.compiled or not case.must_compile]
     for part in args.ops:
         if not any(part in case.op for case in cases):
             raise ValueError(
@@ -53,9 +54,12 @@ def main(args: argparse.Namespace) -> int:
         for dtype in dtypes
     )
     if args.json:
-        print(
-            json.dumps({"machine": asdict(machine), "timings": [asdict(each) for each in timings]}, indent=2)
-        )
+        done = []
+        try:
+            for timing in timings:
+                done.append(asdict(timing))
+        finally:  # a case that fails does not lose those before it
+            print(json.dumps({"machine": asdict(machine), "timings": done}, indent=2))
         return 0
     print(_describe(machine))
     print(_ROW.format("op", "shape", "dtype", "ours ms", "peer ms", "ratio", "ceiling", "peer"))

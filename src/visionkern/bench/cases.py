@@ -31,7 +31,7 @@ class Case:
     peer: str
     make: Callable[[torch.dtype], Work]
     quick: bool = False  # part of the short table
-    must_compile: bool = False  # its peer is meant for torch.compile, and slow without
+    must_compile: bool = False  # its peer is meant for torch.compile, and is timed only with it
 
     @property
     def name(self) -> str:
@@ -242,22 +242,19 @@ CASES = (
 )
 
 # Sizes that fill a GPU.
-_WINDOWS, _GROUPS, _PREFILL = "partition + SDPA", "matmul + softmax", (3865, 3838, 16, 128)
+_WINDOWS, _GROUPS = "partition + SDPA", "matmul + softmax"
+_PAGE, _PREFILL = "3865(3838)x16x128", (3865, 3838, 16, 128)
 GPU_CASES = (
     Case("window_attention", "16x192x192x4x32", _WINDOWS, partial(_window, 192, 4, batch=16), quick=True),
     Case("window_attention", "16x48x48x16x32", _WINDOWS, partial(_window, 48, 16, batch=16)),
     Case("channel_attention", "16x192x192x4x32", _GROUPS, partial(_channel, 192, 4, batch=16), quick=True),
     Case("channel_attention", "16x48x48x16x32", _GROUPS, partial(_channel, 48, 16, batch=16)),
-    Case(
-        "hybrid_attention",
-        "3865(3838)x16x128",
-        "FlexAttention",
-        partial(_flex, *_PREFILL),
-        quick=True,
-        must_compile=True,
-    ),
+    Case("hybrid_attention", _PAGE, "SDPA with a mask", partial(_hybrid, *_PREFILL), quick=True),
     Case(
         "paged_attention", "32x2048x16x128", "SDPA, unpaged", partial(_paged, 32, 2048, 16, 128), quick=True
+    ),
+    Case(
+        "hybrid_attention", _PAGE, "FlexAttention", partial(_flex, *_PREFILL), quick=True, must_compile=True
     ),
 )
 

@@ -1,15 +1,14 @@
 """Repeats a step from its tape, which on a GPU becomes a CUDA graph."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Generic
 
 import torch
 from torch import Tensor
 
+from ..ops import backend
+from ..ops.processors import Gpu
 from ..ops.tape import Outputs, Tape
-
-_CAPTURING = threading.Lock()  # torch allows one capture at a time
 
 
 class Replay(Generic[Outputs]):
@@ -29,21 +28,17 @@ class Replay(Generic[Outputs]):
         elif not self._tape.complete:
             return self._function()
         else:
-            if self._play is None:
-                first = self._inputs[0]
-                self._play = capture(self._tape.play, first.device) if first.is_cuda else self._tape.play
+            self._play = self._play or _captured(self._tape.play, self._inputs[0].device)
             self._play()
         return self._tape.outputs
 
 
-def capture(play: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """A graph of launches that allocate nothing. Capturing does not run them."""
-    graph = torch.cuda.CUDAGraph()
-    # torch.cuda.graph would also synchronise and empty the allocator's cache.
-    with _CAPTURING, torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
-        graph.capture_begin(capture_error_mode="thread_local")
+def _captured(play: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    if isinstance(processor := backend.processor_for(device), Gpu):
         try:
-            play()
-        finally:
-            graph.capture_end()
-    return graph.replay
+            return processor.capture(play)
+        except RuntimeError as error:  # as when another thread waits for the whole device meanwhile
+            backend.fall_back(
+                f"a step could not be captured as a CUDA graph: {error}", "Launching each kernel"
+            )
+    return play

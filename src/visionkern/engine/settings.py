@@ -56,6 +56,8 @@ class SearchSettings:
             expect_number("top_p", self.top_p, 0, 1)
         if self.seed is not None:
             expect_number("seed", self.seed, 0, 2**63, whole=True)
+        for name in "max_new_tokens", "num_beams":  # their product would overflow a narrow numpy integer
+            object.__setattr__(self, name, int(getattr(self, name)))
 
     @property
     def rules(self) -> Rules:

@@ -8,7 +8,7 @@ from ..data.checkpoint import Checkpoint, CheckpointError, first_line
 from ..ops.checks import FLOATS
 from .detr.predictor import DetrPredictor
 from .florence2.predictor import Florence2Predictor
-from .predictor import Predictor
+from .predictor import Predictor, defaulting_to_cpu
 
 DEFAULT_MODEL = "florence-2-base"
 SHORT_NAMES = {
@@ -52,9 +52,10 @@ def load(
     if kind not in _FAMILIES:
         raise checkpoint.error(f"its model_type is {kind!r}, and visionkern loads {' and '.join(_FAMILIES)}")
     try:
-        return _FAMILIES[kind].from_checkpoint(
-            checkpoint, place, DTYPES[dtype] if isinstance(dtype, str) else dtype
-        )
+        with defaulting_to_cpu():
+            return _FAMILIES[kind].from_checkpoint(
+                checkpoint, place, DTYPES[dtype] if isinstance(dtype, str) else dtype
+            )
     except CheckpointError:
         raise
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -4,7 +4,7 @@ import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import islice, repeat
 from pathlib import Path
@@ -138,7 +138,8 @@ class Predictor(ABC):
             try:
                 for image, prompt in islice(pairs, request.batch_size):
                     try:
-                        entries.append(self._prepare(image, prompt, request))
+                        with defaulting_to_cpu():
+                            entries.append(self._prepare(image, prompt, request))
                     except (OSError, TypeError, ValueError) as error:
                         if on_error == "raise":
                             raise
@@ -182,7 +183,7 @@ class Predictor(ABC):
             for module in self._paused:
                 module.training = False
         try:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), defaulting_to_cpu():
                 yield
         finally:
             with _MODE_LOCK:
@@ -216,6 +217,11 @@ class _Request:
         if prompt is not None and not (texts and all(text.strip() for text in texts)):
             raise ValueError("a prompt cannot be empty; give None for no prompt")
         return self.model._plan(self.task, list(texts), image_size, self.options)
+
+
+def defaulting_to_cpu() -> AbstractContextManager[object]:
+    """Undoes `torch.set_default_device`. Doing so slows every torch call, so it is not done idly."""
+    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
 
 
 def _read_size(size: Any) -> Size | None:

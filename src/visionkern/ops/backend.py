@@ -78,10 +78,10 @@ def open_gpu(device: torch.device) -> Gpu:
     return Gpu(import_module("visionkern._cuda"), device)
 
 
-def fall_back(message: str) -> None:
+def fall_back(message: str, stand_in: str = "Plain PyTorch") -> None:
     if strict:
         raise RuntimeError(message)
-    warnings.warn(f"{message}. Plain PyTorch is used instead, which is slower", stacklevel=2)
+    warnings.warn(f"{message}. {stand_in} is used instead, which is slower", stacklevel=2)
 
 
 @functools.cache

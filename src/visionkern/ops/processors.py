@@ -56,6 +56,23 @@ class Gpu:
             call()
         return call
 
+    def capture(self, play: Callable[[], None]) -> Callable[[], None]:
+        """A CUDA graph of launches that allocate nothing. Capturing does not run them."""
+        if not self._real:
+            return play
+
+        def record(stream: int) -> None:
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream, self._index)):
+                play()
+
+        def replay() -> None:
+            with self._selected():
+                graph.launch(torch.cuda.current_stream(self._index).cuda_stream)
+
+        with self._selected():
+            graph = self.kernels.Graph(self._index, record)
+        return replay
+
     def is_capturing(self) -> bool:
         with self._selected():
             return self._real and torch.cuda.is_current_stream_capturing()

@@ -16,6 +16,7 @@ from .checks import as_float32
 from .tape import constant, recording
 
 _ONEDNN_OPS = ("_linear_pointwise", "_convolution_pointwise", "_convolution_pointwise_")
+_GPU_FILLED = 128 * 64 * 64  # with fewer results than this, `convolve` has too few tiles for a GPU
 
 
 @functools.cache
@@ -45,7 +46,9 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None
 ) -> Tensor:
     """A linear layer, followed by either an activation or the addition of `residual`."""
-    chosen = _provider_for(x)
+    chosen, count = _provider_for(x), x.numel() // x.shape[-1] * len(weight)
+    if chosen == "ours" and backend.on_gpu(x.device) and residual is None and count < _GPU_FILLED:
+        return fused.few_row_linear(x.flatten(0, -2), weight, bias, activation).view(*x.shape[:-1], -1)
     if chosen == "ours":
         residual = None if residual is None else residual.reshape(1, 1, -1, len(weight))
         rows, taps = x.reshape(1, 1, -1, x.shape[-1]), constant(weight[:, None, None])

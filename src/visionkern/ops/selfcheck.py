@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from . import backend
+from .checks import FLOATS
 from .kernel import Kernel
 from .processors import Cpu, Gpu
-from .samples import Samples
+from .samples import Samples, dtypes_of
 
 
 def trusted(kernel: Kernel, gpu: Gpu, dtype: torch.dtype) -> bool:
@@ -35,9 +36,12 @@ def find_fault(kernel: Kernel, processor: Cpu | Gpu, dtype: torch.dtype) -> str 
             results = kernel.allocate(ours)
             kernel.launch(processor, ours, results)
             got = [x.cpu() for x in (*results, *(ours[i] for i in kernel.mutated))]
+        except torch.OutOfMemoryError:
+            raise  # no fault of the kernel
         except RuntimeError as error:
             return str(error).partition("\n")[0]
-        exact = [_widened(x) for x in sample]
+        # In float32, the caller's choice of matmul precision would reach the reference.
+        exact = [_widened(x) for x in sample] if dtypes_of(kernel.name) == FLOATS else sample
         for result, wanted in zip(
             got, (*kernel.reference(exact), *(exact[i] for i in kernel.mutated)), strict=True
         ):
@@ -47,7 +51,7 @@ def find_fault(kernel: Kernel, processor: Cpu | Gpu, dtype: torch.dtype) -> str 
 
 
 def _widened(x: Any) -> Any:
-    return x.float() if isinstance(x, Tensor) and x.is_floating_point() else x
+    return x.double() if isinstance(x, Tensor) and x.is_floating_point() else x
 
 
 def _count_wrong(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> int:
@@ -56,4 +60,4 @@ def _count_wrong(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> int:
         return int((got != wanted).sum())
     peak = float(wanted.nan_to_num(0, 0, 0).abs().max())
     tolerance = max(1e-4, 4 * torch.finfo(dtype).eps) * peak
-    return got.numel() - int(got.float().isclose(wanted, rtol=0, atol=tolerance).sum())
+    return got.numel() - int(got.float().isclose(wanted.float(), rtol=0, atol=tolerance).sum())
