@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 ROOT = Path(__file__).parents[1]
 PYTHON = shlex.quote(sys.executable)
 PYTEST = f"{PYTHON} -m pytest -q -m gpu -p no:cacheprovider --tb=short"
@@ -137,6 +139,8 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.stages) - set(STAGES):
         parser.error(f"there is no stage {unknown.pop()!r}; there are {', '.join(STAGES)}")
+    if not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} finds no GPU; `make test` runs the kernels in the emulator")
     stages = {name: stage for name, stage in STAGES.items() if name in args.stages or not args.stages}
     return 0 if check(stages, args.out, args.seconds) else 1
 
