@@ -53,4 +53,5 @@ $(BIN)/ninja:
 
 .venv/tools: pyproject.toml | .venv/built
 	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-deps --group oracles
 	touch $@

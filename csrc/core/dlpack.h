@@ -9,7 +9,7 @@ namespace vk {
 // The layout of DLTensor, with which a "dltensor" capsule begins.
 struct DLTensor {
   enum Device : int32_t { kCpu = 1, kCuda = 2, kPinned = 3 };
-  enum Code : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6 };
+  enum Code : uint8_t { kInt = 0, kUnsigned = 1, kFloat = 2, kBFloat = 4, kBool = 6 };
 
   void* data;
   int32_t device_type, device_id;
@@ -27,6 +27,7 @@ inline DType dtype_of(const DLTensor& t) {
   if (t.code == DLTensor::kBFloat && t.bits == 16) return DType::bfloat16;
   if (t.code == DLTensor::kInt && t.bits == 32) return DType::int32;
   if (t.code == DLTensor::kInt && t.bits == 64) return DType::int64;
+  if (t.code == DLTensor::kUnsigned && t.bits == 8) return DType::uint8;
   if (t.code == DLTensor::kBool && t.bits == 8) return DType::boolean;
   fail("no kernel takes DLPack type ", int{t.code}, " of ", int{t.bits}, " bits");
 }

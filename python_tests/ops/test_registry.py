@@ -12,7 +12,8 @@ import torch
 
 from visionkern import masks, ops, reference
 from visionkern.ops import backend
-from visionkern.ops.samples import Samples
+from visionkern.ops.registry import KERNELS
+from visionkern.ops.samples import Samples, dtypes_of
 
 
 def samples():
@@ -43,7 +44,8 @@ def samples():
         return [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
 
     convolution = x(1, 4, 5, 3), x(6, 3, 3, 3), x(6), x(6)
-    return {
+    plain = {name: next(getattr(Samples(dtypes_of(name)[0]), name)()) for name in KERNELS}
+    return plain | {
         "window_attention": (*(x(1, 3, 5, 2, 8) for _ in range(3)), 2, None, x(2, 8), x(2, 8)),
         "channel_attention": (*(x(2, 5, 2, 8) for _ in range(3)), None),
         "hybrid_attention": hybrid,
@@ -60,8 +62,6 @@ def samples():
         "convolve": (*convolution, x(1, 4, 5, 6), 1, 1, "relu"),
         "convolve_into": (torch.randn(1, 4, 5, 6), *detached(convolution), 1, 1, "relu"),
         "top_tokens": (torch.randn(2, 30), ints([1], [2]), 3),
-        "banned_tokens": next(Samples(torch.int32).banned_tokens()),
-        "advance_beams": next(Samples(torch.float32).advance_beams()),
     }
 
 

@@ -1,7 +1,6 @@
 """What is timed. `visionkern bench`, `benchmarks/` and the tests all read these lists."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,32 +9,8 @@ from torch import Tensor
 
 from .. import masks, ops
 from ..ops import fused
-
-Call = Callable[[], Tensor]
-
-
-@dataclass(frozen=True)
-class Work:
-    """One case with its inputs made. Ours and the peer give the same result."""
-
-    ours: Call
-    peer: Call
-    flops: int
-    bytes: int  # each input read once and each output written once
-
-
-@dataclass(frozen=True)
-class Case:
-    op: str
-    shape: str
-    peer: str
-    make: Callable[[torch.dtype], Work]
-    quick: bool = False  # part of the short table
-    must_compile: bool = False  # its peer is meant for torch.compile, and is timed only with it
-
-    @property
-    def name(self) -> str:
-        return f"{self.op} {self.shape}"
+from . import falcon_cases, mask_cases, upsampler_cases
+from .case import Case, Work
 
 
 def _window(side: int, heads: int, dtype: torch.dtype, batch: int = 1, dim: int = 32, size: int = 12) -> Work:
@@ -239,6 +214,9 @@ CASES = (
     Case("convolve", "48x48x512 to 2048", "conv2d + gelu", partial(_convolve, 48, 48, 512, 2048, 1)),
     Case("convolve", "50x67x256, 3x3", "conv2d + gelu", partial(_convolve, 50, 67, 256, 256, 3)),
     Case("top_tokens", "3x51289", "log_softmax + topk", partial(_top_tokens, 3, 51289)),
+    *falcon_cases.CASES,
+    *mask_cases.CASES,
+    *upsampler_cases.CASES,
 )
 
 # Sizes that fill a GPU.

@@ -13,7 +13,7 @@ from torch.utils.dlpack import to_dlpack
 from .. import _C
 from ..ops import backend
 from . import gpu
-from .cases import Case
+from .case import Case
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -1,45 +1,22 @@
-"""Small arguments for each op, in the order of its schema, that reach each variant of its CUDA kernel."""
+"""Attention, the cache, Florence-2's glue and the search."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import ClassVar
 
 import torch
-from torch import Tensor
 
-from ..reference.beams import Rules
-from .checks import FLOATS
-
-Cases = Iterator[tuple[Any, ...]]
+from ...reference.beams import Rules
+from .source import Cases, Source, ints
 
 _HEAD_SIZES = 32, 64, 128, 20
-_DTYPES = {
-    "quantize_coords": (torch.float32,),
-    "dequantize_coords": (torch.int64,),
-    "banned_tokens": (torch.int32,),
-    "advance_beams": (torch.float32,),
-}
 
 
-def dtypes_of(op: str) -> tuple[torch.dtype, ...]:
-    """Those that its first argument can have."""
-    return _DTYPES.get(op, FLOATS)
-
-
-def _ints(*values: Any) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device="cpu")
-
-
-class Samples:
-    """They have a generator of their own, so the caller's random numbers are not disturbed."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self._generator = dtype, torch.Generator().manual_seed(0)
-
-    def _floats(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-
-    def _x(self, *shape: int) -> Tensor:
-        return self._floats(*shape).to(self._dtype)
+class CoreSamples(Source):
+    dtypes: ClassVar = {
+        "quantize_coords": (torch.float32,),
+        "dequantize_coords": (torch.int64,),
+        "banned_tokens": (torch.int32,),
+        "advance_beams": (torch.float32,),
+    }
 
     def window_attention(self) -> Cases:
         for dim, window in (32, 12), *((dim, 5) for dim in _HEAD_SIZES):
@@ -50,24 +27,24 @@ class Samples:
             yield *self._x(3, 1, 530, 1, dim), None
 
     def hybrid_attention(self) -> Cases:
-        ranges = _ints(*([[0, 70], [75, 80 + i]] for i in range(40)), [[0, 0], [120, 125]])
+        ranges = ints(*([[0, 70], [75, 80 + i]] for i in range(40)), [[0, 0], [120, 125]])
         for dim in _HEAD_SIZES:
             qkv = self._x(41, 2, dim), *self._x(2, 125, 1, dim)
             yield *qkv, ranges, None, self._floats(2), self._floats(41, 3) > 0
 
     def paged_attention(self) -> Cases:
-        tables = _ints([2, 0], [1, 0]), _ints(270, 70), _ints(0, 3, 23), _ints(270, 60)
+        tables = ints([2, 0], [1, 0]), ints(270, 70), ints(0, 3, 23), ints(270, 60)
         for dim in _HEAD_SIZES:
             caches = self._x(3, 150, 2, dim), self._x(3, 150, 1, dim)
             yield self._x(23, 2, dim), *caches, *tables, None, self._floats(2)
 
     def append_kv(self) -> Cases:
         for dim in 8, 5:
-            yield *self._x(2, 3, 2, dim), *self._x(2, 4, 3, 2, dim), _ints(7, -1, 2)
+            yield *self._x(2, 3, 2, dim), *self._x(2, 4, 3, 2, dim), ints(7, -1, 2)
 
     def copy_pages(self) -> Cases:
         for dim in 8, 5:
-            yield *self._x(2, 4, 3, 2, dim), _ints(0, 0), _ints(3, 1)
+            yield *self._x(2, 4, 3, 2, dim), ints(0, 0), ints(3, 1)
 
     def quantize_coords(self) -> Cases:
         for rule in "florence", "pix2seq":
@@ -103,13 +80,13 @@ class Samples:
         yield logits, logits.topk(3).indices[:, ::2], 4
 
     def banned_tokens(self) -> Cases:
-        paths = _ints([[[2, 5, 6, 5, 0], [2, 5, 5, 7, 0]], [[0, 1, 3, 5, 7], [0, 2, 4, 6, 8]]])
-        yield paths, _ints([[5, 7], [3, 3], [5, 6], [4, 4]]), _ints(Rules(2, 5, 4, 2, 0, 2, -1, -1))
+        paths = ints([[[2, 5, 6, 5, 0], [2, 5, 5, 7, 0]], [[0, 1, 3, 5, 7], [0, 2, 4, 6, 8]]])
+        yield paths, ints([[5, 7], [3, 3], [5, 6], [4, 4]]), ints(Rules(2, 5, 4, 2, 0, 2, -1, -1))
 
     def advance_beams(self) -> Cases:
         paths, cursor, rules = next(self.banned_tokens())
         gains, tokens = (
             self._floats(2, 4).sort(descending=True).values,
-            _ints([4, 9, 2, 1], [2, 3, 8, 6]).long(),
+            ints([4, 9, 2, 1], [2, 3, 8, 6]).long(),
         )
         yield gains, gains - 1, tokens, rules, self._floats(1, 2), paths, cursor, self._floats(1, 2, 4, 4)

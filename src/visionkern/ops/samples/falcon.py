@@ -1,0 +1,5 @@
+from .source import Source
+
+
+class FalconSamples(Source):
+    pass

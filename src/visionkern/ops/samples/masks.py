@@ -1,0 +1,5 @@
+from .source import Source
+
+
+class MaskSamples(Source):
+    pass
