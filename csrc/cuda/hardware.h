@@ -134,6 +134,12 @@ VK_DEVICE float fast_exp2(float x) {
   return x;
 }
 
+// Good to one unit in the last place. Subnormals count as zero.
+VK_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 VK_DEVICE uint32_t bits_of(float x) { return __float_as_uint(x); }
 VK_DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
 VK_DEVICE int count_ones(uint32_t bits) { return __popc(bits); }

@@ -20,7 +20,7 @@ def states(draw):
         st.integers(0, positions),
         st.integers(0, 4),
     )
-    rules = torch.tensor(draw(st.lists(st.tuples(*counts, *[token] * 4), min_size=1, max_size=3))).int()
+    rules = torch.tensor(draw(st.lists(st.tuples(*counts, *[token] * 5), min_size=1, max_size=3))).int()
     requests = len(rules)
     scores = torch.randint(-4, 0, (requests, width)).float()
     paths = torch.randint(TOKENS, (2, requests, width, positions)).int().transpose(0, 1)
@@ -66,7 +66,7 @@ def test_known_bans(backend):
 
 
 def test_mistakes_are_named():
-    rules, cursor = torch.zeros(1, 8).int(), torch.zeros(1, 4, 257).int()
+    rules, cursor = torch.zeros(1, 9).int(), torch.zeros(1, 4, 257).int()
     with pytest.raises(ValueError, match="1 to 256 beams"):
         beams.banned_tokens(torch.zeros(1, 2, 257, 3).int(), cursor, rules)
     with pytest.raises(ValueError, match=r"cursor must have shape \[1, 4, 2\]"):

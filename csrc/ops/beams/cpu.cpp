@@ -47,7 +47,7 @@ void advance(const AdvanceBeamsParams& p, int64_t request) {
     entry[1] = parent, entry[2] = token;
     entry[3] = forced < 0 ? *p.log_probs.at<float>(first + parent, taken[parent]) : 0;
     ++taken[parent];
-    if (!last && token != rules.eos && open < min(rules.beams, beams))
+    if (!last && !rules.ends(token) && open < min(rules.beams, beams))
       parents[open] = parent, tokens[open] = token, grown[open++] = best;
   }
 
@@ -71,11 +71,11 @@ void banned_tokens(const BannedTokensParams& p) {
     const int position = *p.cursor.at<int32_t>(row / beams, kPosition, 0);
     const int32_t* const path = p.paths.at<int32_t>(row / beams, kPathTokens, row % beams);
     int32_t* const banned = p.banned.at<int32_t>(row);
-    memset(banned, 0xff, (1 + positions) * sizeof(int32_t));
+    memset(banned, 0xff, (2 + positions) * sizeof(int32_t));
     if (position < 0 || position >= positions) continue;
-    if (position < rules.min_new_tokens) banned[0] = rules.eos;
+    if (position < rules.min_new_tokens) banned[0] = rules.eos, banned[1] = rules.other_eos;
     for (int i = 0; i <= position; ++i)
-      if (rules.bans(i, position, [=](int at) { return path[at]; })) banned[1 + i] = path[i];
+      if (rules.bans(i, position, [=](int at) { return path[at]; })) banned[2 + i] = path[i];
   }
 }
 

@@ -9,7 +9,7 @@ constexpr int kThreads = kMaxBeams, kMovedWords = 4096;
 
 VK_DEVICE Rules read_rules(const Tensor& rules, int request) {
   const auto field = [&](int i) { return load(rules.at<int32_t>(request, i)); };
-  return {field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7)};
+  return {field(0), field(1), field(2), field(3), field(4), field(5), field(6), field(7), field(8)};
 }
 
 // A block for each beam.
@@ -21,9 +21,11 @@ VK_KERNEL(kThreads, 1) ban_kernel(const BannedTokensParams p) {
   const int32_t* const path = p.paths.at<int32_t>(request, kPathTokens, block_index() % beams);
   const auto token = [=](int i) { return load(path + i); };
   int32_t* const banned = p.banned.at<int32_t>(block_index());
-  if (thread_index() == 0) store(banned, 0 <= position && position < rules.min_new_tokens ? rules.eos : -1);
+  const int end = thread_index() ? rules.other_eos : rules.eos;
+  if (thread_index() < 2)
+    store(banned + thread_index(), 0 <= position && position < rules.min_new_tokens ? end : -1);
   for (int i = thread_index(); i < positions; i += kThreads)
-    store(banned + 1 + i, i <= position && rules.bans(i, position, token) ? token(i) : -1);
+    store(banned + 2 + i, i <= position && rules.bans(i, position, token) ? token(i) : -1);
 }
 
 struct alignas(16) Child {
@@ -82,7 +84,7 @@ VK_KERNEL(kThreads, 1) advance_kernel(const AdvanceBeamsParams p) {
         log_prob = load(p.log_probs.at<float>(row, taken));
     }
     // By score, and then by the lower beam. The last bit tells every thread whether the winner goes on.
-    const bool goes_on = !last && child.token != rules.eos && open < min(rules.beams, beams);
+    const bool goes_on = !last && !rules.ends(child.token) && open < min(rules.beams, beams);
     const uint64_t key = child.score > -kInfinity
                              ? uint64_t{rank_of(child.score)} << 32 | (kThreads - beam) << 1 | goes_on
                              : 0;

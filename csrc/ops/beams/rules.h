@@ -12,7 +12,9 @@ enum CursorRow { kToken, kPosition, kSlot, kLength };
 
 // A row of the tensor `rules`. A token that is not set is -1.
 struct Rules {
-  int32_t beams, max_new_tokens, min_new_tokens, ngram, bos, eos, forced_bos, forced_eos;
+  int32_t beams, max_new_tokens, min_new_tokens, ngram, bos, eos, forced_bos, forced_eos, other_eos;
+
+  VK_ANYWHERE bool ends(int token) const { return token == eos || token == other_eos; }
 
   VK_ANYWHERE int forced_at(int position) const {
     return position + 1 == max_new_tokens && forced_eos >= 0 ? forced_eos : position == 0 ? forced_bos : -1;
@@ -36,7 +38,7 @@ struct Rules {
 };
 
 struct BannedTokensParams {
-  Tensor banned;  // int32 [requests * beams, 1 + positions]
+  Tensor banned;  // int32 [requests * beams, 2 + positions]
   Tensor paths, cursor, rules;
 };
 

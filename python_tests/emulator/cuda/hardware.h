@@ -78,6 +78,7 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, emulat
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
 
 inline uint32_t bits_of(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float float_of(uint32_t bits) { return __builtin_bit_cast(float, bits); }

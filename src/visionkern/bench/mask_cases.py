@@ -1,3 +1,94 @@
-from .case import Case
+"""Fourier features and instance masks."""
 
-CASES: tuple[Case, ...] = ()
+import math
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import ops
+from .case import Case, Work
+
+
+def _fourier(rows: int, frequencies: int, dtype: torch.dtype) -> Work:
+    coords, projection = torch.rand(rows, 2), torch.randn(frequencies, 2).to(dtype)
+
+    def peer() -> Tensor:
+        angles = 2 * math.pi * coords @ projection.float().T
+        return torch.cat([angles.cos(), angles.sin()], -1)
+
+    return Work(lambda: ops.fourier_encode(coords, projection), peer, 0, 8 * rows * frequencies)
+
+
+def _logits(instances: int, side: int, channels: int, dtype: torch.dtype) -> Work:
+    tokens = torch.randn(instances, channels).to(dtype)
+    features = torch.rand(side, side, channels).to(dtype)
+    return Work(
+        lambda: ops.mask_logits(tokens, features),
+        lambda: (tokens @ features.flatten(0, 1).T).view(-1, side, side),
+        2 * instances * features.numel(),
+        features.nbytes + instances * side * side * features.element_size(),
+    )
+
+
+def _discs(count: int, width: int, height: int) -> Tensor:
+    """Logits of round objects. As whole numbers, they resize by a power of two without rounding."""
+    x, y, radius = torch.rand(3, count, 1, 1)
+    distance = torch.hypot(torch.arange(width) - x * width, torch.arange(height)[:, None] - y * height)
+    return ((0.05 + 0.25 * radius) * height - distance).round().clamp(-8, 8)
+
+
+def _resized(logits: Tensor, scale: int) -> Tensor:
+    return F.interpolate(logits[:, None].float(), scale_factor=scale, mode="bilinear")[:, 0].sigmoid() > 0.3
+
+
+def _binarize(count: int, width: int, height: int, scale: int, dtype: torch.dtype) -> Work:
+    logits, size = _discs(count, width, height).to(dtype), (scale * width, scale * height)
+    return Work(
+        lambda: ops.binarize_masks(logits, size, threshold=0.3),
+        lambda: _resized(logits, scale),
+        0,
+        logits.nbytes + logits.numel() * scale**2,
+    )
+
+
+def _decode(count: int, side: int, channels: int, scale: int, dtype: torch.dtype) -> Work:
+    tokens = torch.eye(count, channels).to(dtype)
+    features = F.pad(_discs(count, side, side).movedim(0, 2), (0, channels - count)).to(dtype).contiguous()
+    return Work(
+        lambda: ops.decode_masks(tokens, features, (scale * side, scale * side), threshold=0.3),
+        lambda: _resized((tokens @ features.flatten(0, 1).T).view(-1, side, side), scale),
+        2 * count * features.numel(),
+        features.nbytes + count * (scale * side) ** 2,
+    )
+
+
+def _nms(count: int, side: int, dtype: torch.dtype) -> Work:
+    masks, scores = _discs(count, side, side) > 0, torch.rand(count).to(dtype)
+    order = scores.argsort(descending=True, stable=True)
+
+    # Both stop short of listing the indices, whose count a GPU would have to wait for.
+    def peer() -> Tensor:
+        pixels = masks[order].flatten(1).float()
+        shared, areas = pixels @ pixels.T, pixels.sum(1)
+        spared = ~(3 * shared > areas[:, None] + areas).triu(1)
+        kept = torch.ones_like(order, dtype=torch.bool)
+        for i in range(count):
+            kept &= spared[i] | ~kept[i]
+        return kept
+
+    return Work(lambda: torch.ops.visionkern.mask_nms(masks, order, 0.5), peer, 0, masks.nbytes)
+
+
+_RESIZE = "interpolate + sigmoid"
+CASES = (
+    Case("fourier_encode", "600x2x256", "matmul + cos + sin", partial(_fourier, 600, 256)),
+    Case("mask_logits", "4x256x256x256", "matmul", partial(_logits, 4, 256, 256)),
+    Case("mask_logits", "96x256x256x256", "matmul", partial(_logits, 96, 256, 256)),
+    Case("binarize_masks", "4x192x256 to 1536x2048", _RESIZE, partial(_binarize, 4, 256, 192, 8)),
+    Case(
+        "decode_masks", "8x256x256x256 to 1024x1024", f"matmul + {_RESIZE}", partial(_decode, 8, 256, 256, 4)
+    ),
+    Case("mask_nms", "100x256x256", "matmul + a loop", partial(_nms, 100, 256)),
+)

@@ -1,12 +1,17 @@
 """Instance masks, kept as COCO run-length encodings."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+_MAX_PIXELS = 2**31 - 1  # pycocotools counts in 32 bits
+_BYTES_AT_ONCE = 1 << 16  # bounds the memory that noise takes
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,16 +33,42 @@ class Masks(Sequence[Tensor]):
             counts.append(coco.merge(coco.frPyObjects(flat or [[0.0] * 6], height, width))["counts"].decode())
         return cls(size, tuple(counts))
 
+    @classmethod
+    def from_packed(cls, packed: Tensor, size: tuple[int, int]) -> "Masks":
+        """From uint8 [n, height, ceil(width / 8)] on any device, in the bit order of `numpy.packbits`."""
+        from pycocotools import mask as coco
+
+        width, height = map(operator.index, size)
+        if not (width > 0 and 0 < width * height <= _MAX_PIXELS):
+            raise ValueError(f"size must be a positive width and height of under 2^31 pixels, not {size}")
+        if not isinstance(packed, Tensor) or packed.dtype != torch.uint8:
+            given = packed.dtype if isinstance(packed, Tensor) else type(packed).__name__
+            raise TypeError(f"packed must be a torch.uint8 tensor with 8 columns a byte, not {given}")
+        if packed.shape[1:] != (height, row_bytes := (width + 7) // 8):
+            raise ValueError(
+                f"packed masks of {width} x {height} have shape [n, {height}, {row_bytes}], "
+                f"not {list(packed.shape)}"
+            )
+        counts = []
+        for mask in packed:
+            rle: Any = {"size": [height, width], "counts": _column_runs(mask.cpu().numpy(), width)}
+            counts.append(coco.frPyObjects([rle], height, width)[0]["counts"].decode())
+        return cls((width, height), tuple(counts))
+
     def __len__(self) -> int:
         return len(self.counts)
 
     @overload
     def __getitem__(self, index: int) -> Tensor: ...
     @overload
-    def __getitem__(self, index: slice) -> "Masks": ...
-    def __getitem__(self, index: int | slice) -> "Tensor | Masks":
+    def __getitem__(self, index: slice | list[int]) -> "Masks": ...
+    def __getitem__(self, index: int | slice | list[int]) -> "Tensor | Masks":
         if isinstance(index, slice):
             return Masks(self.size, self.counts[index])
+        if isinstance(index, list):
+            if any(isinstance(i, bool) for i in index):
+                raise TypeError("masks are chosen by a list of indices, not of bools")
+            return Masks(self.size, tuple(self.counts[i] for i in index))
         width, height = self.size
         runs = _run_lengths(self.counts[index])
         if min(runs, default=-1) < 0 or sum(runs) != width * height:
@@ -58,6 +89,25 @@ class Masks(Sequence[Tensor]):
     def rle(self) -> list[dict[str, Any]]:
         """Each mask as COCO writes it in JSON; its `size` is [height, width]."""
         return [{"size": [self.size[1], self.size[0]], "counts": counts} for counts in self.counts]
+
+
+def _column_runs(packed: NDArray[np.uint8], width: int) -> NDArray[np.uint32]:
+    """COCO's runs go down the columns, so one starts wherever a bit differs from the bit above it."""
+    height, row_bytes = packed.shape
+    changes = np.empty((height, row_bytes), np.uint8)
+    np.bitwise_xor(packed[1:], packed[:-1], out=changes[1:])
+    # Above a column's top is the foot of the column before it.
+    changes[0] = packed[0] ^ np.packbits(np.append(False, np.unpackbits(packed[-1])[:-1]))
+    changes[:, -1] &= 0xFF << (-width % 8) & 0xFF
+    changed = changes != 0
+    step = row_bytes if np.count_nonzero(changed) <= _BYTES_AT_ONCE else max(1, _BYTES_AT_ONCE // height)
+    starts = [np.zeros(1, np.uint32)]
+    for left in range(0, row_bytes, step):
+        strip = changed[:, left : left + step]
+        y, x = np.divmod(np.flatnonzero(strip), strip.shape[1])
+        byte, bit = np.divmod(np.flatnonzero(np.unpackbits(changes[y, left + x]).view(bool)), 8)
+        starts.append(np.sort(((8 * (left + x[byte]) + bit) * height + y[byte]).astype(np.uint32)))
+    return np.diff(np.concatenate([*starts, np.array([width * height], np.uint32)]))
 
 
 def _run_lengths(counts: str) -> list[int]:

@@ -2,13 +2,17 @@
 
 from .attention import ChannelAttention, HybridAttention, WindowAttention
 from .davit import DaViT, DaViTBlock
+from .fourier import FourierEncoder
 from .location import LocationQuantizer
+from .mask_head import MaskHead
 
 __all__ = [
     "ChannelAttention",
     "DaViT",
     "DaViTBlock",
+    "FourierEncoder",
     "HybridAttention",
     "LocationQuantizer",
+    "MaskHead",
     "WindowAttention",
 ]

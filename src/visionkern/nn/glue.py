@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from ..ops import backend, fused, products
+from ..ops import backend, falcon, fused, products
 from ..ops.checks import FLOATS, autocasting
 from ..ops.tape import constant, repeatable
+from ..reference import falcon as plain
 from ..reference.fused import activate
 
 FEW_ROWS = 32  # up to here, streaming the weight beats a blocked product
@@ -70,6 +71,21 @@ def norm(module: nn.LayerNorm, x: Tensor, residual: Tensor | None = None) -> Ten
     if x.ndim == 2:
         return fused.add_norm(x, residual, module.weight, module.bias, module.eps)
     return norm(module, x.flatten(0, -2), None if residual is None else residual.flatten(0, -2)).view(x.shape)
+
+
+def add_rms_norm(
+    module: nn.RMSNorm | None, x: Tensor, residual: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """x + residual, and `module` of that sum. Without a module, the norm has no weight."""
+    if module is not None and not is_plain(module, nn.RMSNorm):
+        x = x if residual is None else x + residual
+        return x, module(x)
+    function = falcon.add_rms_norm if inferring(x) else plain.add_rms_norm
+    return function(x, residual, None if module is None else module.weight, eps)
+
+
+def squared_relu_gate(x: Tensor) -> Tensor:
+    return falcon.squared_relu_gate(x) if inferring(x) else plain.squared_relu_gate(x)
 
 
 def conv_norm(conv: nn.Conv2d, module: nn.LayerNorm, x: Tensor) -> tuple[Tensor, Tensor]:

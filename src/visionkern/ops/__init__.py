@@ -3,16 +3,24 @@
 from .cache import append_kv, copy_pages
 from .channel import channel_attention
 from .coords import dequantize_coords, quantize_coords
+from .fourier import fourier_encode
 from .hybrid import hybrid_attention
+from .instance_masks import binarize_masks, decode_masks, mask_logits
+from .nms import mask_nms
 from .paged import paged_attention
 from .window import window_attention
 
 __all__ = [
     "append_kv",
+    "binarize_masks",
     "channel_attention",
     "copy_pages",
+    "decode_masks",
     "dequantize_coords",
+    "fourier_encode",
     "hybrid_attention",
+    "mask_logits",
+    "mask_nms",
     "paged_attention",
     "quantize_coords",
     "window_attention",

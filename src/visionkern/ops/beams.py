@@ -27,10 +27,10 @@ def _expect_state(paths: Tensor, cursor: Tensor, rules: Tensor) -> tuple[int, in
 
 def _banned_outputs(paths: Tensor, cursor: Tensor, rules: Tensor) -> tuple[Tensor]:
     requests, beams, positions = _expect_state(paths, cursor, rules)
-    return (paths.new_empty((requests * beams, 1 + positions)),)
+    return (paths.new_empty((requests * beams, 2 + positions)),)
 
 
-# The tokens that may not follow each beam, among -1s: the end while it is too soon, and those that would
+# The tokens that may not follow each beam, among -1s: the ends while it is too soon, and those that would
 # repeat an n-gram.
 banned_tokens = define(
     "banned_tokens(Tensor paths, Tensor cursor, Tensor rules) -> Tensor",

@@ -15,6 +15,12 @@ from .. import _C
 _HUGE_BYTES = 4 << 20
 
 
+def prefer_huge_pages(fresh: Tensor) -> None:
+    """For a contiguous tensor that has not been written yet."""
+    if fresh.nbytes >= _HUGE_BYTES and fresh.is_cpu:
+        _C.prefer_huge_pages(to_dlpack(fresh))
+
+
 class Cpu:
     device = torch.device("cpu")
 
@@ -25,8 +31,7 @@ class Cpu:
     def launch(self, op: str, results: Sequence[Tensor], args: Sequence[Any]) -> Callable[[], object]:
         """Runs a kernel on `args`, whose tensors are capsules, and returns a call that runs it again."""
         for result in results:
-            if result.nbytes >= _HUGE_BYTES:
-                _C.prefer_huge_pages(to_dlpack(result))
+            prefer_huge_pages(result)
         call = partial(getattr(_C, op), torch.get_num_threads(), *map(to_dlpack, results), *args)
         call()
         return call

@@ -56,15 +56,15 @@ def repeatable(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return out
 
 
-def fill(x: Tensor, value: float) -> None:
-    """`x.fill_(value)`, which a tape repeats."""
-    x.fill_(value)
+def repeat(method: Callable[..., Tensor], *args: Any) -> None:
+    """Calls an in-place torch op, which a tape repeats."""
+    method(*args)
     if tape := recording():
-        tape.add(partial(x.fill_, value), [x], [])
+        tape.add(partial(method, *args), [x for x in args if isinstance(x, Tensor)], [])
 
 
 def constant(x: Given) -> Given:
-    """Tells a tape that x follows from the weights alone."""
+    """Tells a tape that x follows from the weights alone, or is a buffer that the step fills."""
     if x is not None and (tape := recording()):
         tape.trust([x])
     return x

@@ -2,7 +2,7 @@
 
 A search's state has a row for each request:
 
-    rules    int32 [requests, 8]: the fields of `Rules`
+    rules    int32 [requests, 9]: the fields of `Rules`
     scores   float32 [requests, beams]; -inf where there is no beam
     paths    int32 [requests, 2, beams, positions]: each beam's tokens, and the cache slots that hold them.
              Past its last token a row lists the slots that it may use next.
@@ -34,11 +34,16 @@ class Rules(NamedTuple):
     eos: int
     forced_bos: int
     forced_eos: int
+    other_eos: int = -1
 
     @property
     def candidates(self) -> int:
+        return self.candidates_for(self.beams)
+
+    @staticmethod
+    def candidates_for(beams: int) -> int:
         """Twice the beams leaves enough to go on with, even if every beam could also end here."""
-        return 1 if self.beams == 1 else 2 * self.beams
+        return 1 if beams == 1 else 2 * beams
 
     def forced_at(self, position: int) -> int:
         if position + 1 == self.max_new_tokens and self.forced_eos >= 0:
@@ -48,18 +53,19 @@ class Rules(NamedTuple):
 
 def banned_tokens(paths: Tensor, cursor: Tensor, rules: Tensor) -> Tensor:
     requests, _, beams, positions = paths.shape
-    banned = paths.new_full((requests, beams, 1 + positions), -1)
+    banned = paths.new_full((requests, beams, 2 + positions), -1)
     for r, rule in enumerate(map(Rules._make, rules.tolist())):
         position, stem = int(cursor[r, 1, 0]), rule.ngram - 1
         if not 0 <= position < positions:
             continue
-        banned[r, :, 0] = rule.eos if position < rule.min_new_tokens else -1
+        if position < rule.min_new_tokens:
+            banned[r, :, 0], banned[r, :, 1] = rule.eos, rule.other_eos
         for b, path in enumerate(paths[r, 0, :, : position + 1].tolist()):
             if rule.ngram < 1:
                 found = [position] if path[-LONGEST_BOS_RUN:] == [rule.bos] * LONGEST_BOS_RUN else []
             else:
                 found = [i for i in range(stem, len(path)) if path[i - stem : i] == path[len(path) - stem :]]
-            banned[r, b, 1:][found] = paths[r, 0, b, found]
+            banned[r, b, 2:][found] = paths[r, 0, b, found]
     return banned.flatten(0, 1)
 
 
@@ -92,7 +98,8 @@ def advance_beams(
         entries[: len(best)] = best
 
         last = position + 1 >= min(rule.max_new_tokens, positions)
-        grown = best[best[:, 2] != rule.eos][: 0 if last else min(rule.beams, beams)]
+        going = (best[:, 2] != rule.eos) & (best[:, 2] != rule.other_eos)
+        grown = best[going][: 0 if last else min(rule.beams, beams)]
         scores[r], cursor[r, 1], cursor[r, 2], cursor[r, 3] = -math.inf, position + bool(len(grown)), -1, 0
         if count := len(grown):
             paths[r, :, :count, : position + 1] = paths[r, :, grown[:, 1].long(), : position + 1]

@@ -1,0 +1,27 @@
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops.tape import repeatable
+from . import glue
+
+
+class MaskHead(nn.Module):
+    """Falcon's `proj_segm`: `num_layers - 1` rounds of `relu(linear(x)) ** 2`, and then `pixel_layer`."""
+
+    def __init__(self, dim: int, mask_dim: int, num_layers: int = 3) -> None:
+        super().__init__()
+        if num_layers < 1:
+            raise ValueError(f"num_layers counts pixel_layer too, so it must be at least 1, not {num_layers}")
+        self.layers = nn.ModuleList(nn.Linear(dim, dim) for _ in range(num_layers - 1))
+        self.pixel_layer = nn.Linear(dim, mask_dim, bias=False)
+
+    def forward(self, hidden: Tensor, features: Tensor | None = None) -> Tensor:
+        """Tokens [n, mask_dim] of hidden [n, dim]; or with features [h, w, mask_dim], logits [n, h, w]."""
+        for layer in self.layers:
+            hidden = glue.linear(cast(nn.Linear, layer), hidden, "relu")
+            hidden = repeatable(torch.mul, hidden, hidden)
+        tokens = glue.linear(self.pixel_layer, hidden)
+        return tokens if features is None else ops.mask_logits(tokens, features)
