@@ -113,3 +113,19 @@ def florence(florence_peer):
 def detr_peer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detr")
     return folder, *detr.make(folder)
+
+
+@pytest.fixture(scope="session")
+def falcon_peers(tmp_path_factory):
+    """For each variant, a tiny checkpoint's folder, with falcon-perception's model and tokenizer of it."""
+    from .peers import falcon  # imports Triton, which only these tests need
+
+    folders = {variant: tmp_path_factory.mktemp(variant) for variant in falcon.VARIANTS}
+    return {
+        variant: (folder, *falcon.make(folder, variant, falcon.TINY)) for variant, folder in folders.items()
+    }
+
+
+@pytest.fixture(scope="session")
+def falcon(falcon_peers):
+    return vk.load(falcon_peers["perception"][0])

@@ -1,6 +1,7 @@
 """The engine against transformers' generate, on a BART of so few tokens that beams end and repeat."""
 
 import copy
+import dataclasses
 import functools
 from unittest import mock
 
@@ -15,6 +16,7 @@ from packaging.version import Version
 from python_tests.peers.bart import load_bart
 from python_tests.peers.random_weights import randomise
 from visionkern.engine import loop
+from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
 from visionkern.models.florence2.bart import BartDecoder
 from visionkern.ops import backend, products
@@ -37,16 +39,14 @@ def barts(tmp_path_factory):
     return load_bart(str(folder)), theirs
 
 
-def request(prompt, device="cpu", **options):
-    return loop.Request(
-        (torch.zeros(0, 32, device=device), torch.tensor(prompt, device=device)),
-        len(prompt),
-        SearchSettings(**IDS, **options),
-    )
+def request(prompt, **options):
+    context = Context((lambda: torch.zeros(0, 32), torch.tensor(prompt)), len(prompt))
+    return Request(context, SearchSettings(**IDS, **options))
 
 
 def generate(bart, requests, batch_size=8):
-    return loop.generate(BartDecoder(bart, 24), requests, batch_size)
+    requests = [dataclasses.replace(each, batch_size=batch_size) for each in requests]
+    return [answer.best for answer in loop.Engine(BartDecoder(bart, 24)).generate(requests)]
 
 
 searches = st.fixed_dictionaries(
@@ -107,7 +107,7 @@ def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, s
     ]
     alone = [generate(barts[0], [each])[0].tokens for each in requests]
     with (
-        mock.patch.multiple(loop, CACHE_BYTES=budget, GPU_STRIDE=stride),
+        mock.patch.multiple(loop, DEFAULT_MEMORY=budget, GPU_STRIDE=stride, HEADROOM=0),
         mock.patch.object(backend, "on_gpu", return_value=True),
     ):
         assert [found.tokens for found in generate(barts[0], requests, batch_size)] == alone
@@ -116,9 +116,7 @@ def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, s
 @settings(max_examples=4)
 @given(st.lists(st.tuples(prompts, searches), min_size=1, max_size=4))
 def test_a_gpu_gives_the_cpus_tokens(barts, gpu, queries):
-    found = generate(
-        copy.deepcopy(barts[0]).to(gpu), [request(p, gpu, **options) for p, options in queries], 3
-    )
+    found = generate(copy.deepcopy(barts[0]).to(gpu), [request(p, **options) for p, options in queries], 3)
     with backend.use("reference"):
         wanted = generate(barts[0], [request(prompt, **options) for prompt, options in queries])
     assert [each.tokens for each in found] == [each.tokens for each in wanted]
@@ -129,9 +127,7 @@ def test_a_gpu_samples_the_same_from_the_same_seed(barts, gpu):
         copy.deepcopy(barts[0]).to(gpu),
         {"min_new_tokens": 9, "max_new_tokens": 9, "num_beams": 2},
     )
-    first, again, other = generate(
-        bart, [request([9], gpu, do_sample=True, seed=s, **options) for s in (1, 1, 2)]
-    )
+    first, again, other = generate(bart, [request([9], do_sample=True, seed=s, **options) for s in (1, 1, 2)])
     assert first.tokens == again.tokens != other.tokens
 
 
@@ -156,7 +152,7 @@ def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(
             "min_new_tokens": tokens,
             "max_new_tokens": tokens,
         }
-        generate(bart, [request([9], gpu, **options)])
+        generate(bart, [request([9], **options)])
         return len(waits), len(decodes)
 
     count(1)  # first uses are checked

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from visionkern import ops
 from visionkern.engine.pages import CacheLayout, PagePool, pages_for, slots_of
 
-LAYOUT = CacheLayout(2, 1, 1, torch.float32, torch.device("cpu"))
+LAYOUT = CacheLayout(2, 1, 1, 1, torch.float32, torch.device("cpu"))
 
 
 @given(st.lists(st.tuples(st.booleans(), st.integers(1, 40)), max_size=100))
@@ -19,7 +19,10 @@ def test_every_holder_keeps_its_own_tokens_and_no_page_leaks(actions):
         pages, values = pool.take(pages_for(count)), torch.arange(written, written := written + count).float()
         for layer, caches in enumerate(pool.by_slot):
             ops.append_kv(
-                values.view(-1, 1, 1), (layer - values).view(-1, 1, 1), *caches, slots_of(pages, count)
+                values.view(-1, 1, 1),
+                (layer - values).view(-1, 1, 1),
+                *caches,
+                torch.tensor(slots_of(pages)[:count]),
             )
         holders.append((pages, values))
     for pages, values in holders:

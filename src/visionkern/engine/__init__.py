@@ -1,1 +1,1 @@
-"""Token generation on a paged cache. It knows no model: see `loop.Decoder` for what one provides."""
+"""Token generation on a paged cache. It knows no model: see `request.Decoder` for what one provides."""

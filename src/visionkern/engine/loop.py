@@ -1,131 +1,222 @@
-"""The step loop: admits requests while there is room, and decodes all their beams together."""
+"""The scheduler: who runs, who waits and who makes way, within one budget of memory."""
 
+import threading
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 import torch
-from torch import Tensor
 
 from ..ops import backend
-from .pages import CacheLayout, PagePool, pages_for, slots_of
-from .sampling import Sampler
-from .search import Hypothesis, Search
-from .settings import SearchSettings
-from .state import State
-from .step import Step
-from .stepper import Stepper
+from .batch import Batch, Run
+from .contexts import Contexts
+from .features import FeatureCache
+from .pages import PAGE_SIZE
+from .request import Answer, Decoder, Request
+from .ticket import Ticket
 
-CACHE_BYTES = 2 << 30  # requests wait when they could outgrow this; one alone may exceed it
+DEFAULT_MEMORY = 4 << 30
 # A GPU takes this many steps between the host's looks, and steps places in groups of this many: a vacant one
 # costs it less than a new graph would. A CPU gains nothing by either.
 GPU_STRIDE = 8
+HEADROOM = 128  # positions that all could still grow by when one joins; a preemption may cost a prefill
 
-Prompt = TypeVar("Prompt")
-Prompt_contra = TypeVar("Prompt_contra", contravariant=True)
+_FEATURE_SHARE = 8  # an eighth of the budget
+_MOST_PAGES = (2**31 - 1) // PAGE_SIZE
 
 
-@dataclass(frozen=True)
-class Request(Generic[Prompt]):
-    prompt: Prompt  # whatever the decoder's prefill takes
-    context_tokens: int  # how many keys that prefill writes
-    settings: SearchSettings
+class Engine:
+    """Any thread may submit, cancel and wait. Whichever is waiting steps the requests of all.
+
+    Without `memory`, the default budget holds, except for a request that needs more by itself.
+    """
+
+    def __init__(self, decoder: Decoder, memory: int | None = None) -> None:
+        self._memory, self._lock = memory, threading.Lock()
+        self._waiting: deque[Ticket] = deque()
+        self._admitting: list[Ticket] = []
+        self._contexts: Contexts | None = None  # with the pool, while anything is in it
+        self._batch: Batch | None = None  # while requests run
+        self._stream: torch.cuda.Stream | None = None
+        self.use(decoder)
+
+    def use(self, decoder: Decoder) -> None:
+        """Drops all that came from the weights before. Requests under way start over."""
+        with self._lock:
+            self._abandon(None)
+            self.decoder, self._layout = decoder, decoder.cache_layout()
+            device = self._layout.device
+            whole = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+            self._budget = self._memory or min(DEFAULT_MEMORY, whole // 2 if whole else DEFAULT_MEMORY)
+            self._pages = min(self._pages_in(self._budget), _MOST_PAGES)
+            self.features = self._new_cache()
+
+    def _pages_in(self, budget: int) -> int:
+        return (budget - budget // _FEATURE_SHARE) // self._layout.page_bytes
+
+    def _new_cache(self) -> FeatureCache:
+        spills = backend.on_gpu(self._layout.device)
+        return FeatureCache(self._budget // _FEATURE_SHARE, self._budget if spills else 0)
+
+    def forget(self) -> None:
+        """Frees whatever no request is using."""
+        with self._lock:
+            self.features = self._new_cache()
+            if self._contexts:
+                self._contexts.forget()
+            self._tidy()
 
     @property
-    def most_pages(self) -> int:
-        return pages_for(self.context_tokens) + pages_for(
-            self.settings.num_beams * self.settings.max_new_tokens
-        )
+    def pages_held(self) -> int:
+        """By requests, and not just kept in case a context comes again."""
+        return self._contexts.pool.pages - self._contexts.room() if self._contexts else 0
 
-
-class Decoder(Protocol[Prompt_contra]):
-    """What the engine needs of a model."""
-
-    def cache_layout(self) -> CacheLayout: ...
-
-    def prefill(self, prompts: Sequence[Prompt_contra], pool: PagePool, slots: Tensor) -> None:
-        """Writes every layer's keys and values of the prompts, one after another, to the slots."""
-
-    def decode(self, step: Step) -> Tensor:
-        """The logits [beams, vocabulary] of the next token. It is replayed if a tape can record it."""
-
-
-@dataclass
-class _Running:
-    search: Search
-    pages: list[int]
-    sampler: Sampler | None
-
-
-@torch.inference_mode()
-def generate(
-    decoder: Decoder[Prompt], requests: Sequence[Request[Prompt]], batch_size: int
-) -> list[Hypothesis]:
-    """The best hypothesis of each request. Up to `batch_size` run at once."""
-    if not requests:
-        return []
-    layout, settings = decoder.cache_layout(), [request.settings for request in requests]
-    stride = GPU_STRIDE if backend.on_gpu(layout.device) else 1
-    needs = sorted((request.most_pages for request in requests), reverse=True)
-    pages = max(needs[0], min(sum(needs[:batch_size]), CACHE_BYTES // layout.page_bytes))
-    pool, places = PagePool(layout, pages), min(batch_size, len(requests), pages // needs[-1])
-    context_pages = pages_for(max(request.context_tokens for request in requests))
-    state = State.vacant(places, settings, context_pages, stride, layout.device)
-
-    searches = [Search(each) for each in settings]
-    waiting = deque(zip(requests, searches, strict=True))
-    running: list[_Running] = []  # in the order of their places
-    stepper = None
-    while waiting or running:
-        _admit(decoder, pool, state, waiting, running)
-        used = min(places, -(-len(running) // stride) * stride)
-        if stepper is None or stepper.places != used:
-            stepper = Stepper(
-                decoder.decode, pool, state.first(used), any(each.do_sample for each in settings)
+    def check(self, request: Request) -> None:
+        """Refuses a request that could not finish even alone."""
+        if self._memory is not None and request.most_pages > self._pages:
+            needed = request.most_pages * self._layout.page_bytes * _FEATURE_SHARE // (_FEATURE_SHARE - 1) + 1
+            raise ValueError(
+                f"this request could need memory={needed:,} bytes, but the model was loaded with "
+                f"{self._memory:,}; raise that, or lower image_size or max_new_tokens"
             )
-        samplers = {place: run.sampler for place, run in enumerate(running) if run.sampler}
-        steps = min(stride, max(run.search.settings.max_new_tokens - run.search.steps for run in running))
-        for _ in range(steps):
-            stepper(samplers)
-        _collect(pool, state, running, steps)
-    return [search.best for search in searches]
 
+    def submit(self, requests: Sequence[Request]) -> list[Ticket]:
+        """Queues all or, if one is refused, none."""
+        for request in requests:
+            self.check(request)
+        tickets = [Ticket(request) for request in requests]
+        self._waiting.extend(tickets)
+        return tickets
 
-def _admit(
-    decoder: Decoder[Prompt],
-    pool: PagePool,
-    state: State,
-    waiting: deque[tuple[Request[Prompt], Search]],
-    running: list[_Running],
-) -> None:
-    """A request takes the most pages that it can need, so none ever runs out halfway."""
-    prompts, slots, device = [], [], pool.memory.device
-    while waiting and len(running) < len(state.scores) and waiting[0][0].most_pages <= pool.free_pages:
-        request, search = waiting.popleft()
-        pages, cut = pool.take(request.most_pages), pages_for(request.context_tokens)
-        state.start(len(running), request.settings, pages[:cut], request.context_tokens, pages[cut:])
-        running.append(
-            _Running(search, pages, Sampler(request.settings, device) if request.settings.do_sample else None)
+    def cancel(self, tickets: Iterable[Ticket]) -> None:
+        """Never waits: if a step is under way, the pages are freed at its end."""
+        for ticket in tickets:
+            ticket.cancelled = ticket.outcome is None
+        if self._lock.acquire(blocking=False):
+            try:
+                self._tidy()
+            finally:
+                self._lock.release()
+
+    def generate(self, requests: Sequence[Request]) -> list[Answer]:
+        tickets = self.submit(requests)
+        try:
+            while not all(ticket.done for ticket in tickets):
+                self.step()
+            return [ticket.answer() for ticket in tickets]
+        finally:
+            self.cancel(tickets)
+
+    def step(self) -> None:
+        """Admits what there is room for and decodes a little, unless another thread is doing so."""
+        if not self._lock.acquire(timeout=0.005):
+            return
+        try:
+            with torch.inference_mode(), self._on_one_stream():
+                self._tidy()
+                self._make_way()
+                self._admit()
+                if self._batch and self._batch.runs:
+                    self._batch.advance()
+                self._tidy()
+        except Exception as error:
+            self._abandon(error)
+        except BaseException:  # an interrupt ends only the call that it reached
+            self._abandon(None)
+            raise
+        finally:
+            self._lock.release()
+
+    def _on_one_stream(self) -> torch.cuda.StreamContext | nullcontext[None]:
+        """Threads take turns with one state, so their work must keep its order."""
+        if self._layout.device.type != "cuda":
+            return nullcontext()
+        current = torch.cuda.current_stream(self._layout.device)
+        if self._stream is None or self._contexts is None:
+            self._stream = current
+        elif self._stream != current:
+            self._stream.wait_stream(current)
+        return torch.cuda.stream(self._stream)
+
+    def _make_way(self) -> None:
+        """The older requests get their pages first, at the cost of the newest."""
+        batch, contexts = self._batch, self._contexts
+        if batch is None or contexts is None:
+            return
+        queue = deque(sorted(batch.runs, key=lambda run: run.ticket.number))
+        while queue:
+            if (wanted := batch.pages_wanted(queue[0])) <= contexts.room():
+                batch.give(queue.popleft(), wanted, self.features)
+            else:
+                batch.preempt(newest := queue.pop())
+                self._waiting.appendleft(newest.ticket)
+
+    def _admit(self) -> None:
+        joining: list[Run] = []
+        while self._waiting:
+            ticket = self._waiting[0]
+            if ticket.cancelled:
+                self._waiting.popleft()
+                continue
+            running = [*(self._batch.runs if self._batch else ()), *joining]
+            if running and not self._has_room(ticket, running):
+                break
+            self._admitting.append(self._waiting.popleft())
+            batch, contexts = self._open(ticket.request)
+            joining.append(run := Run(ticket, contexts.hold(ticket.request.context, self.features)))
+            batch.give(run, batch.pages_wanted(run), self.features)
+        if joining:
+            contexts.fill(self.decoder)
+            batch.join(joining)
+        self._admitting.clear()
+
+    def _has_room(self, ticket: Ticket, running: list[Run]) -> bool:
+        assert self._contexts is not None
+        request, ahead = ticket.request, HEADROOM + PAGE_SIZE + GPU_STRIDE
+        growth = sum(
+            max(0, run.ticket.request.pages(run.ticket.position + ahead) - len(run.pages)) for run in running
         )
-        prompts.append(request.prompt)
-        slots.append(slots_of(pages[:cut], request.context_tokens))
-    if prompts:
-        decoder.prefill(prompts, pool, torch.cat(slots).to(device))
+        return (
+            len(running) < request.batch_size
+            and request.most_pages <= self._contexts.pool.pages
+            and growth + request.pages(ticket.position + ahead) <= self._contexts.room(request.context)
+        )
 
+    def _open(self, request: Request) -> tuple[Batch, Contexts]:
+        """A pool that is too small for the request is replaced, which only happens when nothing runs."""
+        if self._contexts is None or self._contexts.pool.pages < request.most_pages:
+            self._batch = self._contexts = None
+            # Contexts that outlast their requests can use the whole budget.
+            useful = (
+                self._pages if request.context.key is not None else request.batch_size * request.most_pages
+            )
+            self._contexts = Contexts(self._layout, max(request.most_pages, min(useful, self._pages)))
+        stride = GPU_STRIDE if backend.on_gpu(self._layout.device) else 1
+        self._batch = self._batch or Batch(self.decoder, self._contexts, stride)
+        return self._batch, self._contexts
 
-def _collect(pool: PagePool, state: State, running: list[_Running], steps: int) -> None:
-    """Reads what the last steps ranked: the one wait for the device. The last request fills each gap."""
-    rings = state.ranked[: len(running)].tolist()
-    for place in reversed(range(len(running))):
-        search, ring = running[place].search, rings[place]
-        for _ in range(steps):
-            if not search.done:
-                search.follow(ring[search.steps % len(ring)])
-        if search.done:
-            pool.release(running[place].pages)
-            running[place] = running[-1]
-            running.pop()
-            if place < len(running):
-                state.move(len(running), place)
-            state.vacate(len(running))
+    def _tidy(self) -> None:
+        """Lets go of cancelled requests, and of whatever only running ones need."""
+        while self._waiting and self._waiting[0].cancelled:
+            self._waiting.popleft()
+        for run in list(self._batch.runs) if self._batch else ():
+            if run.ticket.cancelled and self._batch:
+                self._batch.leave(run)
+        if not (self._waiting or (self._batch and self._batch.runs)):
+            self._batch = None
+            if self._contexts and (not self._contexts.kept or self._contexts.pool.pages > self._pages):
+                self._contexts = None
+
+    def _abandon(self, error: Exception | None) -> None:
+        """The state may be half written, so it goes. Its requests fail with the error, or start over.
+
+        A failure while some were joining is theirs alone.
+        """
+        running = [run.ticket for run in self._batch.runs] if self._batch else []
+        for ticket in (self._admitting or running) if error else ():
+            ticket.outcome = ticket.outcome or error
+        again = sorted({*running, *self._admitting}, key=lambda ticket: ticket.number, reverse=True)
+        self._waiting.extendleft(ticket for ticket in again if not ticket.done)
+        for ticket in list(self._waiting):
+            ticket.restart()
+        self._batch, self._contexts, self._admitting = None, None, []

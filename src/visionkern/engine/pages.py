@@ -1,9 +1,12 @@
 """The pages of the key-value cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from ..ops.processors import prefer_huge_pages
 
 PAGE_SIZE = 16
 
@@ -12,47 +15,78 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
-def slots_of(pages: list[int], tokens: int) -> Tensor:
-    """The first slots of these pages, on the CPU."""
-    firsts = torch.tensor(pages, dtype=torch.int32, device="cpu") * PAGE_SIZE
-    return (firsts[:, None] + torch.arange(PAGE_SIZE, dtype=torch.int32, device="cpu")).flatten()[:tokens]
+def slots_of(pages: Sequence[int]) -> list[int]:
+    return [slot for page in pages for slot in range(page * PAGE_SIZE, (page + 1) * PAGE_SIZE)]
 
 
 @dataclass(frozen=True)
 class CacheLayout:
     layers: int
-    heads: int
+    key_heads: int
+    value_heads: int
     dim: int
     dtype: torch.dtype
     device: torch.device
+    features: int = 0  # values of a context's token that are kept beside its pages
+    notes: int = 0  # floats that a decode step leaves for the token that it predicts
 
     @property
     def page_bytes(self) -> int:
-        return 2 * self.layers * PAGE_SIZE * self.heads * self.dim * self.dtype.itemsize
+        values = self.layers * (self.key_heads + self.value_heads) * self.dim + self.features
+        return PAGE_SIZE * values * self.dtype.itemsize
 
 
 class PagePool:
     """`layers` holds each layer's caches of keys and values. `by_slot` shows them as pages of one token."""
 
     def __init__(self, layout: CacheLayout, pages: int) -> None:
-        shape = layout.layers, 2, pages, PAGE_SIZE, layout.heads, layout.dim
-        self.memory = torch.empty(shape, dtype=layout.dtype, device=layout.device)
-        self.layers = [(k, v) for k, v in self.memory]
-        self.by_slot = [(k, v) for k, v in self.memory.flatten(2, 3).unsqueeze(3)]
-        self._free = list(range(pages))
+        self.pages, self.device = pages, layout.device
+        self.memory = [
+            torch.empty(
+                layout.layers, pages, PAGE_SIZE, heads, layout.dim, dtype=layout.dtype, device=self.device
+            )
+            for heads in (layout.key_heads, layout.value_heads)
+        ]
+        for part in self.memory:
+            prefer_huge_pages(part)
+        self.layers = list(zip(*self.memory, strict=True))
+        self.by_slot = [(k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]) for k, v in self.layers]
+        # Released pages are reused first, so that a CPU never has to back the rest with memory.
+        self._released: list[int] = []
+        self._touched = 0
 
     @property
     def free_pages(self) -> int:
-        return len(self._free)
+        return len(self._released) + self.pages - self._touched
 
     def take(self, count: int) -> list[int]:
-        if count > len(self._free):
+        if count > self.free_pages:
             raise MemoryError(
-                f"{count} pages of the key-value cache are needed, and {len(self._free)} are free"
+                f"{count} pages of the key-value cache are needed, and {self.free_pages} are free"
             )
-        taken, self._free = self._free[:count], self._free[count:]
-        return taken
+        taken, self._released = self._released[:count], self._released[count:]
+        first, self._touched = self._touched, self._touched + count - len(taken)
+        return [*taken, *range(first, self._touched)]
 
     def release(self, pages: list[int]) -> None:
-        # They are reused first, so that a CPU never has to back the rest with memory.
-        self._free[:0] = pages
+        self._released = sorted(self._released + pages)
+
+    def to_host(self, pages: list[int]) -> list[Tensor]:
+        """Copies of the pages' keys and values. A layer at a time, so the device needs little room."""
+        index = torch.tensor(pages, device=self.device)
+        copies = [host_memory((len(part), len(pages), *part.shape[2:]), part) for part in self.memory]
+        for copy, part in zip(copies, self.memory, strict=True):
+            for target, layer in zip(copy, part, strict=True):
+                target.copy_(layer[index])
+        return copies
+
+    def restore(self, pages: list[int], copies: Sequence[Tensor]) -> None:
+        index = torch.tensor(pages, device=self.device)
+        for copy, part in zip(copies, self.memory, strict=True):
+            for source, layer in zip(copy, part, strict=True):
+                layer.index_copy_(0, index, source.to(layer, non_blocking=layer.is_cuda))
+
+
+def host_memory(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Pinned beside a CUDA GPU, which then copies at the speed of the bus."""
+    return torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)

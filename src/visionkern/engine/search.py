@@ -24,11 +24,19 @@ class _Link(NamedTuple):
     log_prob: float
     before: "_Link | None"
 
+    def path(self) -> tuple[tuple[int, ...], tuple[float, ...]]:
+        """The tokens up to this one, and their log-probabilities."""
+        links = [self]
+        while links[-1].before is not None:
+            links.append(links[-1].before)
+        tokens, log_probs, _ = zip(*reversed(links), strict=True)
+        return tokens, log_probs
+
 
 class Search:
     def __init__(self, settings: SearchSettings) -> None:
         self.settings, self.steps = settings, 0
-        self._beams = [_Link(settings.decoder_start_token_id, 0.0, None)]
+        self._beams = [(0.0, _Link(settings.decoder_start_token_id, 0.0, None))]
         self._finished: list[tuple[float, _Link, bool]] = []  # with its score, and whether it was cut off
 
     @property
@@ -38,11 +46,11 @@ class Search:
     @property
     def best(self) -> Hypothesis:
         score, last, truncated = self._finished[0]
-        links = [last]
-        while links[-1].before is not None:
-            links.append(links[-1].before)
-        tokens, log_probs, _ = zip(*reversed(links), strict=True)
-        return Hypothesis(tokens, log_probs, score, truncated)
+        return Hypothesis(*last.path(), score, truncated)
+
+    def open_beams(self) -> list[tuple[float, tuple[int, ...]]]:
+        """Their scores and tokens, in the order in which the device holds them."""
+        return [(score, last.path()[0]) for score, last in self._beams]
 
     def follow(self, ranked: list[list[float]]) -> None:
         """Takes in one step's candidates, as `advance_beams` ranked them."""
@@ -57,19 +65,18 @@ class Search:
         for rank, (score, parent, token, log_prob) in enumerate(ranked):
             if score == -math.inf:
                 break
-            link = _Link(int(token), log_prob, self._beams[int(parent)])
-            if not last and token != settings.eos_token_id:
+            link = _Link(int(token), log_prob, self._beams[int(parent)][1])
+            ends = token in (settings.eos_token_id, settings.other_eos_token_id)
+            if not last and not ends:
                 beams.append((score, link))
             elif rank < settings.num_beams:
-                cut = last and (
-                    token != settings.eos_token_id or settings.rules.forced_at(self.steps - 1) >= 0
-                )
+                cut = last and (not ends or settings.rules.forced_at(self.steps - 1) >= 0)
                 self._finished.append((self._normalised(score, self.steps), link, cut))
         self._finished = sorted(self._finished, key=lambda each: -each[0])[: settings.num_beams]
         if not beams and not self._finished:
             raise ValueError("every token is banned; change no_repeat_ngram_size or lower min_new_tokens")
         settled = beams and self._settled(beams[0][0])
-        self._beams = [] if settled else [link for _, link in beams[: settings.num_beams]]
+        self._beams = [] if settled else beams[: settings.num_beams]
 
     def _normalised(self, score: float, length: int) -> float:
         return score / length**self.settings.length_penalty

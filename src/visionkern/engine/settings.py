@@ -1,6 +1,7 @@
 """How tokens are chosen. The names and their meanings are those of transformers' `generate`."""
 
 import math
+from collections.abc import Sized
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Literal
@@ -28,6 +29,7 @@ class SearchSettings:
     bos_token_id: int | None = None
     forced_bos_token_id: int | None = None  # the first token
     forced_eos_token_id: int | None = None  # the last token at the length limit
+    other_eos_token_id: int | None = None  # ends an answer too; only for a search with one beam
     max_new_tokens: int = 1024
     min_new_tokens: int = 0
     num_beams: int = 1
@@ -61,9 +63,14 @@ class SearchSettings:
 
     @property
     def rules(self) -> Rules:
-        """What the device needs of these."""
+        return self.rules_after(())
+
+    def rules_after(self, lead: Sized) -> Rules:
+        """What the device needs of these, where the start token follows some others."""
         # An n-gram longer than any answer bans nothing, whatever its length.
         ngram = min(self.no_repeat_ngram_size, self.max_new_tokens + 1)
         tokens = self.bos_token_id, self.eos_token_id, self.forced_bos_token_id, self.forced_eos_token_id
-        counts = self.num_beams, self.max_new_tokens, self.min_new_tokens, ngram
-        return Rules._make(-1 if value is None else int(value) for value in (*counts, *tokens))
+        counts = self.num_beams, len(lead) + self.max_new_tokens, len(lead) + int(self.min_new_tokens), ngram
+        return Rules._make(
+            -1 if value is None else int(value) for value in (*counts, *tokens, self.other_eos_token_id)
+        )

@@ -1,13 +1,25 @@
 """What the device knows of the running requests. A step reads and writes nothing else but the cache."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .pages import slots_of
-from .settings import SearchSettings
+from ..reference.beams import Rules
+
+
+class Shape(NamedTuple):
+    places: int
+    beams: int
+    positions: int
+
+
+class Beam(NamedTuple):
+    score: float
+    tokens: list[int]
+    slots: list[int]  # of those tokens, and of some to come
 
 
 class State(NamedTuple):
@@ -18,49 +30,61 @@ class State(NamedTuple):
     paths: Tensor
     cursor: Tensor
     ranked: Tensor
-    context: Tensor  # the block table of the prompt's keys
-    context_lengths: Tensor
+    notes: Tensor  # what the decoder noted for each token
+    dials: Tensor
 
     @classmethod
-    def vacant(
-        cls, places: int, searches: list[SearchSettings], context_pages: int, steps: int, device: torch.device
-    ) -> "State":
-        """With room for any of the searches, and for what is ranked in so many steps."""
-        beams, positions = max(s.num_beams for s in searches), max(s.max_new_tokens for s in searches)
-        candidates = max(s.rules.candidates for s in searches)
+    def vacant(cls, shape: Shape, steps: int, notes: int, device: torch.device) -> "State":
+        """With room for what is ranked in so many steps."""
+        places, beams, positions = shape
 
-        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         # Transposed, so that each field of all the beams is one tensor.
         state = cls(
-            zeros(places, len(searches[0].rules)),
-            zeros(places, beams, dtype=torch.float32),
-            zeros(2, places, beams, positions).transpose(0, 1),
-            zeros(4, places, beams).transpose(0, 1),
-            zeros(places, steps, candidates, 4, dtype=torch.float32),
-            zeros(places, context_pages),
+            zeros(places, len(Rules._fields), dtype=torch.int32),
+            zeros(places, beams),
+            zeros(2, places, beams, positions, dtype=torch.int32).transpose(0, 1),
+            zeros(4, places, beams, dtype=torch.int32).transpose(0, 1),
+            zeros(places, steps, Rules.candidates_for(beams), 4),
+            zeros(places, positions + 1, notes),
             zeros(places),
         )
         state.vacate(slice(None))
         return state
 
+    @property
+    def shape(self) -> Shape:
+        places, _, beams, positions = self.paths.shape
+        return Shape(places, beams, positions)
+
+    def take_over(self, smaller: "State") -> None:
+        for new, old in zip(self, smaller, strict=True):
+            new[tuple(map(slice, old.shape))] = old
+
     def first(self, places: int) -> "State":
         return State(*(x[:places] for x in self))
 
     def start(
-        self, place: int, search: SearchSettings, context: list[int], length: int, own: list[int]
+        self, place: int, rules: Rules, beams: Sequence[Beam], dial: float, notes: Tensor | None
     ) -> None:
-        """Begins a search in a vacant place, with the pages of its prompt and those for its beams."""
-        beams, positions = search.num_beams, search.max_new_tokens
-        slots = slots_of(own, beams * positions).view(positions, beams).T
-        self.rules[place] = slots.new_tensor(search.rules)
-        self.scores[place, 0] = 0
-        self.paths[place, 0, :, 0] = search.decoder_start_token_id
-        self.paths[place, 1, :beams, :positions] = slots
-        self.cursor[place, :, 0] = slots.new_tensor([search.decoder_start_token_id, 0, int(slots[0, 0]), 1])
-        self.context[place, : len(context)] = slots.new_tensor(context)
-        self.context_lengths[place] = length
+        """Begins or resumes a search in a vacant place. A beam that is not open has a score of -inf."""
+        new, count, length = self.paths.new_tensor, len(beams), len(beams[0].tokens)
+        self.rules[place], self.dials[place] = new(rules), dial
+        self.scores[place, :count] = self.scores.new_tensor([beam.score for beam in beams])
+        self.paths[place, 0, :count, :length] = new([beam.tokens for beam in beams])
+        self.list_slots(place, 0, [beam.slots for beam in beams])
+        cursors = [
+            (b.tokens[-1], length - 1, b.slots[length - 1], length) for b in beams if b.score > -math.inf
+        ]
+        self.cursor[place, :, : len(cursors)] = new(cursors).T
+        if notes is not None:
+            self.notes[place, : len(notes)] = notes
+
+    def list_slots(self, place: int, first: int, slots: list[list[int]]) -> None:
+        """Gives each beam its slots from a position on."""
+        self.paths[place, 1, : len(slots), first : first + len(slots[0])] = self.paths.new_tensor(slots)
 
     def move(self, source: int, target: int) -> None:
         for x in self:
@@ -68,5 +92,5 @@ class State(NamedTuple):
 
     def vacate(self, place: int | slice) -> None:
         """A vacant place is still computed, but reads no keys and writes none."""
-        self.scores[place], self.cursor[place], self.context_lengths[place] = -math.inf, 0, 0
+        self.scores[place], self.cursor[place] = -math.inf, 0
         self.cursor[place, 2] = -1

@@ -11,28 +11,42 @@ from .pages import PagePool
 from .replay import Replay
 from .sampling import Sampler
 from .state import State
-from .step import Step
+from .step import Step, Table
 
 
 class Stepper:
     """Steps every place of a state. Its shapes are fixed, so requests come and go without a new recording."""
 
     def __init__(
-        self, decode: Callable[[Step], Tensor], pool: PagePool, state: State, sampling: bool
+        self, decode: Callable[[Step], Tensor], pool: PagePool, state: State, pages: int, sampling: bool
     ) -> None:
-        self.places, self._state, self._sampling = len(state.scores), state, sampling
-        width = state.scores.shape[1]
-        starts = torch.arange(
-            0, self.places * width + 1, width, dtype=torch.int32, device=state.scores.device
+        """`pages` is the most that a context can have."""
+        places, width, positions = state.shape
+        self.places, self.pages, self.sampling, self._state = places, pages, sampling, state
+        shapes = (places, pages), places, places + 1
+        self._contexts = [torch.zeros(shape, dtype=torch.int32, device=pool.device) for shape in shapes]
+        tokens, at, slots, lengths = (row.view(-1) for row in state.cursor.unbind(1))
+        tables = Table(state.paths[:, 1].view(len(tokens), -1), lengths, None), Table(*self._contexts)
+        first_notes = torch.arange(len(tokens), device=pool.device) // width * (positions + 1)
+        step = Step(
+            pool, tokens, at, slots, *tables, state.notes, first_notes, state.paths[:, 0, 0], state.dials
         )
         # Drawing takes torch's generators, so a step that samples is replayed only up to there.
-        step = partial(_score if sampling else _search, decode, Step(pool, state, starts), state)
-        self._replay = Replay(step, [*state, starts, pool.memory])
+        function = partial(_score if sampling else _search, decode, step, state)
+        self._replay = Replay(function, [*state, *self._contexts, first_notes, *pool.memory])
+
+    def set_contexts(self, sequences: list[tuple[list[int], int, int]]) -> None:
+        """As `Table.of` takes them. The vacant places follow, and see nothing."""
+        vacant = self._state.scores.numel() - sum(queries for *_, queries in sequences)
+        filled = [*sequences, ([], 0, vacant), *[([], 0, 0)] * self.places][: self.places]
+        for target, source in zip(self._contexts, Table.of(filled, torch.device("cpu")), strict=True):
+            assert source is not None
+            target[..., : source.shape[-1]] = source
 
     def __call__(self, samplers: dict[int, Sampler]) -> None:
         """`samplers` are by place."""
         outputs = self._replay()
-        if not self._sampling:
+        if not self.sampling:
             return
         logits, banned, log_probs, tokens = outputs
         offers = log_probs.clone(), log_probs, tokens

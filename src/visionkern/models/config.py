@@ -49,6 +49,9 @@ class Preprocessing:
             raise ValueError("image_mean and image_std must each hold three numbers, and no std can be 0")
         self.apply(Image.new("RGB", (1, 1)), (1, 1))
 
+    def resize(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        return image.resize(size, Image.Resampling(self.resample))
+
     def apply(self, image: Image.Image, size: tuple[int, int]) -> Tensor:
         white = 255 * self.rescale_factor
         mean, std = ([value / white for value in values] for values in (self.image_mean, self.image_std))

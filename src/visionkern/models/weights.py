@@ -1,7 +1,7 @@
 """Moves weights between a checkpoint and a module."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,15 +37,23 @@ def rename(name: str, rules: Rules) -> str:
 
 
 def read(
-    checkpoint: Checkpoint, our_name: Callable[[str], str | None], device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint,
+    our_name: Callable[[str], str | None],
+    device: torch.device,
+    dtype: torch.dtype,
+    wide: Container[str] = (),
 ) -> dict[str, Tensor]:
-    """Copies of the stored tensors under our names, less those for which `our_name` gives None."""
+    """Copies of the stored tensors under our names, less those for which `our_name` gives None.
+
+    Those named in `wide` are float32, whatever `dtype` is.
+    """
     tensors = {}
     for name, tensor in checkpoint.tensors():
         if (ours := our_name(name)) is not None:
             if not tensor.is_floating_point():
                 raise checkpoint.error(f"{name} is {tensor.dtype}; load the weights from before quantisation")
-            tensors[ours] = tensor.to(device, dtype, copy=True, memory_format=_layout(tensor))
+            kind = torch.float32 if ours in wide else dtype
+            tensors[ours] = tensor.to(device, kind, copy=True, memory_format=_layout(tensor))
     return tensors
 
 

@@ -1,7 +1,5 @@
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image
@@ -10,7 +8,8 @@ from torch import Tensor
 from ...data import checkpoint as files
 from ...data.result import Result
 from ..config import Preprocessing, read_preprocessing
-from ..predictor import Encoded, Predictor, Size
+from ..pipeline import Work
+from ..predictor import Encoded, Options, Predictor, Size
 from .modules import Detr
 from .weights import load_module, stored_tensors
 
@@ -49,7 +48,7 @@ class DetrPredictor(Predictor):
         config = self.module.config.to_json()
         files.save(folder, stored_tensors(self.module), config, {"preprocessor_config.json": preprocessing})
 
-    def _plan(self, task: str, texts: list[str], image_size: Size | None, options: dict[str, Any]) -> _Plan:
+    def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         labels = self.module.config.labels
         class_ids = list(range(len(labels)))
         if texts:
@@ -80,30 +79,31 @@ class DetrPredictor(Predictor):
         )
         return sides if size[0] <= size[1] else sides[::-1]
 
-    def _encode(self, image: Image.Image, image_size: Size | None) -> Tensor:
-        pixels = self.preprocessing.apply(image, image_size or self._resized(image.size))
-        logits, boxes = self.module(pixels.to(self.device, self.dtype))
+    def _frame(self, image: Image.Image, options: Options) -> Image.Image:
+        return self.preprocessing.resize(image, options.get("image_size") or self._resized(image.size))
+
+    def _encode(self, framed: Image.Image) -> Tensor:
+        logits, boxes = self.module(self.preprocessing.apply(framed, framed.size).to(self.device, self.dtype))
         return torch.cat([boxes[0], logits[0].float().softmax(1)[:, :-1]], 1).cpu()
 
-    def _finish(self, jobs: Sequence[tuple[Encoded, _Plan]], batch_size: int) -> list[Result]:
-        results = []
-        for encoded, plan in jobs:
-            if encoded.features.isnan().any():
-                raise FloatingPointError(
-                    "the model's outputs are not finite: its weights are damaged, or need float32"
-                )
-            centres, sides, probabilities = encoded.features.tensor_split([2, 4], 1)
-            if probabilities.shape[1] != len(plan.class_ids):
-                raise ValueError(
-                    f"the module scores {probabilities.shape[1]} classes, but module.config has "
-                    f"{len(plan.class_ids)} labels; give it a config that fits"
-                )
-            boxes = torch.cat([centres - sides / 2, centres + sides / 2], 1) * torch.tensor(encoded.size * 2)
-            scores, classes = probabilities.max(1)
-            class_ids, order = plan.class_ids[classes], scores.argsort(descending=True, stable=True)
-            kept = order[((scores > plan.threshold) & (class_ids >= 0))[order]]
-            labels = [plan.names[i] for i in class_ids[kept].tolist()]
-            results.append(
-                Result(boxes=boxes[kept], scores=scores[kept], class_ids=class_ids[kept], labels=labels)
+    def _start(self, source: Encoded | Image.Image, size: Size, plan: _Plan) -> Work:
+        features = source.features if isinstance(source, Encoded) else self._encode(source)
+        return Work(lambda _: self._result(features, size, plan))
+
+    def _result(self, features: Tensor, size: Size, plan: _Plan) -> Result:
+        if features.isnan().any():
+            raise FloatingPointError(
+                "the model's outputs are not finite: its weights are damaged, or need float32"
             )
-        return results
+        centres, sides, probabilities = features.tensor_split([2, 4], 1)
+        if probabilities.shape[1] != len(plan.class_ids):
+            raise ValueError(
+                f"the module scores {probabilities.shape[1]} classes, but module.config has "
+                f"{len(plan.class_ids)} labels; give it a config that fits"
+            )
+        boxes = torch.cat([centres - sides / 2, centres + sides / 2], 1) * torch.tensor(size * 2)
+        scores, classes = probabilities.max(1)
+        class_ids, order = plan.class_ids[classes], scores.argsort(descending=True, stable=True)
+        kept = order[((scores > plan.threshold) & (class_ids >= 0))[order]]
+        labels = [plan.names[i] for i in class_ids[kept].tolist()]
+        return Result(boxes=boxes[kept], scores=scores[kept], class_ids=class_ids[kept], labels=labels)

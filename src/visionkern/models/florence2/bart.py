@@ -1,6 +1,6 @@
 """The language half: BART on packed tokens, and the decoder that the engine steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import masks, ops
-from ...engine.pages import CacheLayout, PagePool
-from ...engine.step import Step
+from ...engine.features import Features
+from ...engine.pages import CacheLayout
+from ...engine.step import Prefill, Step
 from ...nn import HybridAttention, glue
 from ...nn.attention import CrossAttention
 from ...nn.transformer import PostNormLayer
-from ...ops.tape import constant, fill, repeatable
+from ...ops.tape import constant, repeat, repeatable
 from .config import TextConfig
 
 _POSITION_OFFSET = 2
@@ -46,9 +47,11 @@ class DecoderLayer(PostNormLayer):
     def decode(self, x: Tensor, step: Step, layer: int) -> Tensor:
         """As `forward`, with keys and values from the cache."""
         own, cross = self.self_attn, self.encoder_attn
-        seen = step.attend_own(layer, *own.split(x))
+        q, k, v = own.split(x)
+        ops.append_kv(k, v, *step.caches(layer), step.slots)
+        seen, _ = step.attend_own(layer, q)
         x = self.add_norm(self.self_attn_layer_norm, x, glue.linear(own.proj, seen.flatten(1)))
-        seen = step.attend_context(layer, cross.queries(x))
+        seen, _ = step.attend_context(layer, cross.queries(x))
         x = self.add_norm(self.encoder_attn_layer_norm, x, glue.linear(cross.out_proj, seen.flatten(1)))
         return self.feed_forward(x)
 
@@ -125,7 +128,7 @@ class Bart(nn.Module):
 class BartDecoder:
     """The engine's view of a `Bart`, which never chooses a token from `vocabulary` on.
 
-    A prompt is the image's tokens [tokens, dim] and the ids that follow them.
+    A context's inputs are a call that gives the image's tokens [tokens, dim], and the ids that follow them.
     """
 
     def __init__(self, bart: Bart, vocabulary: int) -> None:
@@ -133,20 +136,32 @@ class BartDecoder:
         self.layers = [layer for layer in bart.decoder.layers if isinstance(layer, DecoderLayer)]
 
     def cache_layout(self) -> CacheLayout:
+        weight, (heads, dim) = self.bart.shared.weight, self.layers[0].encoder_attn.parts
+        return CacheLayout(len(self.layers), heads, heads, dim, weight.dtype, weight.device)
+
+    def prefill(
+        self, inputs: Sequence[tuple[Callable[[], Tensor], Tensor]], prefill: Prefill
+    ) -> list[Features]:
         weight = self.bart.shared.weight
-        return CacheLayout(len(self.layers), *self.layers[0].encoder_attn.parts, weight.dtype, weight.device)
+        context = self.bart.encode(
+            [self.bart.prompt(image().to(weight), ids.to(weight.device)) for image, ids in inputs]
+        )
+        for index, layer in enumerate(self.layers):
+            ops.append_kv(
+                *layer.encoder_attn.keys_values(context, context), *prefill.caches(index), prefill.slots
+            )
+        return [()] * len(inputs)
 
-    def prefill(self, prompts: Sequence[tuple[Tensor, Tensor]], pool: PagePool, slots: Tensor) -> None:
-        context = self.bart.encode([self.bart.prompt(*prompt) for prompt in prompts])
-        for layer, caches in zip(self.layers, pool.layers, strict=True):
-            ops.append_kv(*layer.encoder_attn.keys_values(context, context), *caches, slots)
-
-    def decode(self, step: Step) -> Tensor:
+    def catch_up(self, step: Step) -> Tensor:
         x = self.bart.decoder.start(self.bart.embed(step.tokens), step.positions)
         for index, layer in enumerate(self.layers):
             x = layer.decode(x, step, index)
-        logits = self.bart.logits(x)
-        fill(logits[:, self.vocabulary :], -torch.inf)  # cutting them off would change what a seed draws
+        return x
+
+    def decode(self, step: Step) -> Tensor:
+        logits = self.bart.logits(self.catch_up(step))
+        # Cutting them off would change what a seed draws.
+        repeat(Tensor.fill_, logits[:, self.vocabulary :], -torch.inf)
         return logits
 
 

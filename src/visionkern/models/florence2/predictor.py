@@ -1,10 +1,10 @@
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -12,10 +12,13 @@ from torch import Tensor
 
 from ...data import checkpoint as files
 from ...data.result import Result
-from ...engine.loop import Request, generate
+from ...engine.request import Answer, Context, Request
 from ...engine.settings import SearchSettings
 from ..config import Preprocessing, from_keys, read_preprocessing, warn_unapplied
-from ..predictor import Encoded, Predictor, Size
+from ..generative import SAMPLING_OPTIONS, Generative, content_key
+from ..pipeline import Work
+from ..predictor import Encoded, Options, Predictor, Size
+from ..region import Box, expect_inside, read_region
 from .bart import BartDecoder
 from .modules import Florence2
 from .results import gather
@@ -34,7 +37,7 @@ _SEARCH_OPTIONS = (
         "early_stopping",
         "no_repeat_ngram_size",
     ),
-    *("do_sample", "temperature", "top_k", "top_p", "seed"),
+    *SAMPLING_OPTIONS,
 )
 _UNAPPLIED = {
     "repetition_penalty": 1,
@@ -52,12 +55,18 @@ class _Plan:
     task: Task
     texts: list[str]
     queries: list[list[int]]  # a region's four tokens are put in once the image's size is known
-    region: Tensor | None
+    region: Box | None
     search: SearchSettings
     threshold: float
+    batch_size: int
 
 
-class Florence2Predictor(Predictor):
+class _Framed(NamedTuple):
+    image: Image.Image
+    key: Hashable
+
+
+class Florence2Predictor(Generative):
     family = "Florence-2"
     tasks = (*COMMON_NAMES, *TASKS)
     options = ("region", "threshold", *_SEARCH_OPTIONS)
@@ -99,8 +108,8 @@ class Florence2Predictor(Predictor):
         config, tensors = native_layout(self.module)
         files.save(folder, tensors, config.to_json() | {"image_token_id": image_token}, texts)
 
-    def _plan(self, task: str, texts: list[str], image_size: Size | None, options: dict[str, Any]) -> _Plan:
-        region = _read_region(options["region"]) if "region" in options else None
+    def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
+        region = read_region(options.get("region"))
         found = find_task(task, bool(texts), region is not None)
         if task == "detect" and texts and texts[0].startswith(tuple(tag for tag in TASKS if tag[0] == "<")):
             warnings.warn(
@@ -113,7 +122,7 @@ class Florence2Predictor(Predictor):
                 f"max_new_tokens can be at most {positions} for this model, not {search.max_new_tokens}"
             )
 
-        room = positions - self._image_tokens(image_size)
+        room = positions - self._image_tokens(options.get("image_size"))
         before, _, after = found.template.partition("{}")
         encode = self.vocabulary.encode
         if region is not None:
@@ -132,7 +141,9 @@ class Florence2Predictor(Predictor):
             raise ValueError(
                 "the prompt holds a token that was added to the tokenizer but not to the weights"
             )
-        return _Plan(found, texts, queries, region, search, options.get("threshold", 0.0))
+        return _Plan(
+            found, texts, queries, region, search, options.get("threshold", 0.0), options["batch_size"]
+        )
 
     def _image_tokens(self, image_size: Size | None) -> int:
         width, height = image_size or self.image_size
@@ -149,55 +160,43 @@ class Florence2Predictor(Predictor):
             )
         return 1 + columns * rows
 
-    def _check(self, size: Size, plan: _Plan) -> None:
-        if (
-            plan.region is not None
-            and ((plan.region[:2] >= torch.tensor(size)) | (plan.region[2:] <= 0)).any()
-        ):
-            raise ValueError(
-                f"region {plan.region.tolist()} lies outside the image of {size[0]} x {size[1]} pixels"
-            )
+    def _frame(self, image: Image.Image, options: Options) -> _Framed:
+        self._image_tokens(image_size := options.get("image_size"))
+        resized = self.preprocessing.resize(image, image_size or self.image_size)
+        return _Framed(resized, content_key(resized))
 
-    def _encode(self, image: Image.Image, image_size: Size | None) -> Tensor:
-        self._image_tokens(image_size)
-        pixels = self.preprocessing.apply(image, image_size or self.image_size)
+    def _encode(self, framed: _Framed) -> Tensor:
+        pixels = self.preprocessing.apply(framed.image, framed.image.size)
         return self.module.image_tokens(pixels.to(self.device, self.dtype))[0]
 
-    def _finish(self, jobs: Sequence[tuple[Encoded, _Plan]], batch_size: int) -> list[Result]:
+    def _decoder(self) -> BartDecoder:
+        return BartDecoder(self.module.language_model, self.vocabulary.size)
+
+    def _image(self, source: Encoded | _Framed) -> Tensor:
+        if isinstance(source, Encoded):
+            return source.features
+        weight = self.module.language_model.shared.weight
+        return self.engine.features.fetch(source.key, lambda: (self._encode(source),), weight)[0]
+
+    def _start(self, source: Encoded | _Framed, size: Size, plan: _Plan) -> Work:
+        if plan.region is not None:
+            expect_inside(plan.region, size)
+        image_tokens = (
+            len(source.features) if isinstance(source, Encoded) else self._image_tokens(source.image.size)
+        )
         requests = []
-        for encoded, plan in jobs:
-            for query in plan.queries:
-                token_ids = torch.tensor(query)
-                if plan.region is not None:
-                    token_ids[token_ids < 0] = self.vocabulary.quantizer(plan.region, encoded.size)
-                prompt = encoded.features.to(self.device, self.dtype), token_ids.to(self.device)
-                requests.append(Request(prompt, len(encoded.features) + len(query), plan.search))
-        answers = iter(
-            generate(BartDecoder(self.module.language_model, self.vocabulary.size), requests, batch_size)
-        )
-        return [
-            gather(
-                self.vocabulary,
-                plan.task.form,
-                plan.texts,
-                list(islice(answers, len(plan.queries))),
-                encoded.size,
-                plan.threshold,
-            )
-            for encoded, plan in jobs
-        ]
+        for query in plan.queries:
+            token_ids = torch.tensor(query)
+            if plan.region is not None:
+                token_ids[token_ids < 0] = self.vocabulary.quantizer(torch.tensor(plan.region), size)
+            context = Context((partial(self._image, source), token_ids), image_tokens + len(query))
+            requests.append(Request(context, plan.search, batch_size=plan.batch_size))
 
+        def finish(answers: list[Answer]) -> Result:
+            found = [answer.best for answer in answers]
+            return gather(self.vocabulary, plan.task.form, plan.texts, found, size, plan.threshold)
 
-def _read_region(region: Any) -> Tensor:
-    try:
-        box = torch.as_tensor(region, dtype=torch.float32, device="cpu")
-    except (RuntimeError, TypeError, ValueError):
-        box = torch.empty(0)
-    if box.shape != (4,) or not box.isfinite().all() or (box[:2] >= box[2:]).any():
-        raise ValueError(
-            f"region must be a pixel box (x1, y1, x2, y2) with x1 < x2 and y1 < y2, not {region!r}"
-        )
-    return box
+        return self._submit(requests, finish)
 
 
 def _read_search(checkpoint: files.Checkpoint, module: Florence2) -> SearchSettings:

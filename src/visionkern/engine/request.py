@@ -1,0 +1,66 @@
+"""What a model and the engine hand each other."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .features import Features
+from .pages import CacheLayout, pages_for
+from .search import Hypothesis
+from .settings import SearchSettings
+from .step import Prefill, Step
+
+
+class Decoder(Protocol):
+    """What the engine needs of a model."""
+
+    def cache_layout(self) -> CacheLayout: ...
+
+    def prefill(self, inputs: Sequence[Any], prefill: Prefill) -> Sequence[Features]:
+        """Writes every layer's keys and values of some contexts. Returns what else is to be kept of each."""
+
+    def catch_up(self, step: Step) -> object:
+        """Writes the keys and values of tokens that are known already."""
+
+    def decode(self, step: Step) -> Tensor:
+        """The same, and gives the logits [beams, vocabulary] of the next. It is replayed if a tape can."""
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What every token of a request attends to, such as an image."""
+
+    inputs: Any  # whatever the decoder's prefill takes
+    tokens: int  # how many keys that prefill writes
+    key: Hashable | None = None  # contexts with one key share their pages, which outlast their requests
+    stored: Features | None = None  # from `contexts.prefill_apart`, in place of the prefill
+
+
+@dataclass(frozen=True)
+class Request:
+    context: Context
+    settings: SearchSettings
+    lead: tuple[int, ...] = ()  # the tokens before the start token
+    batch_size: int = 8  # it joins fewer running requests than this
+    dial: float = 0  # a setting of the decoder's own, which it finds in `Step.dials`
+
+    @property
+    def positions(self) -> int:
+        return len(self.lead) + self.settings.max_new_tokens
+
+    def pages(self, positions: int | None = None) -> int:
+        """The most that its beams need for so many positions, or for all."""
+        return pages_for(self.settings.num_beams * min(positions or self.positions, self.positions))
+
+    @property
+    def most_pages(self) -> int:
+        return pages_for(self.context.tokens) + self.pages()
+
+
+@dataclass(frozen=True)
+class Answer:
+    best: Hypothesis
+    notes: Tensor  # on the CPU, for each token of `best`; only a search with one beam can have any
+    features: Features  # what the prefill kept of the context

@@ -1,0 +1,39 @@
+"""A request's way through the engine, as the host keeps it."""
+
+from itertools import count
+
+from torch import Tensor
+
+from .request import Answer, Request
+from .sampling import Sampler
+from .search import Search
+
+_numbers = count()
+
+
+class Ticket:
+    def __init__(self, request: Request) -> None:
+        self.request, self.number = request, next(_numbers)
+        self.outcome: Answer | BaseException | None = None
+        self.cancelled = False
+        self.preemptions = 0
+        self.restart()
+
+    def restart(self) -> None:
+        self.search = Search(self.request.settings)
+        self.sampler: Sampler | None = None
+        self.notes: Tensor | None = None  # while it is preempted
+
+    @property
+    def done(self) -> bool:
+        return self.cancelled or self.outcome is not None
+
+    @property
+    def position(self) -> int:
+        """That of the last token, whose keys are yet to be written."""
+        return len(self.request.lead) + self.search.steps
+
+    def answer(self) -> Answer:
+        if isinstance(self.outcome, Answer):
+            return self.outcome
+        raise self.outcome or RuntimeError("the request was cancelled, or has yet to finish")

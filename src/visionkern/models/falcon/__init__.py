@@ -1,0 +1,1 @@
+"""Falcon Perception and Falcon OCR: one transformer over image patches and text."""

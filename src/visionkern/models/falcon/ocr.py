@@ -1,0 +1,125 @@
+"""Falcon OCR: an image as one piece of text, or a page region by region."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ...data.images import load_image
+from ...data.result import Generation, Result
+from ...engine.request import Answer, Request
+from ..pipeline import Work
+from ..predictor import Encoded, Options, Size
+from ..region import Box, expect_inside, read_region
+from .framing import FRAMING_OPTIONS, Framed, Framing
+from .layout import DEFAULT_DETECTOR, KINDS, PageDetector, Region, markdown, regions_to_read
+from .modules import Falcon
+from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
+from .vocabulary import Vocabulary
+
+Detector = Callable[[Image.Image], Result]
+
+
+@dataclass(frozen=True)
+class _Plan:
+    kind: str
+    region: Box | None
+    detector: Detector | None
+    threshold: float
+    framing: Framing
+    search: Search
+
+
+class OcrPredictor(FalconPredictor):
+    family = "Falcon OCR"
+    tasks = ("ocr",)
+    options = ("kind", "layout", "region", "threshold", *FRAMING_OPTIONS, *SEARCH_OPTIONS)
+    shortest_side, most_new_tokens = 64, 4096
+    special_tokens = ("OCR_PLAIN",)
+
+    def __init__(self, module: Falcon, vocabulary: Vocabulary) -> None:
+        super().__init__(module, vocabulary)
+        self._detectors: dict[tuple[str, torch.device], Detector] = {}
+
+    def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
+        if texts:
+            raise ValueError(f"Falcon OCR takes no prompt; the option kind takes {', '.join(KINDS)}")
+        kind, layout = options.get("kind", "text"), options.get("layout", False)
+        if kind not in KINDS:
+            raise ValueError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}")
+        if layout is not False and options.keys() & {"kind", "region"}:
+            raise ValueError("layout finds the regions and their kinds itself; leave out kind and region")
+        if layout is False and "threshold" in options:
+            raise ValueError("threshold is the lowest score of a region, so it needs layout=True")
+        region, threshold = read_region(options.get("region")), options.get("threshold", 0.3)
+        framing, search = self._framing(options), self._search(options)
+        return _Plan(kind, region, self._detector(layout), threshold, framing, search)
+
+    def _detector(self, layout: Any) -> Detector | None:
+        if layout is False or callable(layout):
+            return layout or None
+        if layout is not True and not isinstance(layout, str | os.PathLike):
+            raise TypeError(f"layout must be True, False, a checkpoint or a callable, not {layout!r:.80}")
+        key = DEFAULT_DETECTOR if layout is True else os.path.expanduser(layout), self.device
+        if key not in self._detectors:
+            self._detectors[key] = PageDetector(*key)
+        return self._detectors[key]
+
+    def _frame(self, image: Image.Image, options: Options) -> Any:
+        """Regions are cut from the image at its own size."""
+        whole = options.get("layout", False) is False and "region" not in options
+        return super()._frame(image, options) if whole else image
+
+    def _start(self, source: Encoded | Framed | Image.Image, size: Size, plan: _Plan) -> Work:
+        if isinstance(source, Encoded) and (plan.detector or plan.region):
+            source = load_image(source.image)
+        if isinstance(source, Image.Image):
+            if plan.detector:
+                return self._start_page(source, plan.detector(source.copy()), plan)
+            assert plan.region is not None
+            expect_inside(plan.region, size)
+            source = plan.framing.frame(_crop(source, plan.region))
+        return self._submit([self._reading(source, plan.kind, plan)], self._result)
+
+    def _start_page(self, page: Image.Image, found: Result, plan: _Plan) -> Work:
+        regions = [each for each in regions_to_read(found, plan.threshold) if _touches(each.box, page.size)]
+        regions = regions or [Region((0, 0, *page.size), "text", 1.0)]
+        crops = (plan.framing.frame(_crop(page, each.box)) for each in regions)
+        requests = [self._reading(crop, each.kind, plan) for crop, each in zip(crops, regions, strict=True)]
+        return self._submit(requests, partial(self._page_result, regions))
+
+    def _reading(self, source: Encoded | Framed, kind: str | None, plan: _Plan) -> Request:
+        prompt = self.vocabulary.encode(f"Extract the {kind} content from this image.\n")
+        return self._request(self._context(source), [*prompt, self.vocabulary["OCR_PLAIN"]], plan.search)
+
+    def _result(self, answers: Sequence[Answer]) -> Result:
+        generations = [
+            Generation(None, list(each.best.tokens[1:]), None, each.best.truncated) for each in answers
+        ]
+        truncated = any(each.truncated for each in generations)
+        return Result(text=self._text(answers[0]), truncated=truncated, generations=generations)
+
+    def _page_result(self, regions: Sequence[Region], answers: Sequence[Answer]) -> Result:
+        result, texts = self._result(answers), [self._text(answer) for answer in answers]
+        boxes, labels, scores = zip(*regions, strict=True)
+        result.boxes, result.scores = (torch.tensor(x, dtype=torch.float32) for x in (boxes, scores))
+        result.labels, result.texts, result.text = list(labels), texts, markdown(regions, texts)
+        return result
+
+    def _text(self, answer: Answer) -> str:
+        return self.vocabulary.decode(answer.best.tokens[1 : None if answer.best.truncated else -1])
+
+
+def _touches(box: Box, size: Size) -> bool:
+    return box[0] < size[0] and box[1] < size[1] and min(box[2:]) > 0
+
+
+def _crop(image: Image.Image, box: Box) -> Image.Image:
+    """At least one pixel of a box that touches the image."""
+    left, top = (max(0, int(edge)) for edge in box[:2])
+    right, bottom = (min(side, int(edge + 0.5)) for side, edge in zip(image.size, box[2:], strict=True))
+    return image.crop((left, top, max(right, left + 1), max(bottom, top + 1)))

@@ -1,0 +1,102 @@
+"""What Falcon Perception and Falcon OCR share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+from PIL import Image
+
+from ...data import checkpoint as files
+from ...engine.contexts import prefill_apart
+from ...engine.request import Context, Request
+from ...engine.settings import SearchSettings
+from .. import weights
+from ..generative import SAMPLING_OPTIONS, Generative
+from ..predictor import Encoded, Options
+from .config import PATCH
+from .decoder import FalconDecoder
+from .framing import FRAMING_OPTIONS, Framed, Framing
+from .modules import Falcon
+from .vocabulary import Vocabulary
+
+SEARCH_OPTIONS = ("max_new_tokens", "min_new_tokens", *SAMPLING_OPTIONS)
+
+
+@dataclass(frozen=True)
+class Search:
+    """What a call asks of every generation."""
+
+    settings: SearchSettings
+    batch_size: int
+    duplicate_distance: float = 0
+
+
+class FalconPredictor(Generative):
+    encode_options = FRAMING_OPTIONS
+    shortest_side: ClassVar[int]  # the default of min_image_size
+    most_new_tokens: ClassVar[int]  # and of max_new_tokens
+    special_tokens: ClassVar[tuple[str, ...]]  # beside those that all variants need
+
+    module: Falcon
+
+    def __init__(self, module: Falcon, vocabulary: Vocabulary) -> None:
+        self.module, self.vocabulary = module, vocabulary
+        for name in "end_of_image", "end_of_query", "end_of_text", *self.special_tokens:
+            vocabulary[name]
+        if (last := max(vocabulary.tokenizer.get_vocab().values())) >= (rows := module.config.vocab_size):
+            raise ValueError(f"the weights embed {rows} tokens, but tokenizer.json has the id {last}")
+
+    def _save(self, folder: Path) -> None:
+        config = self.module.config
+        tensors = weights.savable(self.module, lambda: Falcon(config, self.module.specials))
+        files.save(folder, tensors, config.to_json(), self.vocabulary.files)
+
+    def _decoder(self) -> FalconDecoder:
+        names = ("presence", "absence") if self.module.config.perception_heads else ()
+        return FalconDecoder(self.module, [self.vocabulary[name] for name in names])
+
+    def _framing(self, options: Options) -> Framing:
+        return Framing.of(options, self.shortest_side)
+
+    def _frame(self, image: Image.Image, options: Options) -> Framed:
+        return self._framing(options).frame(image)
+
+    def _encode(self, framed: Framed) -> Context:
+        context = self._context(framed)
+        self._room(context.tokens + 1)
+        # Its own key, or it could stand in for the same image under later weights.
+        return replace(context, key=object(), stored=prefill_apart(self.engine.decoder, context))
+
+    def _context(self, source: Encoded | Framed) -> Context:
+        if isinstance(source, Encoded):
+            return source.features
+        tokens = len(self.module.specials.opening) + source.pixels.size // (3 * PATCH**2)
+        return Context(source.pixels, tokens, source.key)
+
+    def _search(self, options: Options) -> Search:
+        given = {"max_new_tokens": self.most_new_tokens, "top_k": 0}
+        given |= {name: options[name] for name in SEARCH_OPTIONS if name in options}
+        ends = {
+            "eos_token_id": self.vocabulary["end_of_query"],
+            "other_eos_token_id": self.vocabulary["end_of_text"],
+        }
+        return Search(SearchSettings(0, **ends, **given), options["batch_size"])  # type: ignore[arg-type]
+
+    def _request(self, context: Context, prompt: Sequence[int], search: Search) -> Request:
+        """An answer also ends where the model's positions do."""
+        *lead, last = self.vocabulary["end_of_image"], *prompt
+        most = min(search.settings.max_new_tokens, self._room(context.tokens + len(lead) + 1))
+        fewest = min(search.settings.min_new_tokens, most)
+        settings = replace(
+            search.settings, decoder_start_token_id=last, max_new_tokens=most, min_new_tokens=fewest
+        )
+        return Request(context, settings, tuple(lead), search.batch_size, search.duplicate_distance)
+
+    def _room(self, tokens: int) -> int:
+        if tokens >= (positions := self.module.config.max_seq_len):
+            raise ValueError(
+                f"the image and the prompt make {tokens} tokens, which leaves none of this model's "
+                f"{positions} positions for an answer; lower image_size or shorten the prompt"
+            )
+        return positions - tokens

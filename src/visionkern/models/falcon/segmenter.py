@@ -1,0 +1,123 @@
+"""From an image's patch states and some seg tokens to masks at the image's own size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import ops
+from ...data.rle import Masks
+from ...engine.features import FeatureCache, Features
+from ...engine.request import Context
+from ...engine.settings import expect_number
+from ...nn import glue
+from ..predictor import Options, Size
+from .config import PATCH
+from .decoder import normalised
+from .modules import Falcon
+
+MASK_OPTIONS = ("mask_threshold", "iou_threshold", "upsample_ratio", "canvas", "pool_image")
+
+_RATIOS = 1, 2, 4, 8, 16
+_CANVAS_GRAIN = 256
+_CHUNK_BYTES = 64 << 20  # of the packed masks that exist at once
+
+# Packed masks at some size, of some of the instances.
+Draw = Callable[[Tensor, Size], Tensor]
+
+
+@dataclass(frozen=True)
+class Masking:
+    threshold: float
+    iou_threshold: float | None
+    ratio: int  # pixels of the mask to a patch, before it is resized
+    longest: int  # the longest side that an image may have
+    fitted: bool
+    pooled: bool
+
+    @classmethod
+    def of(cls, options: Options, longest: int) -> "Masking":
+        threshold, overlap = options.get("mask_threshold", 0.3), options.get("iou_threshold")
+        ratio, canvas = options.get("upsample_ratio", 8), options.get("canvas", "full")
+        expect_number("mask_threshold", threshold, 0, 1)
+        expect_number("iou_threshold", 0 if overlap is None else overlap, 0, 1)
+        if ratio not in _RATIOS:
+            raise ValueError(f"upsample_ratio must be 1, 2, 4, 8 or 16, not {ratio!r}")
+        if canvas not in ("full", "fitted"):
+            raise ValueError(f"canvas must be 'full' or 'fitted', not {canvas!r}")
+        if (pooled := options.get("pool_image", False)) not in (True, False):
+            raise TypeError(f"pool_image must be True or False, not {pooled!r}")
+        return cls(float(threshold), overlap, int(ratio), longest, canvas == "fitted", bool(pooled))
+
+    def cells(self, patches: int) -> int:
+        """The side of the square canvas, in patches, for an image whose longer side has so many."""
+        full, grain = -(-self.longest // PATCH), _CANVAS_GRAIN // PATCH
+        return max(patches, min(full, -(-patches // grain) * grain) if self.fitted else full)
+
+
+class Segmenter:
+    def __init__(
+        self, module: Falcon, cache: FeatureCache, context: Context, features: Features, masking: Masking
+    ) -> None:
+        self._module, self._cache, self._context, self._masking = module, cache, context, masking
+        (self._states,) = features
+        rows, columns, _ = self._states.shape
+        self._cells = masking.cells(max(rows, columns))
+        self._side, self._crop = self._cells * masking.ratio, (columns * masking.ratio, rows * masking.ratio)
+
+    def masks(
+        self, tokens: Sequence[Tensor | None], scores: Tensor, queries: Tensor, size: Size
+    ) -> tuple[list[int], Masks]:
+        """The instances that stay, and a mask for each, which is empty where there is no seg token."""
+        given = [i for i, token in enumerate(tokens) if token is not None]
+        counts = dict.fromkeys(
+            range(len(tokens)), Masks.from_polygons([[]], size).counts[0] if tokens else ""
+        )
+        if given:  # or else nothing is upsampled
+            draw = self._drawer(torch.stack([x for x in tokens if x is not None]).to(self._states))
+            chosen = self._suppress(draw, scores[given], queries[given])
+            for i in set(range(len(given))).difference(chosen.tolist()):
+                del counts[given[i]]
+            for part in chosen.split(max(1, 8 * _CHUNK_BYTES // (size[0] * size[1]))):
+                found = Masks.from_packed(draw(part, size), size).counts
+                counts.update(zip((given[i] for i in part.tolist()), found, strict=True))
+        return list(counts), Masks(size, tuple(counts.values()))
+
+    def _suppress(self, draw: Draw, scores: Tensor, queries: Tensor) -> Tensor:
+        """Within each query, and at the model's resolution, where 600 masks take 20 MB."""
+        if (overlap := self._masking.iou_threshold) is None:
+            return torch.arange(len(scores))
+        groups = [(queries == query).nonzero()[:, 0] for query in queries.unique()]
+        on_device = scores.to(self._states.device)
+        return torch.cat([g[ops.mask_nms(draw(g, self._crop), on_device[g], overlap).cpu()] for g in groups])
+
+    def _drawer(self, tokens: Tensor) -> Draw:
+        masking, upsampler = self._masking, self._module.itok_upsampler
+        key = self._context.key, self._cells, masking.ratio, masking.pooled
+        features, *guide = self._cache.fetch(key, self._features, self._states)
+        rule = {"threshold": masking.threshold, "packed": True}
+        if not guide:
+            features = features[: self._crop[1], : self._crop[0]]
+        elif len(tokens) < features.shape[2] // guide[0].shape[2]:  # fewer products than a head has channels
+            logits = upsampler.logits((guide[0], guide[1]), features, self._side, tokens)
+            return lambda some, size: ops.binarize_masks(logits[some], size, **rule)  # type: ignore[arg-type]
+        else:
+            features = upsampler((guide[0], guide[1]), features, self._side)
+        return lambda some, size: ops.decode_masks(tokens[some], features, size, **rule)  # type: ignore[arg-type]
+
+    def _features(self) -> Features:
+        """The canvas's features and, unless they are used as they are, the upsampler's queries and keys."""
+        padded = _on_canvas(self._states, self._cells)
+        features = glue.conv(self._module.conv_segm, padded[None].movedim(3, 1))[0].movedim(0, 2).contiguous()
+        if self._masking.ratio == 1:
+            return (features,)
+        image = _on_canvas(normalised(self._context.inputs, features.device), self._cells * PATCH)
+        if self._masking.pooled:
+            image = image.view(self._side, -1, self._side, PATCH // self._masking.ratio, 3).mean((1, 3))
+        return features, *self._module.itok_upsampler.guide(image, features, self._side, self._crop)
+
+
+def _on_canvas(x: Tensor, side: int) -> Tensor:
+    return F.pad(x, (0, 0, 0, side - x.shape[1], 0, side - x.shape[0]))

@@ -1,0 +1,30 @@
+"""Loads a Falcon checkpoint as the variant that its weights make it."""
+
+import torch
+
+from ...data.checkpoint import Checkpoint
+from .. import weights
+from ..predictor import Predictor
+from .config import FalconConfig
+from .modules import Falcon
+from .ocr import OcrPredictor
+from .perception import DetectionPredictor, SegmentationPredictor
+from .vocabulary import Vocabulary
+
+
+def load_falcon(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Predictor:
+    vocabulary = Vocabulary.from_checkpoint(checkpoint)
+    tensors = weights.read(checkpoint, lambda name: name, device, dtype, wide={"freqs_cis_golden"})
+    config = FalconConfig.of(checkpoint.config, tensors)
+    with weights.without_storage():
+        module = Falcon(config, vocabulary.specials(config.perception_heads))
+    weights.assign(module, tensors, checkpoint)
+    if not config.perception_heads:
+        return OcrPredictor(module, vocabulary)
+    return (SegmentationPredictor if config.do_segmentation else DetectionPredictor)(module, vocabulary)
+
+
+def gpu_dtype(device: torch.device) -> torch.dtype:
+    """Squared activations can overflow float16, and cards before sm_80 have no bfloat16."""
+    old = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
+    return torch.float32 if old else torch.bfloat16
