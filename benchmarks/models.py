@@ -45,7 +45,8 @@ def prediction(family, source, side, dtype, device="cpu"):
         model = vk.load(source, device=device, dtype=dtype)
         if family == "detr":
             return lambda: sorted(model.predict(photo).class_ids.tolist())
-        return lambda: model.predict(photo, **TOKENS).generations[0].token_ids
+        # Without this, every round but the first would skip the tower.
+        return lambda: model.clear_cache() or model.predict(photo, **TOKENS).generations[0].token_ids
 
     import transformers
 

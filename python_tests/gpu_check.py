@@ -18,6 +18,7 @@ PYTEST = f"{PYTHON} -m pytest -q -m gpu -p no:cacheprovider --tb=short"
 DOCTOR = f"{PYTHON} -m visionkern doctor --device cuda"
 BAD_INDICES = f"{PYTEST} python_tests/ops/test_cuda.py -k test_bad_"
 ON_GPU = "--device cuda --dtype bfloat16 --json"
+FALCON = "prefill decode queries upsampler --device cuda --dtype bfloat16 --image-size 1024"
 # torch's cache would make the tensors one allocation, inside which no access looks stray.
 SANITIZE = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
 # A process for each: after one illegal access, CUDA fails every later call.
@@ -30,11 +31,20 @@ TESTS = [
     "ops/test_coords",
     "ops/test_fused",
     "ops/test_beams",
+    "ops/test_falcon_glue",
+    "ops/test_fourier",
+    "ops/test_instance_masks",
+    "ops/test_mask_nms",
+    "ops/test_upsampler",
     "ops/test_cuda",
     "ops/test_selfcheck",
     "engine/test_loop",
     "engine/test_replay",
     "nn/test_layers",
+    "nn/test_fourier_encoder",
+    "nn/test_mask_head",
+    "nn/test_upsampler",
+    "models/test_falcon",
     "models/test_cuda",
     "models/test_florence2",
     "models/test_detr",
@@ -66,6 +76,7 @@ STAGES = {
         {
             "ops.json": f"{PYTHON} -m visionkern bench {ON_GPU} --seconds 0.05",
             "florence2.json": f"{PYTHON} -m benchmarks.models florence2 {ON_GPU} --warm",
+            "falcon.json": f"{PYTHON} -m benchmarks.falcon {FALCON}",
             "compiled.json": f"{PYTHON} -m visionkern bench {ON_GPU} --quick --compiled",
         },
         together=False,

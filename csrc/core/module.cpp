@@ -5,5 +5,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("instruction_set", vk::cpu::instruction_set);
   module.def("use_instruction_set", vk::cpu::use_instruction_set);
   module.def("prefer_huge_pages", vk::cpu::prefer_huge_pages);
+  module.def("discard", vk::cpu::discard);
   for (const auto& add : vk::Binding::all()) add(module);
 }

@@ -30,6 +30,16 @@ int best_level() {
 
 std::atomic<int> current{best_level()};
 
+// Of the huge pages that lie wholly inside a contiguous tensor.
+void advise(const Tensor& tensor, int advice) {
+  constexpr int64_t kHugePage = 2 << 20;
+  int64_t bytes = tensor.element_size();
+  for (int axis = 0; axis < tensor.ndim; ++axis) bytes *= tensor.shape[axis];
+  const int64_t first = reinterpret_cast<intptr_t>(tensor.data), begin = round_up(first, kHugePage);
+  const int64_t end = (first + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_sets() { return {kNames, kNames + best_level() + 1}; }
@@ -47,14 +57,11 @@ int level() { return current.load(std::memory_order_relaxed); }
 
 void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
 #if defined(MADV_HUGEPAGE)
-  constexpr int64_t kHugePage = 2 << 20;
-  int64_t bytes = tensor.element_size();
-  for (int axis = 0; axis < tensor.ndim; ++axis) bytes *= tensor.shape[axis];
-  const int64_t first = reinterpret_cast<intptr_t>(tensor.data), begin = round_up(first, kHugePage);
-  const int64_t end = (first + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  advise(tensor, MADV_HUGEPAGE);
 #endif
 }
+
+void discard(const Tensor& tensor) { advise(tensor, MADV_DONTNEED); }
 
 Buffer::Buffer(int64_t floats, int64_t parts)
     : stride_(round_up(floats, 16)),

@@ -18,6 +18,8 @@ int level();
 // Asks for huge pages under a contiguous tensor that has not been written yet. A large allocation is fresh
 // from the system each time, and faulting it in by small pages can take longer than computing it.
 void prefer_huge_pages(const Tensor& tensor);
+// Hands the memory under a contiguous tensor back to the system. Its values are then undefined.
+void discard(const Tensor& tensor);
 
 // Uninitialised floats in equal parts, each aligned to a cache line. Made before a parallel region, from
 // which an exception could not escape.

@@ -38,6 +38,30 @@ def test_run_prints_what_predict_gives(run, florence, florence_peer):
     assert Image.open("a/b/cat.png").tobytes() == wanted.plot().tobytes()
 
 
+@pytest.mark.parametrize(
+    ("variant", "flags", "options"),
+    [
+        (
+            "perception",
+            "--task segment --prompt cat --mask-threshold 0.6 --canvas fitted --pool-image --memory 1e6",
+            {
+                "task": "segment",
+                "prompt": "cat",
+                "mask_threshold": 0.6,
+                "canvas": "fitted",
+                "pool_image": True,
+            },
+        ),
+        ("ocr", "--kind table --min-image-size 60", {"kind": "table", "min_image_size": 60}),
+    ],
+)
+def test_run_takes_falcons_options(run, falcon_peers, variant, flags, options):
+    folder, small = falcon_peers[variant][0], "--image-size 64 --max-new-tokens 8 --out out"
+    status, out, _ = run("run", "cat.png", "--model", folder, *f"{flags} {small}".split())
+    wanted = vk.load(folder).predict("cat.png", image_size=64, max_new_tokens=8, **options)
+    assert (status, vk.Result.from_dict(json.loads(out))) == (0, wanted) and Path("out/cat.png").exists()
+
+
 def test_bad_images_get_a_line_each_and_the_rest_are_done(run, detr_peer):
     Path("empty.jpg").touch()
     Path("cut.png").write_bytes(Path("cat.png").read_bytes()[:5000])

@@ -15,6 +15,7 @@ def test_every_holder_keeps_its_own_tokens_and_no_page_leaks(actions):
     for release, count in actions:
         if release and holders:
             pool.release(holders.pop(count % len(holders))[0])
+            pool.trim()
             continue
         pages, values = pool.take(pages_for(count)), torch.arange(written, written := written + count).float()
         for layer, caches in enumerate(pool.by_slot):
@@ -31,6 +32,16 @@ def test_every_holder_keeps_its_own_tokens_and_no_page_leaks(actions):
             assert torch.equal(v[pages].flatten()[: len(values)], layer - values)
         pool.release(pages)
     assert pool.free_pages == 400
+
+
+def test_trimming_spares_the_pages_in_use():
+    pool = PagePool(CacheLayout(6, 16, 8, 128, torch.float32, torch.device("cpu")), 100)
+    kept, freed = pool.take(37), pool.take(63)
+    for part in pool.memory:
+        part.fill_(1)
+    pool.release(freed)
+    pool.trim()
+    assert all(part[:, kept].all() for part in pool.memory) and pool.take(63) == freed
 
 
 def test_running_out_is_an_error():

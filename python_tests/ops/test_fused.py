@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from python_tests.accuracy import assert_accurate, assert_same_gradients, randn
@@ -78,6 +78,18 @@ def test_convolve_any_shape(kernels, data, down, across, stride, dense, activati
     padding, outputs = data.draw(st.integers(0, min(down, across) - 1)), data.draw(st.integers(1, 40))
     args = convolution(shape, outputs, (down, across), stride, padding, torch.float32, dense)
     assert_accurate(fused.convolve, reference.convolve, *args, activation)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 200), st.sampled_from([1, 15, 100, 1024, 2100]), st.integers(1, 270), activations)
+def test_convolve_as_a_linear_layer(cpu_backend, rows, inputs, outputs, activation):
+    *operands, residual, stride, padding = convolution(
+        (1, 1, rows, inputs), outputs, (1, 1), 1, 0, torch.float32, False
+    )
+    assert_accurate(fused.convolve, reference.convolve, *operands, residual, stride, padding, activation)
+    wanted, into = fused.convolve(*operands, residual, stride, padding, activation), residual.clone()
+    fused.convolve_into(into, *operands, stride, padding, activation)
+    torch.testing.assert_close(into, wanted)
 
 
 @pytest.mark.parametrize("taps", [1, 3])

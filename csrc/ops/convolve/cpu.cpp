@@ -1,9 +1,11 @@
 #include "ops/convolve/direct.h"
+#include "ops/convolve/pointwise.h"
 #include "ops/convolve/winograd.h"
 
 namespace vk::VK_ISA {
 
 void convolve(const ConvolveParams& p) {
+  if (PointwiseConvolution::suits(p)) return PointwiseConvolution(p).run();
   dispatch_float(p.x.dtype, [&](auto type) {
     using T = decltype(type);
     if (WinogradConvolution<T>::suits(p)) return WinogradConvolution<T>(p).run();

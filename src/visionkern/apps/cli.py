@@ -32,12 +32,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (FloatingPointError, OSError, ValueError) as error:
+    except (FloatingPointError, ImportError, OSError, ValueError) as error:
         report(f"error: {error}")
         return 1
     except (MemoryError, RuntimeError) as error:
         # torch has no class for the failures of its CPU allocator.
         if isinstance(error, RuntimeError) and "allocate" not in str(error):
             raise
-        report("error: out of memory; try a smaller model, --image-size, --batch-size or --num-beams")
+        report(
+            "error: out of memory; try a smaller model, --image-size, --batch-size, --num-beams or --memory"
+        )
         return 1

@@ -5,8 +5,10 @@ import json
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 from ..data.result import Result
+from ..models.falcon.layout import KINDS
 from ..models.load import DEFAULT_MODEL, DTYPES, SHORT_NAMES, load
 from .report import report
 
@@ -17,6 +19,22 @@ _NUMBER_OPTIONS = {
     "num_beams": (int, "beams of the search; 1 is greedy"),
     "no_repeat_ngram_size": (int, "no run of so many tokens comes twice; 0 allows repeats"),
     "batch_size": (int, "images or queries decoded together"),
+}
+_FALCON_OPTIONS: dict[str, dict[str, Any]] = {
+    "mask_threshold": {
+        "type": float,
+        "metavar": "N",
+        "help": "the probability above which a pixel is inside",
+    },
+    "iou_threshold": {"type": float, "metavar": "N", "help": "drop a mask that overlaps a surer one by more"},
+    "duplicate_distance": {"type": float, "metavar": "N", "help": "keep centres this share of a side apart"},
+    "min_image_size": {"type": int, "metavar": "N", "help": "enlarge an image whose short side is less"},
+    "max_pixels": {"type": int, "metavar": "N", "help": "the most pixels that the model sees"},
+    "upsample_ratio": {"type": int, "metavar": "N", "help": "pixels of a mask to a patch: 1, 2, 4, 8 or 16"},
+    "canvas": {"choices": ["full", "fitted"], "help": "what an image is padded to for its masks"},
+    "pool_image": {"action": "store_const", "const": True, "help": "shrink the image before upsampling"},
+    "kind": {"choices": KINDS, "metavar": "KIND", "help": f"what OCR reads the image as: {', '.join(KINDS)}"},
+    "layout": {"action": "store_const", "const": True, "help": "read a page region by region, as Markdown"},
 }
 
 
@@ -42,12 +60,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=meaning)
     parser.add_argument("--device", help="default: cuda where there is one, else cpu")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU")
+    parser.add_argument("--memory", type=float, metavar="BYTES", help="for keys, values and features, as 2e9")
+    falcon = parser.add_argument_group("Falcon")
+    for name, settings in _FALCON_OPTIONS.items():
+        falcon.add_argument(f"--{name.replace('_', '-')}", **settings)
+    falcon.add_argument(
+        "--layout-model", dest="layout", metavar="M", help="--layout, with this PP-DocLayoutV3"
+    )
 
 
 def main(args: argparse.Namespace) -> int:
-    options = {name: getattr(args, name) for name in ("region", "image_size", *_NUMBER_OPTIONS)}
+    options = {
+        name: getattr(args, name) for name in ("region", "image_size", *_NUMBER_OPTIONS, *_FALCON_OPTIONS)
+    }
     options = {name: value for name, value in options.items() if value is not None}
-    model = load(args.model, device=args.device, dtype=args.dtype)
+    model = load(args.model, device=args.device, dtype=args.dtype, memory=args.memory)
     results = model.predict_many(args.images, args.prompt, task=args.task, on_error="record", **options)
     pictures = _Pictures(args.out, args.images) if args.out else None
     failed, start = False, time.perf_counter()

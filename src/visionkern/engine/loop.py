@@ -206,6 +206,8 @@ class Engine:
             self._batch = None
             if self._contexts and (not self._contexts.kept or self._contexts.pool.pages > self._pages):
                 self._contexts = None
+            elif self._contexts:
+                self._contexts.pool.trim()
 
     def _abandon(self, error: Exception | None) -> None:
         """The state may be half written, so it goes. Its requests fail with the error, or start over.

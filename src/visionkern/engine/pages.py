@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops.processors import prefer_huge_pages
+from ..ops.processors import discard, prefer_huge_pages
 
 PAGE_SIZE = 16
+
+_WORTH_TRIMMING = 64 << 20  # bytes; fewer would only be faulted in again by the next request
 
 
 def pages_for(tokens: int) -> int:
@@ -70,6 +72,16 @@ class PagePool:
 
     def release(self, pages: list[int]) -> None:
         self._released = sorted(self._released + pages)
+
+    def trim(self) -> None:
+        """Gives up the memory of the free pages at the end, which one long answer may have left."""
+        before = self._touched
+        while self._released and self._released[-1] == self._touched - 1:
+            self._touched = self._released.pop()
+        if sum(part[:, self._touched : before].nbytes for part in self.memory) >= _WORTH_TRIMMING:
+            for part in self.memory:
+                for layer in part:
+                    discard(layer[self._touched :])
 
     def to_host(self, pages: list[int]) -> list[Tensor]:
         """Copies of the pages' keys and values. A layer at a time, so the device needs little room."""

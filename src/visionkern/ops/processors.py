@@ -21,6 +21,12 @@ def prefer_huge_pages(fresh: Tensor) -> None:
         _C.prefer_huge_pages(to_dlpack(fresh))
 
 
+def discard(spent: Tensor) -> None:
+    """Hands the memory under a contiguous CPU tensor back to the system, until it is written again."""
+    if spent.is_cpu:
+        _C.discard(to_dlpack(spent))
+
+
 class Cpu:
     device = torch.device("cpu")
 

@@ -20,11 +20,13 @@ _GPU_FILLED = 128 * 64 * 64  # with fewer results than this, `convolve` has too 
 
 
 @functools.cache
-def provider(instruction_set: str, dtype: torch.dtype, wide_conv: bool = False) -> str:
-    """Who computes: "onednn", "ours" or "torch". A convolution is wide if its channels fill a vector."""
+def provider(instruction_set: str, dtype: torch.dtype, conv: str = "") -> str:
+    """Who computes: "onednn", "ours" or "torch". A convolution is "wide" if its channels fill a vector."""
     if instruction_set == "avx2":
         return "ours"  # oneDNN reaches about two thirds of the ceiling there, and less with GELU
-    if wide_conv and dtype == torch.float32 and instruction_set != "baseline":
+    if instruction_set == "avx512" and dtype == torch.float32 and not conv:
+        return "ours"  # on Intel's cores before AMX, a fifth faster than oneDNN
+    if conv == "wide" and dtype == torch.float32 and instruction_set != "baseline":
         return "ours"  # oneDNN has no Winograd, and would scale and reorder the weight at every call
     if torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, op) for op in _ONEDNN_OPS):
         if dtype == torch.float32:
@@ -36,10 +38,10 @@ def provider(instruction_set: str, dtype: torch.dtype, wide_conv: bool = False) 
     return "torch" if dtype == torch.float32 else "ours"
 
 
-def _provider_for(x: Tensor, wide_conv: bool = False) -> str:
+def _provider_for(x: Tensor, conv: str = "") -> str:
     if backend.on_gpu(x.device):
         return "ours" if recording() else "torch"  # a tape cannot hold cuBLAS's own allocations
-    return provider(backend.current(), x.dtype, wide_conv)
+    return provider(backend.current(), x.dtype, conv)
 
 
 def linear(
@@ -76,7 +78,7 @@ def conv(
 
     `into` may be overwritten.
     """
-    chosen = _provider_for(x, x.shape[1] >= 16)
+    chosen = _provider_for(x, "wide" if x.shape[1] >= 16 else "narrow")
     if chosen == "ours":
         operands = x.movedim(1, 3), weight.movedim(1, 3), scale, as_float32(bias)
         if into is None:

@@ -2,12 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
-from .. import _C
 from ..reference import upsampler as reference
 from ..reference.upsampler import CHANNELS, GROUPS, TAPS
 from .checks import FLOATS, expect, expect_head_size, expect_writable
+from .processors import prefer_huge_pages
 from .registry import define, recomputed
 
 MAX_CELLS = 256  # on a side. A GPU keeps a row of a tile's cells in one 64-bit mask
@@ -19,8 +18,7 @@ _FLOAT32 = (torch.float32,)
 def new_map(like: Tensor, side: int) -> Tensor:
     """An unwritten square map for `pixel_linear`, which allocates none."""
     x = like.new_empty((side, side, CHANNELS))
-    if x.is_cpu:
-        _C.prefer_huge_pages(to_dlpack(x))
+    prefer_huge_pages(x)
     return x
 
 
