@@ -127,18 +127,17 @@ class Bench:
     def queries(self):
         """Whole predictions with masks, of one name and of eight, with three instances each."""
         options, prompts = answer_of(3), [peer.query(name) for name in NAMES]
-        assert len(self.predict(NAMES, task="segment", **options).masks) == 24
+        ours, theirs, once = self.predict(NAMES, task="segment", **options), [], {}
+        assert len(ours.masks) == 24
         found = self.rounds(
             ours=lambda: self.predict(NAMES[0], task="segment", **options),
             ours_eight=lambda: self.predict(NAMES, task="segment", **options),
             peer=lambda: self.generate(prompts[:1], "segmentation", **options),
         )
-        eight = (
-            {"peer_eight": self.seconds(lambda: self.generate(prompts, "segmentation", **options))}
-            if self.with_peer
-            else {}
-        )
-        return [each | eight | {"eight_over_one": each["ours_eight"] / each["ours"]} for each in found]
+        if self.with_peer:
+            eight = self.seconds(lambda: theirs.extend(self.generate(prompts, "segmentation", **options)))
+            once = {"peer_eight": eight} | _agreement(ours, theirs)
+        return [each | once | {"eight_over_one": each["ours_eight"] / each["ours"]} for each in found]
 
     def upsampler(self):
         """All 256 channels at half the image's resolution, as the peer makes them."""
@@ -154,17 +153,29 @@ class Bench:
         """A whole prediction of 128 tokens by Falcon OCR."""
         model, theirs = self.load("ocr"), self.with_peer and self.load_peer("ocr")
         prompt = peer.upstream.build_prompt_for_task("", "ocr_plain")
-        assert self.predict(None, model=model, max_new_tokens=128).truncated
-        return self.rounds(
-            ours=lambda: self.predict(None, model=model, max_new_tokens=128),
-            peer=lambda: self.generate([prompt], "ocr", theirs, max_new_tokens=128),
-        )
+        ours = functools.partial(self.predict, None, model=model, max_new_tokens=128)
+        other = functools.partial(self.generate, [prompt], "ocr", theirs, max_new_tokens=128)
+        (answer,) = ours().generations
+        assert answer.truncated
+        same = {"same_tokens": other()[0].output_ids.tolist() == answer.token_ids} if theirs else {}
+        return [each | same for each in self.rounds(ours=ours, peer=other)]
 
     def crowd(self):
         """600 instances on a photo of 4000 x 3000, in a process of its own (Linux)."""
         self.folder("perception")
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             return [pool.apply(_crowd, [self.args])]
+
+
+def _agreement(ours, theirs):
+    """The shares of the boxes and of the masks' pixels that differ. The peer leaves out empty masks."""
+    boxes = torch.cat([peer.boxes(each, ours.size) for each in theirs])
+    masks = vk.Masks(ours.size, tuple(rle["counts"] for each in theirs for rle in each.output_aux.masks_rle))
+    drawn = torch.stack([mask for mask in ours.masks if mask.any()])
+    return {
+        "other_boxes": float(((ours.boxes - boxes).abs().amax(1) > 1e-3).float().mean()),
+        "other_pixels": float((drawn != masks.dense()).float().mean()) if len(drawn) == len(masks) else 1,
+    }
 
 
 def _crowd(args):

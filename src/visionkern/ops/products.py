@@ -20,13 +20,13 @@ _GPU_FILLED = 128 * 64 * 64  # with fewer results than this, `convolve` has too 
 
 
 @functools.cache
-def provider(instruction_set: str, dtype: torch.dtype, conv: str = "") -> str:
-    """Who computes: "onednn", "ours" or "torch". A convolution is "wide" if its channels fill a vector."""
+def provider(instruction_set: str, dtype: torch.dtype, work: str = "") -> str:
+    """Who computes: "onednn", "ours" or "torch". A convolution is wide if its channels fill a vector."""
     if instruction_set == "avx2":
         return "ours"  # oneDNN reaches about two thirds of the ceiling there, and less with GELU
-    if instruction_set == "avx512" and dtype == torch.float32 and not conv:
-        return "ours"  # on Intel's cores before AMX, a fifth faster than oneDNN
-    if conv == "wide" and dtype == torch.float32 and instruction_set != "baseline":
+    if instruction_set == "avx512" and dtype == torch.float32 and work == "large linear":
+        return "ours"  # about a tenth faster than oneDNN on an Ice Lake
+    if work == "wide conv" and dtype == torch.float32 and instruction_set != "baseline":
         return "ours"  # oneDNN has no Winograd, and would scale and reorder the weight at every call
     if torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, op) for op in _ONEDNN_OPS):
         if dtype == torch.float32:
@@ -38,17 +38,19 @@ def provider(instruction_set: str, dtype: torch.dtype, conv: str = "") -> str:
     return "torch" if dtype == torch.float32 else "ours"
 
 
-def _provider_for(x: Tensor, conv: str = "") -> str:
+def _provider_for(x: Tensor, work: str) -> str:
     if backend.on_gpu(x.device):
         return "ours" if recording() else "torch"  # a tape cannot hold cuBLAS's own allocations
-    return provider(backend.current(), x.dtype, conv)
+    return provider(backend.current(), x.dtype, work)
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None
 ) -> Tensor:
     """A linear layer, followed by either an activation or the addition of `residual`."""
-    chosen, count = _provider_for(x), x.numel() // x.shape[-1] * len(weight)
+    large = x.numel() >= 256 * x.shape[-1] and weight.numel() >= 1 << 20
+    chosen = _provider_for(x, "large linear" if large else "linear")
+    count = x.numel() // x.shape[-1] * len(weight)
     if chosen == "ours" and backend.on_gpu(x.device) and residual is None and count < _GPU_FILLED:
         return fused.few_row_linear(x.flatten(0, -2), weight, bias, activation).view(*x.shape[:-1], -1)
     if chosen == "ours":
@@ -78,7 +80,7 @@ def conv(
 
     `into` may be overwritten.
     """
-    chosen = _provider_for(x, "wide" if x.shape[1] >= 16 else "narrow")
+    chosen = _provider_for(x, "wide conv" if x.shape[1] >= 16 else "conv")
     if chosen == "ours":
         operands = x.movedim(1, 3), weight.movedim(1, 3), scale, as_float32(bias)
         if into is None:
