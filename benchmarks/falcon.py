@@ -54,8 +54,13 @@ class Bench:
         return vk.load(self.folder(variant), device=self.args.device, dtype=self.dtype)
 
     def load_peer(self, variant):
-        module, tokenizer = peer.read(self.folder(variant), variant)
-        return module.to(self.dtype), tokenizer
+        """Its engine prefills one query at a time, as the stand-in for its attention skips no blocks."""
+        (module, tokenizer), pages = (
+            peer.read(self.folder(variant), variant),
+            (self.side // 16) ** 2 // 128 + 3,
+        )
+        sizes = {"n_pages": 1 + len(NAMES) * pages, "max_seq_length": 128 * pages, "prefill_length_limit": 1}
+        return peer.engine(module.to(self.dtype), tokenizer, **sizes)
 
     model = functools.cached_property(lambda self: self.load("perception"))
     theirs = functools.cached_property(lambda self: self.load_peer("perception"))
@@ -67,10 +72,7 @@ class Bench:
         return model.predict(self.photo, names, image_size=self.side, **options)
 
     def generate(self, prompts, task, theirs=None, **params):
-        pages = 2 + len(prompts) * ((self.side // 16) ** 2 // 128 + 3)
-        return peer.generate(
-            theirs or self.theirs, self.photo, prompts, (64, self.side), task, pages, **params
-        )
+        return peer.generate(theirs or self.theirs, self.photo, prompts, (64, self.side), task, **params)
 
     def rounds(self, ceilings=False, **calls):
         """Each round's seconds by name. Those whose names start with "peer" may be left out."""
@@ -146,7 +148,7 @@ class Bench:
         features = torch.randn(cells, cells, 256, device=self.args.device).to(self.dtype)
         return self.rounds(
             ours=lambda: module(module.guide(image, features, side, (side, side)), features, side),
-            peer=lambda: anyup.upsample(self.theirs[0].itok_upsampler, image, features, side),
+            peer=lambda: anyup.upsample(self.theirs.model.itok_upsampler, image, features, side),
         )
 
     def ocr(self):

@@ -174,12 +174,11 @@ def test_the_later_repositorys_options(falcon_peers, falcon, photos):
     def pooled(images, **rest):
         return forward(images=torch.nn.functional.avg_pool2d(images, 2), **rest)
 
-    params = {"max_new_tokens": 7, "segmentation_threshold": 0.5, "max_pixels": 9000}
+    engine = peer.engine(*falcon_peers["perception"][1:], max_pixels=9000)
+    params = {"max_new_tokens": 7, "segmentation_threshold": 0.5}
     with mock.patch.object(module.itok_upsampler, "forward", pooled):
         found = their_masks(
-            lambda: peer.generate(
-                falcon_peers["perception"][1:], photo, [peer.query("a red cup")], (48, 256), **params
-            )
+            lambda: peer.generate(engine, photo, [peer.query("a red cup")], (48, 256), **params)
         )
     assert_same_masks(result, *found, 0.5)
 

@@ -162,23 +162,29 @@ def on_a_cpu():
         yield
 
 
-def engine(
-    module, tokenizer, kind=paged_inference.PagedInferenceEngine, pages=24, max_pixels=1_003_520, **options
-):
-    """For use `on_a_cpu`."""
-    options |= {"max_batch_size": 9, "max_seq_length": module.args.max_seq_len, "capture_cudagraph": False}
+def engine(module, tokenizer, kind=paged_inference.PagedInferenceEngine, max_pixels=1_003_520, **options):
+    options = {
+        "n_pages": 24,
+        "max_batch_size": 9,
+        "max_seq_length": 1024,
+        "capture_cudagraph": False,
+    } | options
     if kind is paged_inference.PagedInferenceEngine:
         options["enable_hr_cache"] = False
-    return kind(module, tokenizer, ImageProcessor(16, 1, max_pixels=max_pixels), n_pages=pages, **options)
-
-
-def generate(peer, image, prompts, sides, task="segmentation", pages=24, max_pixels=1_003_520, **params):
-    """Its finished sequences, one for each prompt. `sides` are the shortest and the longest."""
-    module, tokenizer = peer
-    sequences = [paged_inference.Sequence(prompt, image, *sides, i, task) for i, prompt in enumerate(prompts)]
-    stops = [tokenizer.eos_token_id, tokenizer.end_of_query_token_id]
     with on_a_cpu():
-        return engine(module, tokenizer, pages=pages, max_pixels=max_pixels).generate(
+        return kind(module, tokenizer, ImageProcessor(16, 1, max_pixels=max_pixels), **options)
+
+
+def generate(peer, image, prompts, sides, task="segmentation", **params):
+    """The finished sequences of an engine, or of a model and its tokenizer, one for each prompt.
+
+    `sides` are the shortest and the longest.
+    """
+    peer = engine(*peer) if isinstance(peer, tuple) else peer
+    sequences = [paged_inference.Sequence(prompt, image, *sides, i, task) for i, prompt in enumerate(prompts)]
+    stops = [peer.tokenizer.eos_token_id, peer.tokenizer.end_of_query_token_id]
+    with on_a_cpu():
+        return peer.generate(
             sequences, sampling_params=paged_inference.SamplingParams(stop_token_ids=stops, **params)
         )
 
