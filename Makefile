@@ -13,8 +13,9 @@ demo: .venv/built
 	$(BIN)/python examples/demo.py
 	$(BIN)/visionkern bench --quick
 
+# Two processes, since the emulator uses one core. Their idle threads must not spin.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/tools
 	$(BIN)/ruff check

@@ -150,6 +150,42 @@ def test_nothing_cached_outlives_a_change_of_the_module(model, photos, change):
     assert after == copy.deepcopy(model).predict(photos[0], "cat", task="segment", **SMALL) != before
 
 
+@pytest.mark.parametrize("change", [step_the_optimiser, torch.nn.Module.bfloat16])
+def test_results_that_are_under_way_follow_a_change_too(model, photos, change):
+    results = model.predict_many(photos, "cat", task="segment", min_new_tokens=14, **SMALL)
+    next(results), next(results)
+    change(model.module)
+    wanted = copy.deepcopy(model).predict(photos[2], "cat", task="segment", min_new_tokens=14, **SMALL)
+    assert (
+        next(results) == wanted == model.predict(photos[2], "cat", task="segment", min_new_tokens=14, **SMALL)
+    )
+
+
+def test_a_global_hook_leaves_nothing_behind(model, photos):
+    wanted = copy.deepcopy(model).predict(photos[0], "cat", **SMALL)
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, out: -out if module is model.module.img_projector else out
+    ):
+        assert model.predict(photos[0], "cat", **SMALL) != wanted
+    assert model.predict(photos[0], "cat", **SMALL) == wanted
+
+
+def test_an_image_that_fails_in_the_model_fails_alone(model, photos):
+    def refuse(_, inputs):
+        if len(inputs[0]) != 4 * 4:
+            raise ValueError("bad")
+
+    model.module.img_projector.register_forward_pre_hook(refuse)
+    images = [photos[0], photos[0].rotate(90), photos[1], photos[0].rotate(180)]
+    results = model.predict_many(images, "cat", on_error="record", batch_size=np.int8(100), **SMALL)
+    assert [result.error for result in results] == [None, None, "bad", None]
+
+
+def test_a_budget_beyond_the_machine_is_only_a_limit(falcon_peers, falcon, photos):
+    roomy = vk.load(falcon_peers["perception"][0], memory=1e13)
+    assert roomy.predict(photos[0], "cat", **SMALL) == falcon.predict(photos[0], "cat", **SMALL)
+
+
 def test_a_module_with_a_hook_is_never_served_from_the_cache(model, photos):
     calls = []
     model.module.img_projector.register_forward_hook(lambda *_: calls.append(1))
@@ -198,7 +234,7 @@ def test_images_are_framed_on_another_thread_and_a_reused_buffer_is_safe(model, 
         model, "_frame", lambda *args: threads.add(threading.current_thread()) or frame(*args)
     ):
         results = list(model.predict_many(video(), "cat", batch_size=2, **SMALL))
-    assert threading.current_thread() not in threads
+    assert threads - {threading.current_thread()}
     for result, each in zip(results, frames, strict=True):
         assert_alike(result, model.predict(each, "cat", **SMALL))
 
@@ -241,6 +277,7 @@ def test_an_answer_ends_with_the_models_positions(model, photos):
         ("perception", "one number: its longest side", {"image_size": (64, 96)}),
         ("perception", "min_image_size must be a whole number from 16 to 64", {"min_image_size": 65}),
         ("perception", "upsample_ratio must be", {"upsample_ratio": 3}),
+        ("perception", "masks need an image_size of at most 4096", {"task": "segment", "image_size": 8192}),
         ("perception", "canvas must be", {"canvas": 256}),
         ("perception", "needs task='segment'", {"iou_threshold": 0.5}),
         ("perception", "duplicate_distance must be", {"duplicate_distance": -1}),

@@ -1,5 +1,6 @@
 """What all families share."""
 
+import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,6 +48,24 @@ def test_results_before_an_error_are_not_lost(model, photos):
     assert next(results).size == photos[0].size
     with pytest.raises(FileNotFoundError, match=r"gone\.jpg"):
         next(results)
+
+
+def test_images_are_read_in_place_when_no_thread_can_start(model, photos, monkeypatch):
+    wanted = list(model.predict_many(photos, threshold=0))
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert list(model.predict_many(photos, threshold=0)) == wanted
+
+
+def test_florence2_runs_its_tower_once_for_an_image_and_its_preprocessing(florence_peer, photos):
+    model, features = vk.load(florence_peer[0]), []
+    real = model._encode
+    model._encode = lambda framed: features.append(real(framed)) or features[-1]
+    for task in "caption", "ocr":
+        model.predict(photos[0], task=task, max_new_tokens=3)
+    assert len(features) == 1 and not features[0].is_inference()
+    model.preprocessing = dataclasses.replace(model.preprocessing, image_mean=[0, 0, 0])
+    model.predict(photos[0], max_new_tokens=3)
+    assert len(features) == 2
 
 
 def test_autocast_and_training_mode_change_nothing(detr_peer, photos):

@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 import warnings
 from contextlib import suppress
 
@@ -32,10 +33,7 @@ def load_image(image: ImageLike) -> Image.Image:
     try:
         if isinstance(image, Image.Image):
             return _to_rgb(image)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
-            opened = Image.open(io.BytesIO(image) if isinstance(image, bytes) else image)
-        with opened:
+        with _open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
             return _to_rgb(opened)
     except UnidentifiedImageError:
         empty = not (len(image) if isinstance(image, bytes) else os.path.getsize(name))
@@ -51,6 +49,14 @@ def load_image(image: ImageLike) -> Image.Image:
         if isinstance(error, OSError) and error.errno:
             raise type(error)(f"{name}: {error.strerror}") from None
         raise ValueError(f"{name}: {str(error) or type(error).__name__}") from None
+
+
+def _open(file: str | os.PathLike[str] | io.BytesIO) -> Image.Image:
+    if threading.current_thread() is not threading.main_thread():
+        return Image.open(file)  # the filters are the whole process's, and restoring them would race
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
+        return Image.open(file)
 
 
 def source_of(image: object) -> str | None:

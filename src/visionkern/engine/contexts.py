@@ -56,7 +56,7 @@ class Contexts:
             resident = Resident(context.key, context.tokens, self.take(pages_for(context.tokens), cache))
             if stored:
                 self.pool.restore(resident.pages, stored[:2])
-                resident.features = tuple(x.to(self.pool.device) for x in stored[2:])
+                resident.features = tuple(x.to(self.pool.memory[0]) for x in stored[2:])
             else:
                 self._empty.append((resident, context))
             if context.key is not None:

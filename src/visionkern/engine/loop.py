@@ -1,5 +1,6 @@
 """The scheduler: who runs, who waits and who makes way, within one budget of memory."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -38,16 +39,17 @@ class Engine:
         self._contexts: Contexts | None = None  # with the pool, while anything is in it
         self._batch: Batch | None = None  # while requests run
         self._stream: torch.cuda.Stream | None = None
+        self._epoch = 0
         self.use(decoder)
 
     def use(self, decoder: Decoder) -> None:
         """Drops all that came from the weights before. Requests under way start over."""
         with self._lock:
             self._abandon(None)
+            self._epoch += 1
             self.decoder, self._layout = decoder, decoder.cache_layout()
-            device = self._layout.device
-            whole = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-            self._budget = self._memory or min(DEFAULT_MEMORY, whole // 2 if whole else DEFAULT_MEMORY)
+            whole = _memory_of(self._layout.device)
+            self._budget = min(self._memory, whole) if self._memory else min(DEFAULT_MEMORY, whole // 2)
             self._pages = min(self._pages_in(self._budget), _MOST_PAGES)
             self.features = self._new_cache()
 
@@ -87,6 +89,15 @@ class Engine:
         tickets = [Ticket(request) for request in requests]
         self._waiting.extend(tickets)
         return tickets
+
+    def renew(self, tickets: Sequence[Ticket]) -> None:
+        """Queues again, ahead of the others, those that finished under earlier weights."""
+        for ticket in reversed(tickets):
+            if ticket.outcome is not None and ticket.epoch != self._epoch:
+                ticket.outcome = None
+                ticket.restart()
+                with self._lock:
+                    self._waiting.appendleft(ticket)
 
     def cancel(self, tickets: Iterable[Ticket]) -> None:
         """Never waits: if a step is under way, the pages are freed at its end."""
@@ -161,6 +172,9 @@ class Engine:
             running = [*(self._batch.runs if self._batch else ()), *joining]
             if running and not self._has_room(ticket, running):
                 break
+            if joining and (ticket.suspect or joining[0].ticket.suspect):
+                break
+            ticket.epoch = self._epoch
             self._admitting.append(self._waiting.popleft())
             batch, contexts = self._open(ticket.request)
             joining.append(run := Run(ticket, contexts.hold(ticket.request.context, self.features)))
@@ -212,13 +226,21 @@ class Engine:
     def _abandon(self, error: Exception | None) -> None:
         """The state may be half written, so it goes. Its requests fail with the error, or start over.
 
-        A failure while some were joining is theirs alone.
+        A failure while one was joining is its own. If several were, each tries again alone.
         """
         running = [run.ticket for run in self._batch.runs] if self._batch else []
         for ticket in (self._admitting or running) if error else ():
-            ticket.outcome = ticket.outcome or error
+            ticket.suspect = len(self._admitting) > 1
+            if not ticket.suspect:
+                ticket.outcome = ticket.outcome or error
         again = sorted({*running, *self._admitting}, key=lambda ticket: ticket.number, reverse=True)
         self._waiting.extendleft(ticket for ticket in again if not ticket.done)
         for ticket in list(self._waiting):
             ticket.restart()
         self._batch, self._contexts, self._admitting = None, None, []
+
+
+def _memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

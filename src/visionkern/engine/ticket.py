@@ -17,6 +17,8 @@ class Ticket:
         self.outcome: Answer | BaseException | None = None
         self.cancelled = False
         self.preemptions = 0
+        self.epoch = 0  # of the engine's weights, when it last joined
+        self.suspect = False  # it was among several that failed to join, and now joins alone
         self.restart()
 
     def restart(self) -> None:

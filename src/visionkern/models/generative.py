@@ -22,7 +22,6 @@ from .predictor import Predictor
 SAMPLING_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "seed")
 
 _PROBES = 8  # values of each weight that are compared
-_ENGINE_LOCK = threading.Lock()
 
 
 class Generative(Predictor):
@@ -43,7 +42,11 @@ class Generative(Predictor):
             self._engine.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_engine", "_fingerprint")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_engine", "_engine_lock", "_fingerprint")
+        }
 
     def _submit(self, requests: Sequence[Request], finish: Callable[[list[Answer]], Result]) -> Work:
         return Work(finish, self.engine, self.engine.submit(requests))
@@ -52,7 +55,7 @@ class Generative(Predictor):
     def _inference(self) -> Iterator[None]:
         with super()._inference():
             fingerprint, foreseeable = _fingerprint(self.module)
-            with _ENGINE_LOCK:
+            with vars(self).setdefault("_engine_lock", threading.Lock()):
                 if self._engine is None:
                     self._engine = Engine(self._decoder(), self.memory)
                 elif fingerprint != self._fingerprint:
@@ -85,7 +88,8 @@ def _fingerprint(root: nn.Module) -> tuple[Hashable, bool]:
             if type(x) not in (Tensor, nn.Parameter):
                 foreseeable &= x is None
             elif x is not None and x.numel():
+                foreseeable &= not x.is_inference()  # which keeps no version
                 marks.append((x.data_ptr(), x.dtype, x.shape, 0 if x.is_inference() else x._version))
                 count, last = min(_PROBES, x.numel()), 0 if 0 in x.stride() else x.numel() - 1
                 probes.append(x.as_strided((count,), (last // max(1, count - 1),)))
-    return (*marks, torch.cat(probes).float().cpu().numpy().tobytes()), foreseeable
+    return (*marks, foreseeable, torch.cat(probes).float().cpu().numpy().tobytes()), foreseeable

@@ -4,8 +4,8 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -97,32 +97,43 @@ class Pipeline:
         return bool(jobs)
 
     def _queued(self, image: Any, prompt: Any) -> _Job:
+        job = _Job(image, None, Future())
         try:
-            plan, given = self._stages.plan(image, prompt), image
-            if isinstance(image, Tensor) or not (
-                self._listed or isinstance(image, str | bytes | os.PathLike)
-            ):
-                given = self._stages.detach(image)
-            return _Job(image, plan, self._reader.submit(self._stages.prepare, given))
-        except BAD_INPUT as error:
-            failed: Future[Any] = Future()
-            failed.set_exception(error)
-            return _Job(image, None, failed)
+            job.plan = self._stages.plan(image, prompt)
+            if self._jobs:  # or else there is no work for the reading to overlap
+                if isinstance(image, Tensor) or not (
+                    self._listed or isinstance(image, str | bytes | os.PathLike)
+                ):
+                    image = self._stages.detach(image)
+                with suppress(RuntimeError):  # no thread can start once the main one has ended
+                    return replace(job, prepared=self._reader.submit(self._stages.prepare, image))
+            job.prepared.set_result(self._stages.prepare(image))
+        except Exception as error:  # raised in its turn, after the results before it
+            job.prepared.set_exception(error)
+        return job
 
     def _start(self, job: _Job) -> Work | Exception:
         if job.work is None:
             try:
                 job.work = self._stages.start(job.image, job.prepared.result(), job.plan)
-            except Exception as error:  # raised in its turn, after the results before it
+            except Exception as error:
                 job.work = error
         return job.work
 
     def _finish_first(self) -> Result:
-        work = self._start(first := self._jobs[0])
-        if isinstance(work, Exception):
-            if self._record and isinstance(work, BAD_INPUT):
-                return Result(source_of(first.image), error=str(work))
-            raise work
+        try:
+            if isinstance(work := self._start(self._jobs[0]), Exception):
+                raise work
+            answers = self._answers(work)
+        except BAD_INPUT as error:
+            if not self._record:
+                raise
+            return Result(source_of(self._jobs[0].image), error=str(error))
+        return work.finish(answers)
+
+    def _answers(self, work: Work) -> list[Answer]:
+        if work.engine:
+            work.engine.renew(work.tickets)  # the caller may have changed the module since the last result
         while work.engine and work.open:
             work.engine.step()
             # Others join after a step, which gives the reader time, yet batches never depend on its speed.
@@ -130,4 +141,4 @@ class Pipeline:
             for job in self._jobs:
                 if room > 0 and isinstance(other := self._start(job), Work):
                     room -= other.open
-        return work.finish([ticket.answer() for ticket in work.tickets])
+        return [ticket.answer() for ticket in work.tickets]

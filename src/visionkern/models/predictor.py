@@ -164,8 +164,8 @@ class _Call:
         self.options = {"batch_size": DEFAULT_BATCH_SIZE} | _read_options(
             model, options, (*model.options, "batch_size")
         )
-        self.batch_size = self.options["batch_size"]
-        expect_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE, whole=True)
+        expect_number("batch_size", self.options["batch_size"], 1, MAX_BATCH_SIZE, whole=True)
+        self.batch_size = self.options["batch_size"] = int(self.options["batch_size"])
         expect_number("threshold", self.options.get("threshold", 0), 0, 1)
 
     def inference(self) -> AbstractContextManager[None]:

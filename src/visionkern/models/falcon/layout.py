@@ -92,7 +92,7 @@ def regions_to_read(found: Result, threshold: float) -> list[Region]:
     if not isinstance(found, Result) or found.boxes is None:
         raise TypeError(f"a layout detector must return a Result with boxes, not {found!r:.80}")
     boxes = torch.as_tensor(found.boxes, dtype=torch.float64).reshape(-1, 4).cpu()
-    labels = found.labels or ["text"] * len(boxes)
+    labels = ["text"] * len(boxes) if found.labels is None else [str(label) for label in found.labels]
     scores = [1.0] * len(boxes) if found.scores is None else [float(score) for score in found.scores]
     if not (len(boxes) == len(labels) == len(scores) and boxes.isfinite().all()):
         raise ValueError("a layout detector must give finite boxes, with one label and score for each")

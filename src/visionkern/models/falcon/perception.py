@@ -16,7 +16,7 @@ from ..predictor import Encoded, Options, Size
 from .decoder import BOX, MASK, VERDICT
 from .framing import FRAMING_OPTIONS, Framed
 from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
-from .segmenter import MASK_OPTIONS, Masking, Segmenter
+from .segmenter import LONGEST_CANVAS, MASK_OPTIONS, Masking, Segmenter
 
 _INSTRUCTION = "Segment these expressions in the image:"
 
@@ -60,6 +60,8 @@ class DetectionPredictor(FalconPredictor):
         masking = Masking.of(options, self._framing(options).longest)
         if task != "segment" and masking.iou_threshold is not None:
             raise ValueError("iou_threshold compares masks, so it needs task='segment'")
+        if task == "segment" and masking.longest > LONGEST_CANVAS:
+            raise ValueError(f"masks need an image_size of at most {LONGEST_CANVAS}, not {masking.longest}")
         words = self.vocabulary
         opening = [*words.encode(_INSTRUCTION), words["start_of_query"]]
         prompts = [[*opening, *words.encode(text.strip()), words["REF_SEG"]] for text in texts]

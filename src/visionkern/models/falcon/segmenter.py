@@ -19,6 +19,7 @@ from .decoder import normalised
 from .modules import Falcon
 
 MASK_OPTIONS = ("mask_threshold", "iou_threshold", "upsample_ratio", "canvas", "pool_image")
+LONGEST_CANVAS = 256 * PATCH  # the upsampler's attention takes so many cells
 
 _RATIOS = 1, 2, 4, 8, 16
 _CANVAS_GRAIN = 256

@@ -176,7 +176,12 @@ class Florence2Predictor(Generative):
         if isinstance(source, Encoded):
             return source.features
         weight = self.module.language_model.shared.weight
-        return self.engine.features.fetch(source.key, lambda: (self._encode(source),), weight)[0]
+        key = source.key, repr(self.preprocessing)
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):  # what a hook takes from the tower can be trained on
+            return self.engine.features.fetch(key, lambda: (self._encode(source),), weight)[0]
 
     def _start(self, source: Encoded | _Framed, size: Size, plan: _Plan) -> Work:
         if plan.region is not None:
