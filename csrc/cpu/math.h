@@ -55,7 +55,13 @@ VK_INLINE Vec gelu(Vec x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
+VK_INLINE Vec sigmoid(Vec x) {
+  const Vec small = exp2((Vec)((Bits)x | 0x80000000) * kLog2E);
+  return (x < 0.0f ? small : splat(1.0f)) / (1.0f + small);
+}
+
 VK_INLINE Vec activate(Vec x, Activation activation) {
+  if (activation == Activation::silu) return x * sigmoid(x);
   return activation == Activation::none ? x : activation == Activation::relu ? maximum(Vec{}, x) : gelu(x);
 }
 

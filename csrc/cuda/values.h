@@ -114,7 +114,10 @@ VK_DEVICE int64_t load_integer(const Tensor& x, Index... index) {
   return x.dtype == DType::int32 ? load(x.at<int32_t>(index...)) : load(x.at<int64_t>(index...));
 }
 
+VK_DEVICE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
 VK_DEVICE float activate(float x, Activation activation) {
+  if (activation == Activation::silu) return x * sigmoid(x);
   if (activation == Activation::gelu) return 0.5f * x * (1 + erff(x * 0.70710678119f));
   return activation == Activation::relu && x < 0 ? 0 : x;
 }

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import masks, ops
 from ..ops import fused
-from . import falcon_cases, mask_cases, upsampler_cases
+from . import detection_cases, falcon_cases, mask_cases, nms_cases, upsampler_cases
 from .case import Case, Work
 
 
@@ -217,6 +217,8 @@ CASES = (
     *falcon_cases.CASES,
     *mask_cases.CASES,
     *upsampler_cases.CASES,
+    *nms_cases.CASES,
+    *detection_cases.CASES,
 )
 
 # Sizes that fill a GPU.

@@ -4,13 +4,15 @@ import torch
 
 from ..checks import FLOATS
 from .core import CoreSamples
+from .detection import DetectionSamples
 from .falcon import FalconSamples
 from .masks import MaskSamples
+from .nms import NmsSamples
 from .source import Source
 from .upsampler import UpsamplerSamples
 
 
-class Samples(CoreSamples, FalconSamples, MaskSamples, UpsamplerSamples):
+class Samples(CoreSamples, DetectionSamples, FalconSamples, MaskSamples, NmsSamples, UpsamplerSamples):
     """Has a method for each op, under its name."""
 
 

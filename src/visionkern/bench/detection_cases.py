@@ -1,0 +1,5 @@
+"""The ops of YOLO-World's neck and head."""
+
+from .case import Case
+
+CASES: tuple[Case, ...] = ()

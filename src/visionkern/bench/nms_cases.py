@@ -1,0 +1,5 @@
+"""Non-maximum suppression of clustered boxes."""
+
+from .case import Case
+
+CASES: tuple[Case, ...] = ()

@@ -1,0 +1,7 @@
+"""Non-maximum suppression of boxes."""
+
+from .source import Source
+
+
+class NmsSamples(Source):
+    pass
