@@ -70,16 +70,18 @@ struct Block {
   template <class T>
   __attribute__((noinline)) void finish(const ConvolveParams& p, const float* row, const Pixel& at) const {
     T* out = p.out.at<T>(at.image, at.y, at.x, first_output);
-    const T* residual = p.residual.data ? p.residual.at<T>(at.image, at.y, at.x, first_output) : nullptr;
+    const T* residual = p.residual.data ? p.residual.at<T>(at.image, at.y >> p.residual_shift, at.x >> p.residual_shift, first_output) : nullptr;
+    const T* shortcut = p.shortcut.data ? p.shortcut.at<T>(at.image, at.y, at.x, first_output) : nullptr;
     const float* scale = p.scale.data ? p.scale.at<float>(first_output) : nullptr;
     const float* bias = p.bias.data ? p.bias.at<float>(first_output) : nullptr;
-    with_count<3>(static_cast<int>(p.activation) + 1, [&](auto number) {
+    with_count<4>(static_cast<int>(p.activation) + 1, [&](auto number) {
       for_vectors(outputs, [=](int64_t i, auto left) {
         Vec y = load(row + i);
         if (scale) y *= load(scale + i, left);
         if (bias) y += load(bias + i, left);
         if (residual) y += load(residual + i, left);
-        store(out + i, activate(y, static_cast<Activation>(number - 1)), left);
+        y = activate(y, static_cast<Activation>(number - 1));
+        store(out + i, shortcut ? y + load(shortcut + i, left) : y, left);
       });
     });
   }

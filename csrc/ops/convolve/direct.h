@@ -128,7 +128,7 @@ class DirectConvolution {
     const int64_t bytes = block.outputs * sizeof(T);
     prefetch(p_.out.at<T>(at.image, at.y, at.x, block.first_output), bytes);
     if (p_.residual.data && p_.residual.data != p_.out.data)
-      prefetch(p_.residual.at<T>(at.image, at.y, at.x, block.first_output), bytes);
+      prefetch(p_.residual.at<T>(at.image, at.y >> p_.residual_shift, at.x >> p_.residual_shift, block.first_output), bytes);
   }
 
   const ConvolveParams& p_;

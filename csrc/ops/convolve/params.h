@@ -14,6 +14,8 @@ struct ConvolveParams {
   Tensor residual;     // as out, and it may be out; optional
   int64_t stride, padding;
   Activation activation;
+  Tensor shortcut = {};    // as out, and added after the activation; optional
+  int residual_shift = 0;  // 1 if the residual has half the height and width
 };
 
 VK_CPU_KERNEL(convolve, ConvolveParams)

@@ -12,7 +12,7 @@ class PointwiseConvolution {
   // residual of a deep layer.
   static bool suits(const ConvolveParams& p) {
     return kLanes == 16 && p.x.dtype == DType::float32 && p.weight.shape[1] * p.weight.shape[2] == 1 &&
-           p.stride == 1 && p.x.shape[0] * p.x.shape[1] == 1 &&
+           p.stride == 1 && !p.residual_shift && p.x.shape[0] * p.x.shape[1] == 1 &&
            (p.x.shape[3] <= kDepth || p.residual.data != p.out.data);
   }
 

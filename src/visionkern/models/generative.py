@@ -16,12 +16,12 @@ from ..data.result import Result
 from ..engine.loop import Engine
 from ..engine.request import Answer, Decoder, Request
 from ..ops import backend
+from .fingerprint import fingerprint
 from .pipeline import Work
 from .predictor import Predictor
 
 SAMPLING_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "seed")
 
-_PROBES = 8  # values of each weight that are compared
 
 
 class Generative(Predictor):
@@ -54,42 +54,17 @@ class Generative(Predictor):
     @contextmanager
     def _inference(self) -> Iterator[None]:
         with super()._inference():
-            fingerprint, foreseeable = _fingerprint(self.module)
+            weights, foreseeable = fingerprint(self.module)
             with vars(self).setdefault("_engine_lock", threading.Lock()):
                 if self._engine is None:
                     self._engine = Engine(self._decoder(), self.memory)
-                elif fingerprint != self._fingerprint:
+                elif weights != self._fingerprint:
                     self._engine.use(self._decoder())
                 elif not foreseeable:
                     self._engine.forget()
-                self._fingerprint = fingerprint
+                self._fingerprint = weights
             yield
 
 
 def content_key(image: Image.Image) -> Hashable:
     return image.size, hashlib.sha256(image.tobytes()).digest()
-
-
-def _fingerprint(root: nn.Module) -> tuple[Hashable, bool]:
-    """What changes with a module's weights and layers, and whether its outputs follow from those alone.
-
-    An adapter or a hook may change its ways without a trace. A write through `.data` leaves no version, but
-    shows in a few values unless it is sparse.
-    """
-    marks: list[Hashable] = [backend.current()]
-    probes: list[Tensor] = []
-    foreseeable = not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
-    for module in root.modules():
-        hooks = (*module._forward_hooks, *module._forward_pre_hooks)
-        marks.append((id(module), hooks, id(vars(module).get("forward"))))
-        ours = type(module).__module__.startswith(("visionkern.", "torch.nn.modules."))
-        foreseeable &= ours and not hooks and "forward" not in vars(module)
-        for x in *module._parameters.values(), *module._buffers.values():
-            if type(x) not in (Tensor, nn.Parameter):
-                foreseeable &= x is None
-            elif x is not None and x.numel():
-                foreseeable &= not x.is_inference()  # which keeps no version
-                marks.append((x.data_ptr(), x.dtype, x.shape, 0 if x.is_inference() else x._version))
-                count, last = min(_PROBES, x.numel()), 0 if 0 in x.stride() else x.numel() - 1
-                probes.append(x.as_strided((count,), (last // max(1, count - 1),)))
-    return (*marks, foreseeable, torch.cat(probes).float().cpu().numpy().tobytes()), foreseeable

@@ -131,7 +131,7 @@ class Predictor(ABC):
         """Writes safetensors and JSON that `visionkern.load` reads."""
         self._save(Path(folder).expanduser())
 
-    def clear_cache(self) -> None:  # noqa: B027 (only models that generate have one)
+    def clear_cache(self) -> None:  # noqa: B027 (not every model has one)
         """Frees what is kept of recent images."""
 
     @contextmanager
@@ -172,14 +172,10 @@ class _Call:
         return self.model._inference()
 
     def plan(self, image: object, prompt: Prompt) -> Any:
-        texts = [] if prompt is None else [prompt] if isinstance(prompt, str) else prompt
-        if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
-            raise TypeError(f"a prompt is a string or a list of strings, not {prompt!r:.80}")
-        if prompt is not None and not (texts and all(text.strip() for text in texts)):
-            raise ValueError("a prompt cannot be empty; give None for no prompt")
+        texts = read_prompt(prompt)
         options = self._options_for(image) if isinstance(image, Encoded) else self.options
         with defaulting_to_cpu():
-            return self.model._plan(self.task, list(texts), options)
+            return self.model._plan(self.task, texts, options)
 
     def _options_for(self, encoded: Encoded) -> Options:
         if encoded.model is not self.model:
@@ -210,6 +206,15 @@ class _Call:
             return result.of(given)
 
         return replace(work, finish=finish)
+
+
+def read_prompt(prompt: Prompt) -> list[str]:
+    texts = [] if prompt is None else [prompt] if isinstance(prompt, str) else prompt
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"a prompt is a string or a list of strings, not {prompt!r:.80}")
+    if prompt is not None and not (texts and all(text.strip() for text in texts)):
+        raise ValueError("a prompt cannot be empty; give None for no prompt")
+    return list(texts)
 
 
 def defaulting_to_cpu() -> AbstractContextManager[object]:

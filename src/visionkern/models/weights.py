@@ -53,18 +53,19 @@ def read(
             if not tensor.is_floating_point():
                 raise checkpoint.error(f"{name} is {tensor.dtype}; load the weights from before quantisation")
             kind = torch.float32 if ours in wide else dtype
-            tensors[ours] = tensor.to(device, kind, copy=True, memory_format=_layout(tensor))
+            tensors[ours] = placed(tensor, device, kind)
     return tensors
 
 
-def _layout(tensor: Tensor) -> torch.memory_format:
-    """Convolutions read their weights as their activations lie, channels last."""
-    return torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+def placed(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """A copy. Convolutions read their weights as their activations lie, channels last."""
+    layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
+    return tensor.to(device, dtype, copy=True, memory_format=layout)
 
 
 def assign(module: nn.Module, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:
     """Makes the tensors the weights of a module that was built `without_storage`."""
-    if problem := _mismatch(tensors, module):
+    if problem := mismatch(tensors, module):
         raise checkpoint.error(f"the weights do not fit config.json: {problem}")
     module.load_state_dict(tensors, assign=True)
     module.eval()
@@ -74,7 +75,7 @@ def savable(module: nn.Module, build: Callable[[], nn.Module]) -> dict[str, Tens
     """A module's weights, if they would load into the one that `build` makes from its config."""
     tensors = {name.replace("_orig_mod.", ""): tensor for name, tensor in module.state_dict().items()}
     with without_storage():
-        problem = _mismatch(tensors, build())
+        problem = mismatch(tensors, build())
     if problem:
         raise ValueError(
             f"nothing was saved, as the module no longer fits module.config: {problem}; "
@@ -83,7 +84,7 @@ def savable(module: nn.Module, build: Callable[[], nn.Module]) -> dict[str, Tens
     return tensors
 
 
-def _mismatch(tensors: dict[str, Tensor], module: nn.Module) -> str | None:
+def mismatch(tensors: dict[str, Tensor], module: nn.Module) -> str | None:
     wanted = module.state_dict()
     for kind, names in (
         ("missing", wanted.keys() - tensors.keys()),

@@ -1,13 +1,20 @@
 """Layers over the ops. Each keeps the shape it is given, and names its parameters as its hosts do."""
 
 from .attention import ChannelAttention, HybridAttention, WindowAttention
+from .contrastive import ContrastiveHead
 from .davit import DaViT, DaViTBlock
 from .fourier import FourierEncoder
 from .location import LocationQuantizer
 from .mask_head import MaskHead
+from .nms import BatchedNMS
+from .text_guided import ImagePoolingAttention, TextGuidedCSPLayer
 
 __all__ = [
     "ChannelAttention",
+    "BatchedNMS",
+    "ContrastiveHead",
+    "ImagePoolingAttention",
+    "TextGuidedCSPLayer",
     "DaViT",
     "DaViTBlock",
     "FourierEncoder",

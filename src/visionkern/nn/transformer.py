@@ -15,7 +15,7 @@ class PostNormLayer(nn.Module):
     ) -> None:
         super().__init__()
         if activation not in ACTIVATIONS:
-            raise ValueError(f"the activation {activation!r} is not supported; relu and gelu are")
+            raise ValueError(f"the activation {activation!r} is not supported; relu, gelu and silu are")
         self.activation, self.dropout, self.activation_dropout = activation, dropout, activation_dropout
         self.fc1, self.fc2 = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
         self.final_layer_norm = nn.LayerNorm(dim)

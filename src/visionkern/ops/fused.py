@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from ..reference import fused as reference
-from .checks import FLOATS, INDICES, expect
+from .checks import FLOATS, INDICES, expect, expect_writable
 from .registry import define, recomputed
 
-ACTIVATIONS = ("none", "relu", "gelu")
+ACTIVATIONS = ("none", "relu", "gelu", "silu")
 
 
 def _expect_channels(x: Tensor, **vectors: Tensor) -> None:
@@ -129,6 +129,34 @@ convolve_into = define(
     "int padding, str activation) -> ()",
     _convolve_into_outputs,
     reference.convolve_into,
+)
+
+
+def _convolve_to_outputs(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    coarse: Tensor | None,
+    shortcut: Tensor | None,
+    *settings: Any,
+) -> tuple[()]:
+    batch, height, width, outputs = shape = _convolved_shape(x, weight, scale, bias, shortcut, *settings)
+    expect("out", out, shape, (x.dtype,))
+    expect_writable(out=out)
+    if coarse is not None and (height % 2 or width % 2):
+        raise ValueError(f"coarse is doubled, so the sides of out must be even, not {height} and {width}")
+    expect("coarse", coarse, (batch, height // 2, width // 2, outputs), (x.dtype,))
+    return ()
+
+
+# activation(conv(x) * scale + bias + coarse at twice its size) + shortcut, into a view that overlaps no input.
+convolve_to = define(
+    "convolve_to(Tensor(a!) out, Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? coarse, "
+    "Tensor? shortcut, int stride, int padding, str activation) -> ()",
+    _convolve_to_outputs,
+    reference.convolve_to,
 )
 
 

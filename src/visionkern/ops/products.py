@@ -101,4 +101,4 @@ def conv(
 
 def _epilogue(activation: str) -> tuple[str, list[float], str]:
     # GELU's algorithm "none" is the erf form.
-    return activation, [], "none" if activation == "gelu" else ""
+    return "swish" if activation == "silu" else activation, [], "none" if activation == "gelu" else ""

@@ -10,7 +10,7 @@ from .precision import einsum, widen
 
 
 def activate(x: Tensor, activation: str) -> Tensor:
-    return x if activation == "none" else F.gelu(x) if activation == "gelu" else F.relu(x)
+    return x if activation == "none" else getattr(F, activation)(x)
 
 
 def add_norm(x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -64,6 +64,23 @@ def convolve_into(
     activation: str,
 ) -> None:
     into.copy_(convolve(x, weight, scale, bias, into, stride, padding, activation))
+
+
+def convolve_to(
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    coarse: Tensor | None,
+    shortcut: Tensor | None,
+    stride: int,
+    padding: int,
+    activation: str,
+) -> None:
+    doubled = None if coarse is None else coarse.repeat_interleave(2, 1).repeat_interleave(2, 2)
+    y = convolve(widen(x), weight, scale, bias, doubled, stride, padding, activation)
+    out.copy_(y if shortcut is None else y + shortcut)
 
 
 def top_tokens(logits: Tensor, banned: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -75,6 +75,12 @@ class CoreSamples(Source):
         for x, weight, scale, bias, residual, *settings in self.convolve():
             yield residual, x, weight, scale, bias, *settings
 
+    def convolve_to(self) -> Cases:
+        for inputs in 72, 3:
+            out, shortcut = self._x(2, 1, 10, 8, 20)
+            operands = self._x(1, 10, 8, inputs), self._x(20, 3, 3, inputs), *self._floats(2, 20)
+            yield out, *operands, self._x(1, 5, 4, 20), shortcut, 1, 1, "silu"
+
     def top_tokens(self) -> Cases:
         logits = self._x(2, 2500)
         yield logits, logits.topk(3).indices[:, ::2], 4

@@ -1,0 +1,83 @@
+"""Builds the module from a released file or from our own folder, and writes that folder."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...data import checkpoint as files
+from .. import weights
+from ..config import from_keys
+from .config import MODEL_TYPE, YoloWorldConfig
+from .modules import YoloWorld
+from .released import read_released
+from .vocabulary import Vocabulary
+
+# Beside the module's weights in model.safetensors.
+_VOCABULARY, _TOWER = "vocabulary", "text_tower."
+
+
+class Loaded(NamedTuple):
+    module: YoloWorld
+    vocabulary: Vocabulary | None
+    tower: dict[str, Tensor] | None  # the text encoder's weights, if the checkpoint has its own
+    text_encoder: str | None  # its folder or hub id, if that is not the default
+
+
+def _built(config: YoloWorldConfig, fixed_texts: int | None) -> YoloWorld:
+    module = YoloWorld(config)
+    if fixed_texts is not None:
+        module.fix(torch.empty(fixed_texts, config.text_dim))
+    return module
+
+
+def _assigned(
+    config: YoloWorldConfig, tensors: dict[str, Tensor], source: str, device: torch.device, dtype: torch.dtype
+) -> YoloWorld:
+    with weights.without_storage():
+        module = _built(config, len(tensors["texts"]) if "texts" in tensors else None)
+    wanted = module.state_dict()
+    ours = {name: torch.tensor(0, device=device) for name in wanted if name.endswith("num_batches_tracked")}
+    for name, x in tensors.items():
+        ours[name] = weights.placed(x, device, dtype) if x.is_floating_point() else x.to(device, copy=True)
+    if problem := weights.mismatch(ours, module):
+        raise files.CheckpointError(f"{source}: the weights are not those of a YOLO-World: {problem}")
+    module.load_state_dict(ours, assign=True)
+    return module.eval()
+
+
+def load_released(source: str, device: torch.device, dtype: torch.dtype) -> Loaded:
+    found = read_released(source)
+    stored = None
+    if found.names is not None and found.text_embeddings is not None:
+        stored = Vocabulary(tuple(found.names), found.text_embeddings)
+    return Loaded(_assigned(found.config, found.tensors, source, device, dtype), stored, found.text_tower, None)
+
+
+def load_saved(checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype) -> Loaded:
+    config, tensors = from_keys(YoloWorldConfig, checkpoint.config), dict(checkpoint.tensors())
+    tower = {name.removeprefix(_TOWER): tensors.pop(name).clone() for name in list(tensors) if name.startswith(_TOWER)}
+    stored, names, encoder = None, checkpoint.config.get("names"), checkpoint.config.get("text_encoder")
+    if _VOCABULARY in tensors or "texts" in tensors:
+        rows = tensors.pop(_VOCABULARY).to(torch.float32, copy=True)
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise ValueError(f"names must be a list of strings, not {names!r:.80}")
+        if rows.shape != (len(names) + bool(checkpoint.config.get("background")), config.text_dim):
+            raise ValueError(f"its {len(names)} names do not fit their embeddings of {list(rows.shape)}")
+        stored = Vocabulary(tuple(names), rows)
+    if not isinstance(encoder, str | None):
+        raise ValueError(f"text_encoder must be a folder or a hub id, not {encoder!r:.80}")
+    return Loaded(_assigned(config, tensors, checkpoint.source, device, dtype), stored, tower or None, encoder)
+
+
+def save(folder: Path, loaded: Loaded) -> None:
+    module, stored, tower, encoder = loaded
+    tensors = weights.savable(module, partial(_built, module.config, None if module.texts is None else len(module.texts)))
+    config = {"model_type": MODEL_TYPE, **asdict(module.config), "text_encoder": encoder}
+    if stored is not None:
+        tensors[_VOCABULARY] = stored.embeddings
+        config |= {"names": stored.names, "background": stored.background}
+    files.save(folder, tensors | {_TOWER + name: x for name, x in (tower or {}).items()}, config, {})

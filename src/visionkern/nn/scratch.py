@@ -1,0 +1,25 @@
+"""Memory that inference writes again and again."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..ops.processors import prefer_huge_pages
+from ..ops.tape import constant
+
+
+class Scratch:
+    """Buffers by name. Asking for a name again gives the same memory, which is then still in the cache."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._device, self._dtype = like.device, like.dtype
+        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def __call__(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        key, count = (name, dtype or self._dtype), math.prod(shape)
+        if key not in self._buffers or len(self._buffers[key]) < count:
+            with torch.inference_mode(False):  # or else no call outside that mode could write it
+                self._buffers[key] = torch.empty(count, dtype=key[1], device=self._device)
+            prefer_huge_pages(self._buffers[key])
+        return constant(self._buffers[key][:count].view(shape))
