@@ -1,9 +1,9 @@
-"""Whole predictions, ours beside transformers."""
+"""Whole predictions, ours beside the official stacks."""
 
 import pytest
 import torch
 
-from benchmarks import models
+from benchmarks import models, yolo_world
 
 
 @pytest.fixture(scope="module")
@@ -27,3 +27,18 @@ def test_detr(benchmark, side):
     assert benchmark.pedantic(
         models.prediction("detr", models.DETR, side, "float32"), rounds=7, warmup_rounds=1
     )
+
+
+@pytest.fixture(scope="module", params=yolo_world.CLASSES)
+def yolo_calls(request, tmp_path_factory):
+    threads = torch.get_num_threads()
+    path = yolo_world.peer.make(tmp_path_factory.mktemp("yolo"), "s", 2, request.param)
+    torch.set_num_threads(threads)
+    return request.param, yolo_world.calls_for(path, "cpu", "float32")
+
+
+@pytest.mark.parametrize("side", yolo_world.SIDES)
+def test_yolo_world_s(benchmark, yolo_calls, side):
+    classes, calls = yolo_calls
+    benchmark.group = f"YOLO-World-s v2, {classes} classes, float32"
+    assert len(benchmark.pedantic(calls["predict", side], rounds=15, warmup_rounds=2))

@@ -62,6 +62,17 @@ def test_run_takes_falcons_options(run, falcon_peers, variant, flags, options):
     assert (status, vk.Result.from_dict(json.loads(out))) == (0, wanted) and Path("out/cat.png").exists()
 
 
+@pytest.mark.parametrize("official", [False, True])
+def test_run_takes_both_of_yolo_worlds_formats(run, ultralytics, yolo_files, clip_folder, official):
+    path = ultralytics.to_official(yolo_files[2], "official.pth", clip_folder) if official else yolo_files[2]
+    flags = "--prompt dog --prompt 猫 --threshold 0.01 --max-detections 9 --background --embeddings --out out"
+    status, out, _ = run("run", "cat.png", "--model", path, "--text-encoder", clip_folder, *flags.split())
+    options = {"threshold": 0.01, "max_detections": 9, "background": True, "embeddings": True}
+    wanted = vk.load(yolo_files[2], text_encoder=clip_folder).predict("cat.png", ["dog", "猫"], **options)
+    assert (status, vk.Result.from_dict(json.loads(out))) == (0, wanted)
+    assert len(wanted.boxes) == 9 and Path("out/cat.png").exists()
+
+
 def test_bad_images_get_a_line_each_and_the_rest_are_done(run, detr_peer):
     Path("empty.jpg").touch()
     Path("cut.png").write_bytes(Path("cat.png").read_bytes()[:5000])

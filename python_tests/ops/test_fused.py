@@ -63,6 +63,7 @@ def convolution(shape, outputs, taps, stride, padding, dtype, dense):
         ((2, 25, 27, 64), 64, (3, 3), 1, 1),  # Winograd from here on
         ((1, 13, 12, 67), 141, (3, 3), 1, 0),
         ((1, 10, 11, 530), 65, (3, 3), 1, 2),
+        ((1, 30, 41, 19), 17, (3, 3), 1, 1),
     ],
 )
 @pytest.mark.parametrize("dense", [False, True])
@@ -100,6 +101,45 @@ def test_convolve_into_overwrites_the_residual_with_the_same_result(backend, tap
     wanted, into = fused.convolve(*operands, into, stride, padding, "relu"), into.contiguous()
     fused.convolve_into(into, *operands, stride, padding, "relu")
     assert torch.equal(into, wanted)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((2, 12, 14, 24), 40, (3, 3), 1, 1),
+        ((1, 12, 8, 32), 19, (3, 3), 2, 1),
+        ((2, 6, 10, 40), 72, (1, 1), 1, 0),
+        ((1, 8, 12, 3), 32, (3, 3), 2, 1),
+    ],
+)
+@pytest.mark.parametrize("extras", [False, True])
+def test_convolve_to_writes_its_view_alone(kernels, dtype, case, extras):
+    *operands, shortcut, stride, padding = convolution(*case, dtype, False)
+    batch, height, width, outputs = shortcut.shape
+    added = (randn(batch, height // 2, width // 2, outputs, dtype=dtype), shortcut) if extras else (None, None)
+
+    def written(op):
+        def call(x, *rest):
+            wider = x.new_full((batch, height, width, outputs + 16), 7)
+            op(wider[..., 8:-8], x, *rest)
+            assert (wider[..., :8] == 7).all() and (wider[..., -8:] == 7).all()
+            return wider[..., 8:-8]
+
+        return call
+
+    args = *operands, *added, stride, padding, "silu"
+    assert_accurate(written(fused.convolve_to), written(reference.convolve_to), *args)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 2), st.integers(12, 30), st.integers(12, 30), st.integers(16, 90), st.integers(16, 90), st.integers(0, 2))
+def test_convolve_by_winograd(cpu_backend, batch, height, width, inputs, outputs, padding):
+    x, weight, scale, bias, residual, *settings = convolution(
+        (batch, height, width, inputs), outputs, (3, 3), 1, padding, torch.float32, False
+    )
+    assert_accurate(fused.convolve, reference.convolve, x, weight, scale, bias, residual, *settings, "none")
+    whole = fused.convolve(x, weight, scale, bias, residual, *settings, "none")
+    assert torch.equal(whole[-1:], fused.convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none"))
 
 
 def test_gelu_is_the_erf_form_everywhere(kernels):

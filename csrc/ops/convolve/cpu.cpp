@@ -1,4 +1,5 @@
 #include "ops/convolve/direct.h"
+#include "ops/convolve/indirect.h"
 #include "ops/convolve/pointwise.h"
 #include "ops/convolve/winograd.h"
 
@@ -9,6 +10,7 @@ void convolve(const ConvolveParams& p) {
   dispatch_float(p.x.dtype, [&](auto type) {
     using T = decltype(type);
     if (WinogradConvolution<T>::suits(p)) return WinogradConvolution<T>(p).run();
+    if (IndirectConvolution::suits(p)) return IndirectConvolution(p).run();
     DirectConvolution<T>(p).run();
   });
 }

@@ -1,10 +1,70 @@
 // Any convolution as one product: a row is the inputs under the kernel at a pixel, gathered when it is
-// needed.
+// needed. A block of the weight is transposed into the second-level cache, and strips of a few rows of inputs pass through the first.
 #pragma once
 
-#include "ops/convolve/blocks.h"
+#include "cpu/tile.h"
+#include "ops/convolve/tiles.h"
 
 namespace vk::VK_ISA {
+
+constexpr int kBlockDepth = 512, kBlockOutputs = 128;
+constexpr int kStripStride = kBlockDepth + 2 * 16;  // room to overrun by a vector, and no two rows in one set
+
+// Some rows and outputs of a product, and one thread's memory for them.
+struct Block {
+  int64_t first_row, end_row, first_output, outputs;
+  float *weights, *strip, *sums;
+
+  VK_INLINE int64_t panels() const { return ceil_div(outputs, kPanel); }
+
+  // Lays the weights out as [panel][depth][output in the panel]. fill(to, output) writes one output's.
+  template <class Fill>
+  __attribute__((noinline)) void load_weights(int64_t depth, Fill fill) const {
+    for (int64_t o = 0; o < round_up(outputs, kPanel); o += kLanes) {
+      for (int i = 0; i < kLanes; ++i) fill(strip + i * kStripStride, first_output + min(o + i, outputs - 1));
+      float* panel = weights + o / kPanel * depth * kPanel + o % kPanel;
+      for (int64_t k = 0; k < depth; k += kLanes) {
+        Vec tile[kLanes];
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i) tile[i] = load(strip + i * kStripStride + k);
+        transpose(tile);
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i)
+          if (k + i < depth) store(panel + (k + i) * kPanel, tile[i]);
+      }
+    }
+  }
+
+  // Adds the product of the strip and a panel to kRows rows of sums, or with `first` starts them.
+  __attribute__((noinline)) void multiply(float* rows, int64_t panel, int64_t depth, bool first) const {
+    tile_product<float, kVectors, kRows>(strip, kStripStride, 1, weights + panel * depth * kPanel, kPanel,
+                                         depth, [=](int r, int v, Vec sum) {
+                                           float* to = rows + r * kBlockOutputs + panel * kPanel + v * kLanes;
+                                           store(to, first ? sum : sum + load(to));
+                                         });
+  }
+};
+
+// Calls body(block) over a product. A block has up to most_rows rows, and sums for kRows rows plus
+// sums_per_row for each of its own.
+template <class Body>
+void for_blocks(const ConvolveParams& p, int64_t rows, int64_t most_rows, int64_t sums_per_row, Body body) {
+  const int64_t outputs = p.out.shape[3], across = ceil_div(outputs, kBlockOutputs);
+  // Blocks are as tall as they can be, since each transposes the weight again, yet share out evenly.
+  int64_t down = ceil_div(rows, most_rows);
+  while (down * across % p.threads && down * across < 8 * p.threads && rows > 96 * down) ++down;
+  const int64_t height = round_up(ceil_div(rows, down), kRows);
+  const cpu::Buffer weights(kBlockDepth * kBlockOutputs, p.threads),
+      strips(max(kRows, kLanes) * kStripStride, p.threads);
+  const cpu::Buffer sums((kRows + sums_per_row * height) * kBlockOutputs, p.threads);
+  parallel_for(p.threads, ceil_div(rows, height) * across, 1, [&](int64_t begin, int64_t end, int thread) {
+    for (int64_t item = begin; item < end; ++item) {
+      const int64_t row = item / across * height, output = item % across * kBlockOutputs;
+      body(Block{row, min(rows, row + height), output, min(kBlockOutputs, outputs - output),
+                 weights.part(thread), strips.part(thread), sums.part(thread)});
+    }
+  });
+}
 
 template <class T>
 class DirectConvolution {
@@ -85,7 +145,8 @@ class DirectConvolution {
         }
         block.multiply(sums, panel, slice.depth, first);
       }
-      for (int r = 0; last && r < count; ++r) block.finish<T>(p_, sums + r * kBlockOutputs, pixels[r]);
+      for (int64_t o = 0; last && o < block.outputs; o += kPanel)
+ finish_panel<T>(p_, sums + o, kBlockOutputs, pixels, count, block.first_output + o);
     }
   }
 

@@ -2,7 +2,7 @@
 // and a tile's sums go from registers straight to the output.
 #pragma once
 
-#include "ops/convolve/blocks.h"
+#include "ops/convolve/tiles.h"
 
 namespace vk::VK_ISA {
 

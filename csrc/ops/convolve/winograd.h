@@ -1,114 +1,227 @@
-// A 3x3 convolution of stride 1 by Winograd's F(2x2, 3x3): 16 products over tiles of 2x2 outputs, where the
-// direct way takes 36. Along one axis, with inputs d0..d3 and taps g0..g2:
-//
-//   m0 = (d0 - d2) g0    m1 = (d1 + d2) (g0 + g1 + g2) / 2    m2 = (d2 - d1) (g0 - g1 + g2) / 2
-//   m3 = (d3 - d1) g2    y0 = m0 + m1 + m2                    y1 = m1 - m2 + m3
+// A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products for a tile of 4x4 outputs, where the
+// direct way takes 144. Its points are 0, ±3/4, ±3/2 and infinity. They err about as little as a direct sum in
+// float32, and the textbook's ±1 and ±2 four times as much.
 #pragma once
 
-#include "ops/convolve/blocks.h"
+#include "ops/convolve/tiles.h"
 
 namespace vk::VK_ISA {
+namespace winograd {
+
+constexpr int kTile = 4, kSide = 6, kTerms = kSide * kSide;
+constexpr float kA = 0.75f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
+
+VK_INLINE Vec plus(Vec x, float factor, Vec y) { return fma(splat(factor), y, x); }
+
+// Each transform works along one axis, from get(index) to put(index, value).
+template <class Get, class Put>
+VK_INLINE void transform_inputs(Get get, Put put) {
+  const Vec d0 = get(0), d1 = get(1), d2 = get(2), d3 = get(3), d4 = get(4), d5 = get(5);
+  const Vec even_a = plus(d4, -kBB, d2), odd_a = plus(d3, -kBB, d1);
+  const Vec even_b = plus(d4, -kAA, d2), odd_b = plus(d3, -kAA, d1);
+  put(0, plus(plus(d4, -kAA - kBB, d2), kAA * kBB, d0));
+  put(1, plus(even_a, kA, odd_a)), put(2, plus(even_a, -kA, odd_a));
+  put(3, plus(even_b, kB, odd_b)), put(4, plus(even_b, -kB, odd_b));
+  put(5, plus(plus(d5, -kAA - kBB, d3), kAA * kBB, d1));
+}
+
+template <class Get, class Put>
+VK_INLINE void transform_taps(Get get, Put put) {
+  const Vec g0 = get(0), g1 = get(1), g2 = get(2), even_a = plus(g0, kAA, g2), even_b = plus(g0, kBB, g2);
+  put(0, g0);
+  put(1, plus(even_a, kA, g1)), put(2, plus(even_a, -kA, g1));
+  put(3, plus(even_b, kB, g1)), put(4, plus(even_b, -kB, g1));
+  put(5, g2);
+}
+
+// Lagrange's denominators are applied here, where they cost least.
+template <class Get, class Put>
+VK_INLINE void transform_sums(Get get, Put put) {
+  constexpr float kOverA = 1 / (2 * kAA * (kAA - kBB)), kOverB = 1 / (2 * kBB * (kBB - kAA));
+  const Vec even_a = get(1) + get(2), odd_a = get(1) - get(2), even_b = get(3) + get(4), odd_b = get(3) - get(4);
+  put(0, plus(plus(get(0) * (1 / (kAA * kBB)), kOverB, even_b), kOverA, even_a));
+  put(1, plus(odd_b * (kB * kOverB), kA * kOverA, odd_a));
+  put(2, plus(even_b * (kBB * kOverB), kAA * kOverA, even_a));
+  put(3, plus(plus(get(5), kB * kBB * kOverB, odd_b), kA * kAA * kOverA, odd_a));
+}
+
+// Both axes: from get(y, x) of From by From, to put(y, x, value) of To by To.
+template <int From, int To, class Transform, class Get, class Put>
+VK_INLINE void along_both(Transform transform, Get get, Put put) {
+  Vec halfway[To][From];
+  VK_UNROLL
+  for (int x = 0; x < From; ++x)
+    transform([&](int y) { return get(y, x); }, [&](int y, Vec value) { halfway[y][x] = value; });
+  VK_UNROLL
+  for (int y = 0; y < To; ++y)
+    transform([&](int x) { return halfway[y][x]; }, [&](int x, Vec value) { put(y, x, value); });
+}
+
+// One term's sums for a strip of tiles, whose inputs lie as [channel / kLanes][kRows][kLanes].
+template <int Rows>
+__attribute__((noinline)) void multiply(float* to, const float* strip, const float* weights, int64_t depth,
+                                        const float* ahead) {
+  constexpr int kRun = 64;  // the transform of the sums magnifies their rounding, so each is kept short
+  for (int64_t first = 0; first < depth; first += kRun) {
+    Sums<Rows> sums;
+    for (int64_t left = min(kRun, depth - first); left > 0; left -= kLanes, strip += kRows * kLanes) {
+      VK_UNROLL
+      for (int i = 0; i < kRows * kLanes; i += kCacheLine / sizeof(float)) __builtin_prefetch(strip + 4 * kRows * kLanes + i);
+      _Pragma("GCC unroll 8") for (int k = 0; k < kLanes; ++k, weights += kPanel, ahead += kPanel) {
+        prefetch(ahead, kPanel * sizeof(float));
+        sums.add(weights, [&](int r) { return strip[r * kLanes + k]; });
+      }
+    }
+    sums.flush(to, first == 0);
+  }
+}
+
+}  // namespace winograd
 
 template <class T>
 class WinogradConvolution {
  public:
   // Narrow layers and small grids would spend more on the transforms than they save.
   static bool suits(const ConvolveParams& p) {
-    return p.weight.shape[1] == 3 && p.weight.shape[2] == 3 && p.stride == 1 && p.x.shape[3] >= 64 &&
-           p.out.shape[3] >= 64 && p.out.shape[1] * p.out.shape[2] >= 100;
+    return p.weight.shape[1] == 3 && p.weight.shape[2] == 3 && p.stride == 1 && p.x.shape[3] >= 16 &&
+           p.out.shape[3] >= 16 && p.out.shape[1] * p.out.shape[2] >= 100;
   }
 
   explicit WinogradConvolution(const ConvolveParams& p)
-      : p_(p), tiles_{p.out.shape[0], ceil_div(p.out.shape[1], 2), ceil_div(p.out.shape[2], 2)} {}
-
-  void run() const {
-    const int64_t inputs = p_.x.shape[3];
-    for_blocks(p_, tiles_.rows(), inputs > 128 ? 432 : 144, 4, [&](const Block& block) {
-      memset(outputs_of(block, block.first_row), 0,
-             4 * (block.end_row - block.first_row) * kBlockOutputs * sizeof(float));
-      for (int64_t channel = 0; channel < inputs; channel += kBlockDepth)
-        for (const Term& down : kTerms)
-          for (const Term& across : kTerms)
-            add_product(block, down, across, channel, min(kBlockDepth, inputs - channel));
-      Pixel tile = tiles_.at(block.first_row);
-      for (int64_t row = block.first_row; row < block.end_row; ++row, tiles_.advance(tile)) {
-        for (int i = 0; i < 4; ++i) {
-          const Pixel at{tile.image, 2 * tile.y + i / 2, 2 * tile.x + i % 2};
-          if (at.y < p_.out.shape[1] && at.x < p_.out.shape[2])
-            block.finish<T>(p_, outputs_of(block, row) + i * kBlockOutputs, at);
-        }
-      }
-    });
+      : p_(p),
+        tiles_{p.out.shape[0], ceil_div(p.out.shape[1], kTile), ceil_div(p.out.shape[2], kTile)},
+        depth_(round_up(p.x.shape[3], kLanes)),
+        panels_(ceil_div(p.out.shape[3], kPanel)),
+        weight_plane_(depth_ * kPanel + kSkew),
+        zeros_(depth_) {
+    memset(zeros_.part(), 0, depth_ * sizeof(float));
   }
+
+  // The smaller operand is transformed first, for all threads. Each piece of the other is used while it is hot.
+  void run() const { tiles_.rows() < p_.out.shape[3] ? share_inputs() : share_weights(); }
 
  private:
-  // One of m0..m3: (d[first] + sign * d[second]) * dot(taps, g), added to y0 and y1 with these factors.
-  struct Term {
-    int first, second;
-    float sign, taps[3], outputs[2];
+  static constexpr int kTile = winograd::kTile, kSide = winograd::kSide, kTerms = winograd::kTerms;
+  static constexpr int kSkew = 16;  // keeps the terms' planes in different sets of the cache
+
+  // Some tiles, and their inputs as [term][strip].
+  struct Block {
+    int64_t first, count, plane;
+    float* inputs;
   };
-  static constexpr Term kTerms[] = {{0, 2, -1, {1, 0, 0}, {1, 0}},
-                                    {1, 2, 1, {0.5, 0.5, 0.5}, {1, 1}},
-                                    {2, 1, -1, {0.5, -0.5, 0.5}, {1, -1}},
-                                    {3, 1, -1, {0, 0, 1}, {0, 1}}};
-  static constexpr T kZeros[kBlockDepth] = {};
 
-  static VK_INLINE float* outputs_of(const Block& block, int64_t row) {
-    return block.sums + (kRows + 4 * (row - block.first_row)) * kBlockOutputs;
-  }
+  int64_t plane_for(int64_t tiles) const { return round_up(tiles, kRows) * depth_ + kSkew; }
+  static int64_t sums_plane(int64_t tiles) { return tiles * kPanel + kSkew; }
 
-  void add_product(const Block& block, const Term& down, const Term& across, int64_t channel,
-                   int64_t depth) const {
-    block.load_weights(depth, [&](float* to, int64_t output) {
-      bool first = true;
-      for (int tap = 0; tap < 9; ++tap) {
-        const float factor = down.taps[tap / 3] * across.taps[tap % 3];
-        if (factor == 0) continue;
-        const T* from = p_.weight.at<T>(output, tap / 3, tap % 3, channel);
-        for_vectors(depth, [=](int64_t i, auto left) {
-          store(to + i, fma(load(from + i, left), splat(factor), first ? Vec{} : load(to + i)));
-        });
-        first = false;
+  void share_weights() const {
+    const int64_t fitting = (getenv("WB") ? atoi(getenv("WB")) : 3072) / depth_ / kRows * kRows;
+    const int64_t size = min(max(2 * kRows, fitting), round_up(ceil_div(tiles_.rows(), 4 * p_.threads), kRows));
+    const cpu::Buffer weights(kTerms * weight_plane_, panels_), inputs(kTerms * plane_for(size), p_.threads),
+        sums(kTerms * sums_plane(size), p_.threads);
+    parallel_for(p_.threads, panels_, 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t panel = begin; panel < end; ++panel) load_weights(weights.part(panel), panel);
+    });
+    parallel_for(p_.threads, ceil_div(tiles_.rows(), size), 1, [&](int64_t begin, int64_t end, int thread) {
+      for (int64_t first = begin * size; first < end * size; first += size) {
+        const Block block{first, min(size, tiles_.rows() - first), plane_for(size), inputs.part(thread)};
+        load_inputs(block, 0, block.count);
+        for (int64_t panel = 0; panel < panels_; ++panel) multiply(block, weights.part(panel), panel, sums.part(thread));
       }
     });
-    Pixel tile = tiles_.at(block.first_row);
-    for (int64_t row = block.first_row; row < block.end_row; row += kRows) {
-      const int64_t count = min(kRows, block.end_row - row);
-      for (int r = 0; r < count; ++r, tiles_.advance(tile))
-        gather(block.strip + r * kStripStride, tile, down, across, channel, depth);
-      for (int64_t panel = 0; panel < block.panels(); ++panel) block.multiply(block.sums, panel, depth, true);
-      for (int i = 0; i < 4; ++i) {
-        const float factor = down.outputs[i / 2] * across.outputs[i % 2];
-        for (int r = 0; r < count && factor != 0; ++r) {
-          const float* from = block.sums + r * kBlockOutputs;
-          float* to = outputs_of(block, row + r) + i * kBlockOutputs;
-          for_vectors(round_up(block.outputs, kLanes), [=](int64_t o, auto) {
-            store(to + o, fma(load(from + o), splat(factor), load(to + o)));
-          });
-        }
+  }
+
+  void share_inputs() const {
+    const int64_t count = tiles_.rows();
+    const cpu::Buffer inputs(kTerms * plane_for(count)), weights(kTerms * weight_plane_, p_.threads),
+        sums(kTerms * sums_plane(count), p_.threads);
+    const Block block{0, count, plane_for(count), inputs.part()};
+    parallel_for(p_.threads, ceil_div(count, kRows), 1, [&](int64_t begin, int64_t end, int) {
+      load_inputs(block, begin * kRows, min(count, end * kRows));
+    });
+    parallel_for(p_.threads, panels_, 1, [&](int64_t begin, int64_t end, int thread) {
+      for (int64_t panel = begin; panel < end; ++panel) {
+        load_weights(weights.part(thread), panel);
+        multiply(block, weights.part(thread), panel, sums.part(thread));
       }
+    });
+  }
+
+  // As [term][channel][output in the panel].
+  __attribute__((noinline)) void load_weights(float* to, int64_t panel) const {
+    const int64_t plane = weight_plane_;
+    for (int64_t channel = 0; channel < depth_; channel += kLanes) {
+      Vec taps[kVectors][9][kLanes];
+      for (int i = 0; i < kVectors * 9; ++i) {
+        Vec tile[kLanes];
+        transpose_weights<T>(tile, p_.weight, panel * kPanel + i / 9 * kLanes, i % 9 / 3, i % 3, channel);
+        memcpy(taps[i / 9][i % 9], tile, sizeof tile);
+      }
+      for (int i = 0; i < kLanes * kVectors; ++i, to += kLanes)
+        winograd::along_both<3, kSide>(
+            [](auto get, auto put) { winograd::transform_taps(get, put); },
+            [&](int y, int x) { return taps[i % kVectors][3 * y + x][i / kVectors]; },
+            [=](int y, int x, Vec value) { store(to + (y * kSide + x) * plane, value); });
     }
   }
 
-  VK_INLINE void gather(float* to, const Pixel& tile, const Term& down, const Term& across, int64_t channel,
-                        int64_t depth) const {
-    const auto input = [&](int dy, int dx) {
-      const int64_t y = 2 * tile.y - p_.padding + dy, x = 2 * tile.x - p_.padding + dx;
-      const bool inside = 0 <= y && y < p_.x.shape[1] && 0 <= x && x < p_.x.shape[2];
-      return inside ? p_.x.at<const T>(tile.image, y, x, channel) : kZeros;
-    };
-    const T *a = input(down.first, across.first), *b = input(down.first, across.second);
-    const T *c = input(down.second, across.first), *d = input(down.second, across.second);
-    const Vec sign_across = splat(across.sign), sign_down = splat(down.sign);
-    for_vectors(depth, [=](int64_t i, auto left) {
-      const Vec upper = fma(load(b + i, left), sign_across, load(a + i, left));
-      const Vec lower = fma(load(d + i, left), sign_across, load(c + i, left));
-      store(to + i, fma(lower, sign_down, upper));
-    });
+  __attribute__((noinline)) void load_inputs(const Block& block, int64_t begin, int64_t end) const {
+    const int64_t plane = block.plane;
+    Pixel tile = tiles_.at(block.first + begin);
+    for (int64_t t = begin; t < end; ++t, tiles_.advance(tile)) {
+      const T* pixels[kSide][kSide];
+      for (int64_t i = 0, y = kTile * tile.y - p_.padding; i < kSide; ++i, ++y)
+        for (int64_t j = 0, x = kTile * tile.x - p_.padding; j < kSide; ++j, ++x) {
+          const bool inside = 0 <= y && y < p_.x.shape[1] && 0 <= x && x < p_.x.shape[2];
+          pixels[i][j] = inside ? p_.x.at<T>(tile.image, y, x) : reinterpret_cast<const T*>(zeros_.part());
+        }
+      float* to = block.inputs + t / kRows * kRows * depth_ + t % kRows * kLanes;
+      const auto transform = [&](int64_t channel, auto left) {
+        winograd::along_both<kSide, kSide>(
+            [](auto get, auto put) { winograd::transform_inputs(get, put); },
+            [&](int y, int x) { return load(pixels[y][x] + channel, left); },
+            [=](int y, int x, Vec value) { store(to + channel * kRows + (y * kSide + x) * plane, value); });
+      };
+      const int64_t whole = p_.x.shape[3] / kLanes * kLanes;
+      for (int64_t channel = 0; channel < whole; channel += kLanes) transform(channel, Count<kLanes>{});
+      if (whole < depth_) transform(whole, p_.x.shape[3] - whole);
+    }
+  }
+
+  __attribute__((noinline)) void multiply(const Block& block, const float* weights, int64_t panel, float* sums) const {
+    const int64_t plane = sums_plane(block.count);
+    for (int term = 0; term < kTerms; ++term, weights += weight_plane_)
+      for (int64_t t = 0; t < block.count; t += kRows)
+        with_count<kRows>(block.count - t, [&](auto rows) {
+          winograd::multiply<rows>(sums + term * plane + t * kPanel, block.inputs + term * block.plane + t * depth_,
+                                   weights, depth_, weights + weight_plane_);
+        });
+    Pixel tile = tiles_.at(block.first);
+    for (int64_t t = 0; t < block.count; ++t, tiles_.advance(tile)) {
+      Vec outputs[kTile][kTile][kVectors];
+      for (int v = 0; v < kVectors; ++v, sums += kLanes)
+        winograd::along_both<kSide, kTile>(
+            [](auto get, auto put) { winograd::transform_sums(get, put); },
+            [=](int y, int x) { return load(sums + (y * kSide + x) * plane); },
+            [&](int y, int x, Vec value) { outputs[y][x][v] = value; });
+      finish(reinterpret_cast<float*>(outputs), tile, panel);
+    }
+  }
+
+  VK_INLINE void finish(float* outputs, const Pixel& tile, int64_t panel) const {
+    const int64_t top = kTile * tile.y, left = kTile * tile.x;
+    const int64_t height = min(kTile, p_.out.shape[1] - top), width = min(kTile, p_.out.shape[2] - left);
+    Pixel pixels[kTile * kTile];
+    VK_UNROLL
+    for (int i = 0; i < kTile * kTile; ++i) pixels[i] = {tile.image, top + i / kTile, left + i % kTile};
+    if (width == kTile) return finish_panel<T>(p_, outputs, kPanel, pixels, height * kTile, panel * kPanel);
+    for (int y = 0; y < height; ++y)
+      finish_panel<T>(p_, outputs + y * kTile * kPanel, kPanel, pixels + y * kTile, width, panel * kPanel);
   }
 
   const ConvolveParams& p_;
   const Grid tiles_;
+  const int64_t depth_, panels_, weight_plane_;
+  const cpu::Buffer zeros_;  // the padding
 };
 
 }  // namespace vk::VK_ISA
