@@ -12,7 +12,7 @@ from visionkern.models import load
 from visionkern.ops import backend as backends
 
 from .backends import CUDA, KERNELS, running_on
-from .peers import detr, florence2
+from .peers import detr, florence2, yolo_world
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -129,3 +129,21 @@ def falcon_peers(tmp_path_factory):
 @pytest.fixture(scope="session")
 def falcon(falcon_peers):
     return vk.load(falcon_peers["perception"][0])
+
+
+@pytest.fixture(scope="session")
+def ultralytics():
+    with yolo_world.Oracle() as oracle:
+        yield oracle
+
+
+@pytest.fixture(scope="session")
+def yolo_files(ultralytics, tmp_path_factory):
+    """For each version, a tiny Ultralytics checkpoint whose vocabulary is `yolo_world.CLASSES`."""
+    folder = tmp_path_factory.mktemp("yolo_world")
+    return {version: ultralytics.make(folder, "n", version) for version in (1, 2)}
+
+
+@pytest.fixture(scope="session")
+def clip_folder(tmp_path_factory):
+    return yolo_world.make_clip(tmp_path_factory.mktemp("clip"))
