@@ -115,7 +115,7 @@ def test_an_official_file_gives_the_same_and_its_clip(yolo_files, official_files
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_oracle_finds_some_tens_of_things(ultralytics, yolo_files, photos, tmp_path, version):
-    photos[0].save(tmp_path / "photo.png")
+    photos[version].save(tmp_path / "photo.png")
     boxes, scores, class_ids = ultralytics.predict(yolo_files[version], tmp_path / "photo.png")
     assert 10 <= len(boxes) < 200
     assert len(scores.unique()) > 0.9 * len(scores)

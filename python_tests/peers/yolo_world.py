@@ -80,6 +80,10 @@ def _randomise(model, version):
         if hasattr(module, "gl"):
             module.gl.weight.normal_()
             module.bias.normal_(-1, 0.5)
+    # Around zero, SiLU compounds contrast from layer to layer: one photo would give nothing, the next 300.
+    for module in model.model[:-1].modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.bias += 1
     for box, contrast in zip(model.model[-1].cv2, model.model[-1].cv4, strict=True):
         box[-1].weight *= 5
         box[-1].bias.copy_(-0.3 * torch.arange(16).repeat(4))  # small boxes, or few would outlast NMS
