@@ -1,26 +1,32 @@
 """The ops. `visionkern.reference` defines each in plain PyTorch."""
 
+from ..reference.nms import Detections
+from .box_nms import batched_nms, detection_nms, nms
 from .cache import append_kv, copy_pages
 from .channel import channel_attention
 from .coords import dequantize_coords, quantize_coords
 from .fourier import fourier_encode
 from .hybrid import hybrid_attention
 from .instance_masks import binarize_masks, decode_masks, mask_logits
-from .nms import mask_nms
+from .mask_suppression import mask_nms
 from .paged import paged_attention
 from .window import window_attention
 
 __all__ = [
+    "Detections",
     "append_kv",
+    "batched_nms",
     "binarize_masks",
     "channel_attention",
     "copy_pages",
     "decode_masks",
     "dequantize_coords",
+    "detection_nms",
     "fourier_encode",
     "hybrid_attention",
     "mask_logits",
     "mask_nms",
+    "nms",
     "paged_attention",
     "quantize_coords",
     "window_attention",

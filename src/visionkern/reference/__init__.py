@@ -7,19 +7,24 @@ from .attention import channel_attention, hybrid_attention, window_attention
 from .coords import dequantize_coords, quantize_coords
 from .fourier import fourier_encode
 from .instance_masks import binarize_masks, decode_masks, mask_logits, mask_nms
+from .nms import Detections, batched_nms, detection_nms, nms
 from .paged import append_kv, copy_pages, paged_attention
 
 __all__ = [
+    "Detections",
     "append_kv",
+    "batched_nms",
     "binarize_masks",
     "channel_attention",
     "copy_pages",
     "decode_masks",
     "dequantize_coords",
+    "detection_nms",
     "fourier_encode",
     "hybrid_attention",
     "mask_logits",
     "mask_nms",
+    "nms",
     "paged_attention",
     "quantize_coords",
     "window_attention",

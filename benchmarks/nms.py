@@ -1,0 +1,156 @@
+"""Box NMS of clustered boxes, by visionkern, torchvision, OpenCV and powerboxes.
+
+    python -m benchmarks.nms
+    python -m benchmarks.nms --device cuda
+    python -m benchmarks.nms --scene 100000 1
+
+The sides take turns, so that a noisy spell falls on all. Times include the sort and Python's share, and each
+peer gets its input ready in its own format. A peer that is not installed is left out.
+
+Our answer must be that of torchvision's `nms` on the CPU, class by class. The peers' own are only compared:
+they round differently, and torchvision's `batched_nms` shifts the boxes of small inputs.
+"""
+
+import argparse
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+
+import visionkern as vk
+from visionkern.bench.measure import median_times
+from visionkern.bench.nms_cases import IOU_THRESHOLD, scene
+
+SCENES = (10_000, 1), (10_000, 80), (30_000, 1203)
+PEERS = {"torchvision": "torchvision", "OpenCV": "cv2", "powerboxes": "powerboxes"}
+
+
+def by_class(nms, boxes, scores, labels):
+    """The indices that a function of one class keeps, by falling score."""
+    kept = torch.zeros_like(labels, dtype=torch.bool)
+    for label in labels.unique():
+        (members,) = (labels == label).nonzero(as_tuple=True)
+        kept[members[nms(boxes[members], scores[members], IOU_THRESHOLD)]] = True
+    order = scores.argsort(descending=True, stable=True)
+    return order[kept[order]]
+
+
+def expected(image):
+    nms = import_module("torchvision.ops").nms if find_spec("torchvision") else vk.reference.nms
+    return by_class(nms, *image)
+
+
+def drop_in(module, boxes, scores, labels):
+    """A call of torchvision's interface."""
+    if labels.any():
+        return lambda: module.batched_nms(boxes, scores, labels, IOU_THRESHOLD)
+    return lambda: module.nms(boxes, scores, IOU_THRESHOLD)
+
+
+def opencv(boxes, scores, labels):
+    dnn = import_module("cv2").dnn
+    rectangles = torch.cat([boxes[:, :2].double(), boxes[:, 2:].double() - boxes[:, :2]], 1).numpy()
+    scores, labels = scores.numpy(), labels.int().numpy()
+    if labels.any():
+        return lambda: dnn.NMSBoxesBatched(rectangles, scores, labels, 0, IOU_THRESHOLD)
+    return lambda: dnn.NMSBoxes(rectangles, scores, 0, IOU_THRESHOLD)
+
+
+def powerboxes(boxes, scores, labels):
+    """Its R-tree. It has no classes, so each is moved to a place of its own, in float64."""
+    nms = import_module("powerboxes").rtree_nms
+    boxes = (boxes.double() + 2048 * labels[:, None] if labels.any() else boxes).numpy()
+    scores = scores.double().numpy()
+    return lambda: nms(boxes, scores, IOU_THRESHOLD, 0)
+
+
+def call_of(side, image):
+    """A call that gives the indices that one side keeps of one image."""
+    if side == "ours":
+        return drop_in(vk.ops, *image)
+    if side == "torchvision":
+        return drop_in(import_module("torchvision.ops"), *image)
+    return {"OpenCV": opencv, "powerboxes": powerboxes}[side](*image)
+
+
+def our_batch(images):
+    """One call for all the images. It keeps every survivor, as the peers do."""
+    boxes, scores, labels = (torch.stack(each) for each in zip(*images, strict=True))
+    count = boxes.shape[1]
+    options = {"iou_threshold": IOU_THRESHOLD, "max_detections": count, "max_candidates": count}
+    return lambda: (
+        vk.ops.detection_nms(
+            boxes, scores[..., None], class_ids=labels, score_threshold=-1, **options
+        ).indices
+    )
+
+
+def calls_for(images, device):
+    """For each side, a call that gives each image's indices, and that waits for the device."""
+
+    def finished(call):
+        def run():
+            answers = call()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            return answers
+
+        return run
+
+    def in_turn(side):
+        calls = [call_of(side, image) for image in images]
+        return lambda: [call() for call in calls]
+
+    peers = PEERS if device.type == "cpu" else ["torchvision"]
+    calls = {"ours": our_batch(images) if len(images) > 1 else in_turn("ours")}
+    calls |= {side: in_turn(side) for side in peers if find_spec(PEERS[side])}
+    return {side: finished(call) for side, call in calls.items()}
+
+
+def listed(indices):
+    indices = np.asarray(indices.cpu() if torch.is_tensor(indices) else indices)
+    return indices[indices >= 0].tolist()
+
+
+def compare(count, classes, batch, device, seconds):
+    torch.manual_seed(0)
+    images = [scene(count, classes) for _ in range(batch)]
+    wanted = [expected(image).tolist() for image in images]
+    calls = calls_for([[x.to(device) for x in image] for image in images], device)
+    answers = {side: [listed(each) for each in call()] for side, call in calls.items()}
+    if answers["ours"] != wanted:
+        raise SystemExit(f"our answer is wrong for {count} boxes of {classes} classes")
+    print(f"\n{batch} x {count} boxes, classes: {classes}, kept: {sum(map(len, wanted))}")
+    times = median_times(list(calls.values()), seconds)
+    for (side, found), time in zip(answers.items(), times, strict=True):
+        differing = sum(len(set(a) ^ set(b)) for a, b in zip(found, wanted, strict=True))
+        print(f"  {side:<12} {time * 1e3:9.3f} ms {time / times[0]:7.1f}x   boxes that differ: {differing}")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--batch", type=int, help="images a call (default: 1 on a CPU, and 32 on a GPU)")
+    parser.add_argument("--scene", type=int, nargs=2, action="append", metavar=("BOXES", "CLASSES"))
+    parser.add_argument("--seconds", type=float, default=1, help="spent on each side of a scene (default: 1)")
+    args = parser.parse_args()
+    batch = args.batch if args.batch is not None else 1 if args.device.type == "cpu" else 32
+    scenes = args.scene or SCENES
+    if min(batch, args.seconds, *map(min, scenes)) <= 0:
+        parser.error("--batch, --scene and --seconds must be above 0")
+    if args.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("torch finds no GPU; --device cpu always works")
+    vk.ops.backend.strict = True  # a fallback would be timed as ours
+    kernels = vk.ops.backend.processor_for(torch.empty(0, device=args.device).device)
+    print(
+        f"{kernels.name if kernels else 'reference'}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
+    for count, classes in scenes:
+        compare(count, classes, batch, args.device, args.seconds)
+
+
+if __name__ == "__main__":
+    main()

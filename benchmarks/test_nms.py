@@ -1,0 +1,23 @@
+"""Box NMS, ours beside each peer that is installed."""
+
+import pytest
+import torch
+
+from benchmarks import nms
+from visionkern.bench.nms_cases import scene
+
+
+@pytest.mark.benchmark(max_time=0.5, warmup=True, warmup_iterations=2)
+@pytest.mark.parametrize("side", ["ours", *nms.PEERS])
+@pytest.mark.parametrize(("count", "classes"), nms.SCENES)
+def test_nms(benchmark, count, classes, side):
+    if side != "ours":
+        pytest.importorskip(nms.PEERS[side])
+    torch.manual_seed(0)
+    image = scene(count, classes)
+    benchmark.group = f"nms {count} boxes, classes: {classes}"
+    kept, wanted = nms.listed(benchmark(nms.call_of(side, image))), nms.expected(image).tolist()
+    if side == "ours":
+        assert kept == wanted
+    else:  # the same work, up to the peer's rounding
+        assert len(set(kept) ^ set(wanted)) <= len(wanted) / 1000

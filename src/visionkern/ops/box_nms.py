@@ -1,0 +1,192 @@
+"""Non-maximum suppression of boxes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from ..reference.nms import Detections
+from .checks import FLOATS, INDICES, expect
+from .registry import define
+
+MAX_BOXES = 1 << 24  # of one image; also of its candidates and its detections
+MAX_SCORES = 1 << 30
+# Of detection_nms, in the order of its schema.
+OPTIONS = (
+    "score_threshold",
+    "iou_threshold",
+    "max_detections",
+    "max_candidates",
+    "multi_label",
+    "class_agnostic",
+)
+
+_REALS = (*FLOATS, torch.float64)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """The int64 indices of the boxes that no better, kept box overlaps with an IoU above the threshold.
+
+    boxes is [n, 4] as x1, y1, x2, y2, and scores is [n]. The indices come by falling score, with NaN first
+    and ties to the lower index. On every device they are those of torchvision's `nms` on a CPU.
+    """
+    _expect_tensors(boxes=boxes, scores=scores)
+    return _suppress(boxes, scores, None, iou_threshold)
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """As `nms`, but a box suppresses only those with the same value in idxs [n], such as its class."""
+    _expect_tensors(boxes=boxes, scores=scores, idxs=idxs)
+    if idxs.is_complex():
+        raise TypeError(f"idxs must be real numbers, not {idxs.dtype}")
+    if idxs.is_floating_point():  # as a detector's rows of box, score and class hold them
+        idxs = idxs.unique(return_inverse=True)[1]
+    return _suppress(boxes, scores, idxs if idxs.dtype in INDICES else idxs.long(), iou_threshold)
+
+
+def detection_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    *,
+    score_threshold: float = 0.25,
+    iou_threshold: float = 0.7,
+    max_detections: int = 300,
+    max_candidates: int = 30000,
+    multi_label: bool = False,
+    class_agnostic: bool = False,
+    class_ids: Tensor | None = None,
+) -> Detections:
+    """Each image's best detections, from boxes [batch, n, 4] and scores [batch, n, classes].
+
+    A box is a candidate with its best class, or with every class if `multi_label`, where the score is above
+    `score_threshold`. The best `max_candidates` go through `batched_nms`, or `nms` if `class_agnostic`. Ties
+    go to the lower box and then the lower class. Shapes are fixed, so a GPU is never waited for.
+
+    `class_ids` [batch, n] gives each box's class instead. scores is then [batch, n, 1], and a box with a
+    negative id is no candidate.
+    """
+    _expect_tensors(boxes=boxes, scores=scores)
+    if class_ids is not None:
+        _expect_tensors(boxes=boxes, class_ids=class_ids)
+    args = score_threshold, iou_threshold, max_detections, max_candidates, multi_label, class_agnostic
+    for name, count in ("max_detections", max_detections), ("max_candidates", max_candidates):
+        if not hasattr(count, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {count!r}")
+    _expect_detection(_REALS, _REALS, boxes, scores, class_ids, *args[:5])
+    if torch.float64 in (boxes.dtype, scores.dtype):
+        options: dict[str, Any] = dict(zip(OPTIONS, args, strict=True))
+        return reference.detection_nms(boxes, scores, class_ids=class_ids, **options)
+    return Detections(*_detection(_detached(boxes).float(), _detached(scores), class_ids, *args))
+
+
+def _suppress(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float) -> Tensor:
+    _expect_batched(_REALS, boxes, scores, idxs, iou_threshold)
+    if torch.float64 in (boxes.dtype, scores.dtype):
+        return _by_reference(boxes, scores, idxs, iou_threshold)
+    count, kept = _batched(_detached(boxes).float(), _detached(scores).float(), idxs, iou_threshold)
+    length = count.item()
+    if torch.compiler.is_compiling():
+        torch._check(length >= 0)
+        torch._check(length <= len(kept))
+    return kept[:length]
+
+
+def _detached(x: Tensor) -> Tensor:
+    return x.detach() if x.requires_grad else x
+
+
+def _expect_tensors(boxes: Tensor, **others: Tensor) -> None:
+    for name, x in ("boxes", boxes), *others.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+        if x.device != boxes.device:
+            raise ValueError(f"{name} must be on {boxes.device} with the boxes, not on {x.device}")
+
+
+def _expect_threshold(name: str, value: float) -> None:
+    if not -math.inf <= value <= math.inf:
+        raise ValueError(f"{name} must be a number, usually from 0 to 1, not {value}")
+
+
+def _expect_batched(
+    dtypes: Sequence[torch.dtype], boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float
+) -> None:
+    expect("boxes", boxes, ("n", 4), dtypes)
+    expect("scores", scores, boxes.shape[:1], dtypes)
+    expect("idxs", idxs, boxes.shape[:1], INDICES)
+    _expect_threshold("iou_threshold", iou_threshold)
+    if boxes.shape[0] > MAX_BOXES:
+        raise ValueError(f"NMS takes up to {MAX_BOXES} boxes, not {boxes.shape[0]}; drop low scores first")
+
+
+def _expect_detection(
+    box_dtypes: Sequence[torch.dtype],
+    score_dtypes: Sequence[torch.dtype],
+    boxes: Tensor,
+    scores: Tensor,
+    class_ids: Tensor | None,
+    score_threshold: float,
+    iou_threshold: float,
+    max_detections: int,
+    max_candidates: int,
+    multi_label: bool,
+) -> None:
+    expect("boxes", boxes, ("batch", "n", 4), box_dtypes)
+    batch, count, _ = boxes.shape
+    if class_ids is None:
+        expect("scores", scores, (batch, count, "classes"), score_dtypes)
+    else:
+        expect("with class_ids, scores", scores, (batch, count, 1), score_dtypes)
+        expect("class_ids", class_ids, (batch, count), INDICES)
+    _expect_threshold("score_threshold", score_threshold)
+    _expect_threshold("iou_threshold", iou_threshold)
+    if not 1 <= max_detections <= MAX_BOXES:
+        raise ValueError(f"max_detections must be 1 to {MAX_BOXES}, not {max_detections}")
+    size = count * scores.shape[2]
+    if count > MAX_BOXES or size > MAX_SCORES:
+        raise ValueError(f"an image can have up to {MAX_BOXES} boxes and 2^30 scores, not {count} and {size}")
+    if not 1 <= max_candidates < 1 << 63 or (multi_label and max_candidates > MAX_BOXES and size > MAX_BOXES):
+        raise ValueError(f"max_candidates must be 1 to {MAX_BOXES}, not {max_candidates}")
+
+
+def _batched_outputs(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float
+) -> tuple[Tensor, Tensor]:
+    _expect_batched((torch.float32,), boxes, scores, idxs, iou_threshold)
+    return boxes.new_empty(1, dtype=torch.int64), boxes.new_empty(scores.shape, dtype=torch.int64)
+
+
+def _by_reference(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float) -> Tensor:
+    if idxs is None:
+        return reference.nms(boxes, scores, iou_threshold)
+    return reference.batched_nms(boxes, scores, idxs, iou_threshold)
+
+
+def _padded_reference(boxes: Tensor, **rest: Any) -> tuple[Tensor, Tensor]:
+    kept = _by_reference(boxes, **rest)
+    return kept.new_tensor([len(kept)]), torch.cat([kept, kept.new_full((len(boxes) - len(kept),), -1)])
+
+
+def _detection_outputs(boxes: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    _expect_detection((torch.float32,), FLOATS, boxes, *rest[:-1])
+    shape = boxes.shape[0], rest[4]
+    integers = (boxes.new_empty(each, dtype=torch.int64) for each in (shape, shape, shape[:1]))
+    return boxes.new_empty((*shape, 4)), boxes.new_empty(shape), *integers
+
+
+# Gives the count, and the indices padded with -1, so that its shapes do not depend on the data.
+_batched = define(
+    "batched_nms(Tensor boxes, Tensor scores, Tensor? idxs, float iou_threshold) -> (Tensor, Tensor)",
+    _batched_outputs,
+    _padded_reference,
+)
+_detection = define(
+    "detection_nms(Tensor boxes, Tensor scores, Tensor? class_ids, float score_threshold, float iou_threshold, "
+    "int max_detections, int max_candidates, bool multi_label, bool class_agnostic)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _detection_outputs,
+    lambda **args: tuple(vars(reference.detection_nms(**args)).values()),
+)
