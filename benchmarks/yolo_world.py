@@ -30,12 +30,19 @@ SIDES = "ours", "ultralytics"
 def calls_for(path, device, dtype):
     """By work and side. Each gives the detections' scores, or the first class's for every anchor."""
     photo = Image.fromarray(skimage.data.astronaut()).resize((640, 640))
-    threads, ours, theirs = torch.get_num_threads(), vk.load(path, device=device, dtype=dtype), peer.load(path)
+    threads, ours, theirs = (
+        torch.get_num_threads(),
+        vk.load(path, device=device, dtype=dtype),
+        peer.load(path),
+    )
     options = {"device": device, "verbose": False} | ({"half": True} if dtype == "float16" else {})
     theirs.predict(photo, **options)  # folds its batch norms, and sets the threads
     torch.set_num_threads(threads)
     module, like = theirs.predictor.model.model, next(ours.module.parameters())
-    pixels, texts = (torch.from_numpy(np.array(photo)).movedim(2, 0)[None] / 255).to(like), module.txt_feats.to(like)
+    pixels, texts = (
+        (torch.from_numpy(np.array(photo)).movedim(2, 0)[None] / 255).to(like),
+        module.txt_feats.to(like),
+    )
     return {
         ("forward", "ours"): torch.no_grad()(lambda: ours.module(pixels, texts)[1][0, :, 0].cpu()),
         ("forward", "ultralytics"): torch.inference_mode()(lambda: module(pixels)[0][0, 4].float().cpu()),
@@ -58,12 +65,18 @@ def compare(args):
     for work in "forward", "predict":
         for count in CLASSES:
             ours, theirs = ((count, work, side) for side in SIDES)
-            same = answers[ours].shape == answers[theirs].shape and answers[ours].allclose(answers[theirs], 0, 1e-4)
+            same = answers[ours].shape == answers[theirs].shape and answers[ours].allclose(
+                answers[theirs], 0, 1e-4
+            )
             rows.append(
                 {"work": work, "classes": count, "same_answer": same}
                 | {key[2]: 1e3 * statistics.median(times[key] for times in rounds) for key in (ours, theirs)}
                 | {"ratio": statistics.median(times[theirs] / times[ours] for times in rounds)}
-                | {"growth": statistics.median(times[ours] / times[CLASSES[0], work, "ours"] for times in rounds)}
+                | {
+                    "growth": statistics.median(
+                        times[ours] / times[CLASSES[0], work, "ours"] for times in rounds
+                    )
+                }
             )
     device = f"{threads} threads" if args.device == "cpu" else torch.cuda.get_device_name()
     versions = {name: version(name) for name in ("visionkern", "torch", "ultralytics")}

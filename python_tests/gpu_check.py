@@ -36,6 +36,9 @@ TESTS = [
     "ops/test_instance_masks",
     "ops/test_mask_nms",
     "ops/test_upsampler",
+    "ops/test_box_nms",
+    "ops/test_detection_nms",
+    "ops/test_detection",
     "ops/test_cuda",
     "ops/test_selfcheck",
     "engine/test_loop",
@@ -44,10 +47,12 @@ TESTS = [
     "nn/test_fourier_encoder",
     "nn/test_mask_head",
     "nn/test_upsampler",
+    "nn/test_text_guided",
     "models/test_falcon",
     "models/test_cuda",
     "models/test_florence2",
     "models/test_detr",
+    "models/test_yolo_world",
 ]
 
 

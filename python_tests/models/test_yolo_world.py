@@ -28,12 +28,16 @@ def parts(result):
 
 
 def batch_of(photos, size):
-    pixels = [torch.frombuffer(bytearray(photo.resize(size).tobytes()), dtype=torch.uint8) for photo in photos]
+    pixels = [
+        torch.frombuffer(bytearray(photo.resize(size).tobytes()), dtype=torch.uint8) for photo in photos
+    ]
     return torch.stack(pixels).view(len(photos), size[1], size[0], 3).movedim(3, 1).contiguous() / 255
 
 
 @versions
-def test_each_instruction_set_gives_ultralytics_outputs(cpu_backend, ultralytics, yolo_files, photos, version):
+def test_each_instruction_set_gives_ultralytics_outputs(
+    cpu_backend, ultralytics, yolo_files, photos, version
+):
     images, texts = batch_of(photos[:2], (224, 160)), F.normalize(torch.randn(19, 512), dim=1)
     with torch.no_grad():
         got = vk.load(yolo_files[version]).module(images, texts)
@@ -106,7 +110,9 @@ def test_reparameterised_equals_plain(yolo_files, clip_folder, photos, tmp_path,
     for options in {"threshold": 0.1}, {"threshold": 0.1, "multi_label": True}:
         result = reloaded.predict(photos[1], **options)
         assert result == folded.predict(photos[1], names, **options)
-        assert_same_detections(result, *parts(plain.predict(photos[1], names, background=background, **options)))
+        assert_same_detections(
+            result, *parts(plain.predict(photos[1], names, background=background, **options))
+        )
     assert_same_outputs(reloaded.module(images), plain.module(images, reloaded.module.texts))
 
 
@@ -127,7 +133,10 @@ def test_the_cuda_kernels_replay_the_cpus_detections(gpu, yolo_files, photos, ve
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_narrow_dtype_errs_no_more_than_twice_plain_torch(yolo_files, photos, version, dtype):
     images, texts = batch_of(photos[:1], (128, 128)), F.normalize(torch.randn(9, 512), dim=1)
-    exact, module = vk.load(yolo_files[version]).module(images, texts), vk.load(yolo_files[version], dtype=dtype).module
+    exact, module = (
+        vk.load(yolo_files[version]).module(images, texts),
+        vk.load(yolo_files[version], dtype=dtype).module,
+    )
     rough = module(images.to(dtype), texts.to(dtype))
     with torch.no_grad():
         ours = module(images.to(dtype), texts.to(dtype))

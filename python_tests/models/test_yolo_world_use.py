@@ -45,7 +45,9 @@ def test_names_are_embedded_once_by_clip(model, clip_folder, photos):
     names = ["Dog", "a red kite"]
     rows = TextEncoder(str(clip_folder), 512, None, torch.device("cpu"))(names)
     result = model.predict(photos[0], names, **SMALL)
-    assert_same_detections(result, *parts(model.predict(photos[0], names, text_embeddings=3 * rows.numpy(), **SMALL)))
+    assert_same_detections(
+        result, *parts(model.predict(photos[0], names, text_embeddings=3 * rows.numpy(), **SMALL))
+    )
     with mock.patch.object(TextEncoder, "__call__", side_effect=AssertionError):
         assert model.predict(photos[0], names, **SMALL) == result
 
@@ -54,12 +56,16 @@ def test_embeddings_that_change_in_place_are_noticed(model, photos):
     rows = torch.randn(2, 512)
     before = model.predict(photos[0], ["a", "b"], text_embeddings=rows, **SMALL)
     after = model.predict(photos[0], ["a", "b"], text_embeddings=rows.normal_(), **SMALL)
-    assert before != after == copy.deepcopy(model).predict(photos[0], ["a", "b"], text_embeddings=rows, **SMALL)
+    assert (
+        before != after == copy.deepcopy(model).predict(photos[0], ["a", "b"], text_embeddings=rows, **SMALL)
+    )
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_the_background_is_a_blank_class_whose_boxes_are_dropped(model, clip_folder, photos, multi_label):
-    rows = torch.cat([torch.randn(2, 512), TextEncoder(str(clip_folder), 512, None, torch.device("cpu"))([""])])
+    rows = torch.cat(
+        [torch.randn(2, 512), TextEncoder(str(clip_folder), 512, None, torch.device("cpu"))([""])]
+    )
     options = SMALL | {"multi_label": multi_label, "max_detections": 3000}
     every = model.predict(photos[0], ["a", "b", "blank"], text_embeddings=rows, **options)
     result = model.predict(photos[0], ["a", "b"], text_embeddings=rows[:2], background=True, **options)
@@ -72,7 +78,9 @@ def test_ground_finds_noun_phrases_with_their_spans(model, photos):
     result = model.predict(photos[0], sentence, task="ground", multi_label=True, **SMALL)
     wanted = model.predict(photos[0], ["A dog", "the red sofa"], multi_label=True, **SMALL)
     assert torch.equal(result.boxes, wanted.boxes) and result.labels == wanted.labels
-    spans = {label: [sentence[a:b] for a, b in own] for label, own in zip(result.labels, result.spans, strict=True)}
+    spans = {
+        label: [sentence[a:b] for a, b in own] for label, own in zip(result.labels, result.spans, strict=True)
+    }
     assert spans == {"A dog": ["A dog", "a dog"], "the red sofa": ["the red sofa"]}
     assert model.predict(photos[0], " quickly ", task="ground", threshold=0).spans[0] == [(1, 8)]
 
@@ -80,7 +88,9 @@ def test_ground_finds_noun_phrases_with_their_spans(model, photos):
 @versions
 def test_embeddings_give_the_scores(yolo_files, photos, version):
     model, rows = vk.load(yolo_files[version]), F.normalize(torch.randn(4, 512), dim=1)
-    result = model.predict(photos[0], list("abcd"), text_embeddings=rows, embeddings=True, image_size=96, threshold=0)
+    result = model.predict(
+        photos[0], list("abcd"), text_embeddings=rows, embeddings=True, image_size=96, threshold=0
+    )
     products = (result.embeddings * rows[result.class_ids]).sum(1)
     heads = [head.contrast for head in model.module.heads]
     by_level = torch.stack([(products * head.logit_scale.exp() + head.bias).sigmoid() for head in heads])
@@ -93,12 +103,16 @@ def test_embeddings_give_the_scores(yolo_files, photos, version):
 def test_any_order_of_requests_gives_what_each_would_alone(yolo_files, photos, version, monkeypatch):
     monkeypatch.setattr(detector, "_MOST_PROGRAMS", 3)
     shared, fresh, rows = vk.load(yolo_files[version]), vk.load(yolo_files[version]), torch.randn(40, 512)
-    requests = st.tuples(st.integers(0, 2), st.sampled_from([64, 160]), st.sampled_from([1, 40]), st.booleans(), st.booleans())
+    requests = st.tuples(
+        st.integers(0, 2), st.sampled_from([64, 160]), st.sampled_from([1, 40]), st.booleans(), st.booleans()
+    )
 
     def ask(model, photo, side, count, multi_label, encoded):
         image = model.encode(photos[photo], image_size=side) if encoded else photos[photo]
         names, options = list(map(str, range(count))), {"multi_label": multi_label, "threshold": 0.01}
-        return model.predict(image, names, text_embeddings=rows[:count], image_size=side, embeddings=True, **options)
+        return model.predict(
+            image, names, text_embeddings=rows[:count], image_size=side, embeddings=True, **options
+        )
 
     @settings(max_examples=8)
     @given(st.lists(requests, min_size=2, max_size=4))
@@ -143,9 +157,13 @@ def test_torchs_modes_change_nothing(yolo_files, photos):
         assert results == [wanted] * 4
 
 
-def test_a_saved_folder_keeps_the_vocabulary_and_the_files_own_clip(ultralytics, yolo_files, clip_folder, photos, tmp_path):
+def test_a_saved_folder_keeps_the_vocabulary_and_the_files_own_clip(
+    ultralytics, yolo_files, clip_folder, photos, tmp_path
+):
     official = ultralytics.to_official(yolo_files[1], tmp_path / "official.pth", clip_folder)
-    tokenizer = shutil.copytree(clip_folder, tmp_path / "tokenizer", ignore=shutil.ignore_patterns("*.safetensors"))
+    tokenizer = shutil.copytree(
+        clip_folder, tmp_path / "tokenizer", ignore=shutil.ignore_patterns("*.safetensors")
+    )
     model = vk.load(official, text_encoder=tokenizer)
     with pytest.raises(ValueError, match="stores no vocabulary"):
         model.predict(photos[0])
@@ -219,10 +237,15 @@ def test_damaged_weights_are_not_an_empty_result(model, photos):
         model.predict(photos[0], **SMALL)
 
 
-@given(*[st.tuples(st.integers(low, 9000), st.integers(low, 9000)) for low in (1, 32)], st.sampled_from(["fitted", "full"]))
+@given(
+    *[st.tuples(st.integers(low, 9000), st.integers(low, 9000)) for low in (1, 32)],
+    st.sampled_from(["fitted", "full"]),
+)
 def test_the_letterbox_holds_any_image_and_maps_back(size, bounds, canvas):
     box = Letterbox.around(size, bounds, canvas)
     (left, top), (width, height) = box.corner, box.scaled
-    assert min(left, top) >= 0 and all(side % 32 == 0 and side < most + 32 for side, most in zip(box.canvas, bounds, strict=True))
+    assert min(left, top) >= 0 and all(
+        side % 32 == 0 and side < most + 32 for side, most in zip(box.canvas, bounds, strict=True)
+    )
     corners = box.to_image(torch.tensor([[left, top, left + width, top + height], [-5, -5, 1e5, 1e5]]))
     torch.testing.assert_close(corners, torch.tensor([[0.0, 0, *size]] * 2))

@@ -10,7 +10,11 @@ from python_tests.peers.random_weights import randomise
 
 @pytest.mark.parametrize("texts", [(5, 24), (2, 5, 24)])
 def test_a_csp_layer_infers_what_it_trains(backend, texts):
-    layer, x, texts = vk.nn.TextGuidedCSPLayer(20, 48, 24, depth=2, num_heads=3), torch.randn(2, 11, 13, 20), torch.randn(texts)
+    layer, x, texts = (
+        vk.nn.TextGuidedCSPLayer(20, 48, 24, depth=2, num_heads=3),
+        torch.randn(2, 11, 13, 20),
+        torch.randn(texts),
+    )
     layer(x, texts)  # moves the norms' statistics
     wanted = layer.eval()(x, texts)
     with torch.no_grad():
@@ -30,7 +34,10 @@ def test_pooling_attention_is_softmax_attention_over_each_maps_maxima(backend):
     layer = vk.nn.ImagePoolingAttention([6, 10], 12, dim=16, num_heads=2)
     randomise(layer)
     maps, texts = [torch.randn(2, 7, 5, 6), torch.randn(2, 2, 1, 10)], torch.randn(4, 12)
-    pooled = [F.adaptive_max_pool2d(conv(x.movedim(3, 1)), 3) for conv, x in zip(layer.projections, maps, strict=True)]
+    pooled = [
+        F.adaptive_max_pool2d(conv(x.movedim(3, 1)), 3)
+        for conv, x in zip(layer.projections, maps, strict=True)
+    ]
     tokens = torch.cat(pooled, 2).flatten(2).mT
     operands = layer.query(texts).expand(2, -1, -1), layer.key(tokens), layer.value(tokens)
     attended = F.scaled_dot_product_attention(*(x.unflatten(2, (2, 8)).transpose(1, 2) for x in operands))

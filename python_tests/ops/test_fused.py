@@ -116,7 +116,9 @@ def test_convolve_into_overwrites_the_residual_with_the_same_result(backend, tap
 def test_convolve_to_writes_its_view_alone(kernels, dtype, case, extras):
     *operands, shortcut, stride, padding = convolution(*case, dtype, False)
     batch, height, width, outputs = shortcut.shape
-    added = (randn(batch, height // 2, width // 2, outputs, dtype=dtype), shortcut) if extras else (None, None)
+    added = (
+        (randn(batch, height // 2, width // 2, outputs, dtype=dtype), shortcut) if extras else (None, None)
+    )
 
     def written(op):
         def call(x, *rest):
@@ -132,14 +134,23 @@ def test_convolve_to_writes_its_view_alone(kernels, dtype, case, extras):
 
 
 @settings(max_examples=25)
-@given(st.integers(1, 2), st.integers(12, 30), st.integers(12, 30), st.integers(16, 90), st.integers(16, 90), st.integers(0, 2))
+@given(
+    st.integers(1, 2),
+    st.integers(12, 30),
+    st.integers(12, 30),
+    st.integers(16, 90),
+    st.integers(16, 90),
+    st.integers(0, 2),
+)
 def test_convolve_by_winograd(cpu_backend, batch, height, width, inputs, outputs, padding):
     x, weight, scale, bias, residual, *settings = convolution(
         (batch, height, width, inputs), outputs, (3, 3), 1, padding, torch.float32, False
     )
     assert_accurate(fused.convolve, reference.convolve, x, weight, scale, bias, residual, *settings, "none")
     whole = fused.convolve(x, weight, scale, bias, residual, *settings, "none")
-    assert torch.equal(whole[-1:], fused.convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none"))
+    assert torch.equal(
+        whole[-1:], fused.convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none")
+    )
 
 
 def test_gelu_is_the_erf_form_everywhere(kernels):

@@ -64,6 +64,7 @@ def samples():
         "few_row_linear": (x(3, 8), x(5, 8), x(5), "gelu"),
         "convolve": (*convolution, x(1, 4, 5, 6), 1, 1, "relu"),
         "convolve_into": (torch.randn(1, 4, 5, 6), *detached(convolution), 1, 1, "relu"),
+        "max_sigmoid_attention": (x(2, 3, 4, 2, 8), x(1, 5, 2, 8), x(2)),
         "top_tokens": (torch.randn(2, 30), ints([1], [2]), 3),
     }
 

@@ -16,9 +16,11 @@ static void convolve_into(int threads, Tensor into, Tensor x, Tensor weight, Ten
 }
 
 static void convolve_to(int threads, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
-                        Tensor coarse, Tensor shortcut, int64_t stride, int64_t padding, const std::string& activation) {
+                        Tensor coarse, Tensor shortcut, int64_t stride, int64_t padding,
+                        const std::string& activation) {
   if (out.shape[0] && out.shape[3])
-    cpu::convolve({threads, out, x, weight, scale, bias, coarse, stride, padding, activation_named(activation), shortcut, 1});
+    cpu::convolve({threads, out, x, weight, scale, bias, coarse, stride, padding,
+                   activation_named(activation), shortcut, 1});
 }
 
 static const Binding convolve_binding("convolve", convolve),

@@ -63,9 +63,12 @@ VK_DEVICE void finish(const Params& p, int threads) {
     if (!pixel.real) return;
     float sum = fmaf(load(&shared_memory<Sums>()->values[row][column]), scale, bias);
     if (p.residual.ndim)
-      sum += load_float(p.residual.at<char>(pixel.image, pixel.y >> p.residual_shift, pixel.x >> p.residual_shift), p.out.dtype, output);
+      sum += load_float(
+          p.residual.at<char>(pixel.image, pixel.y >> p.residual_shift, pixel.x >> p.residual_shift),
+          p.out.dtype, output);
     sum = activate(sum, p.activation);
-    if (p.shortcut.ndim) sum += load_float(p.shortcut.at<char>(pixel.image, pixel.y, pixel.x), p.out.dtype, output);
+    if (p.shortcut.ndim)
+      sum += load_float(p.shortcut.at<char>(pixel.image, pixel.y, pixel.x), p.out.dtype, output);
     store_float(p.out.at<char>(pixel.image, pixel.y, pixel.x), p.out.dtype, output, sum);
   }
 }
@@ -128,20 +131,22 @@ VK_KERNEL(kPlainThreads, 2) plain_convolve_kernel(const Params p) {
   finish(p, kPlainThreads);
 }
 
-void run(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
-              Tensor residual, int residual_shift, Tensor shortcut, int64_t stride, int64_t padding, std::string activation) {
+void run(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias, Tensor residual,
+         int residual_shift, Tensor shortcut, int64_t stride, int64_t padding, std::string activation) {
   const int64_t pixels = out.shape[0] * out.shape[1] * out.shape[2], tiles = ceil_div(out.shape[3], kSide);
   if (max(pixels, weight.shape[1] * weight.shape[2] * weight.shape[3]) > INT32_MAX - kSide)
     fail("convolve takes fewer than 2^31 pixels and weights of an output on a GPU; split the batch");
   const Params p{in_bytes(out),
                  in_bytes(x),
                  in_bytes(weight),
-                 in_bytes(residual), in_bytes(shortcut),
+                 in_bytes(residual),
+                 in_bytes(shortcut),
                  scale,
                  bias,
                  static_cast<int>(stride),
                  static_cast<int>(padding),
-                 static_cast<int>(pixels), residual_shift,
+                 static_cast<int>(pixels),
+                 residual_shift,
                  activation_named(activation),
                  Divisor(tiles),
                  Divisor(out.shape[2]),
@@ -163,7 +168,7 @@ void convolve(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scal
 }
 
 void convolve_to(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
-              Tensor coarse, Tensor shortcut, int64_t stride, int64_t padding, std::string activation) {
+                 Tensor coarse, Tensor shortcut, int64_t stride, int64_t padding, std::string activation) {
   run(context, out, x, weight, scale, bias, coarse, 1, shortcut, stride, padding, activation);
 }
 
@@ -172,7 +177,8 @@ void convolve_into(Context& context, Tensor into, Tensor x, Tensor weight, Tenso
   convolve(context, into, x, weight, scale, bias, into, stride, padding, activation);
 }
 
-const Export exported("convolve", convolve), exported_into("convolve_into", convolve_into), exported_to("convolve_to", convolve_to);
+const Export exported("convolve", convolve), exported_into("convolve_into", convolve_into),
+    exported_to("convolve_to", convolve_to);
 
 }  // namespace
 }  // namespace vk::cuda

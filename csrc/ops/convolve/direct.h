@@ -1,5 +1,6 @@
 // Any convolution as one product: a row is the inputs under the kernel at a pixel, gathered when it is
-// needed. A block of the weight is transposed into the second-level cache, and strips of a few rows of inputs pass through the first.
+// needed. A block of the weight is transposed into the second-level cache, and strips of a few rows of inputs
+// pass through the first.
 #pragma once
 
 #include "cpu/tile.h"
@@ -146,7 +147,7 @@ class DirectConvolution {
         block.multiply(sums, panel, slice.depth, first);
       }
       for (int64_t o = 0; last && o < block.outputs; o += kPanel)
- finish_panel<T>(p_, sums + o, kBlockOutputs, pixels, count, block.first_output + o);
+        finish_panel<T>(p_, sums + o, kBlockOutputs, pixels, count, block.first_output + o);
     }
   }
 
@@ -189,7 +190,9 @@ class DirectConvolution {
     const int64_t bytes = block.outputs * sizeof(T);
     prefetch(p_.out.at<T>(at.image, at.y, at.x, block.first_output), bytes);
     if (p_.residual.data && p_.residual.data != p_.out.data)
-      prefetch(p_.residual.at<T>(at.image, at.y >> p_.residual_shift, at.x >> p_.residual_shift, block.first_output), bytes);
+      prefetch(p_.residual.at<T>(at.image, at.y >> p_.residual_shift, at.x >> p_.residual_shift,
+                                 block.first_output),
+               bytes);
   }
 
   const ConvolveParams& p_;

@@ -1,5 +1,5 @@
-// A small convolution in float32. Its inputs need no widening, so a strip reads them where they lie, through a
-// pointer for each pixel and tap.
+// A small convolution in float32. Its inputs need no widening, so a strip reads them where they lie, through
+// a pointer for each pixel and tap.
 #pragma once
 
 #include "ops/convolve/tiles.h"
@@ -21,21 +21,25 @@ class IndirectConvolution {
         panel_size_((taps_ * inputs_ + kLanes) * kPanel),
         zeros_(inputs_) {
     memset(zeros_.part(), 0, inputs_ * sizeof(float));
-    for (int tap = 0; tap < taps_; ++tap) down_[tap] = tap / p.weight.shape[2], across_[tap] = tap % p.weight.shape[2];
+    for (int tap = 0; tap < taps_; ++tap)
+      down_[tap] = tap / p.weight.shape[2], across_[tap] = tap % p.weight.shape[2];
   }
 
   // An item is a band of rows and a block of the weight, which stays in the second-level cache.
   void run() const {
     const int64_t kBlockFloats = getenv("IB") ? atoi(getenv("IB")) * 256 : 56 << 10;
-    const int64_t panels = ceil_div(p_.out.shape[3], kPanel), blocks = ceil_div(panels, max(1, kBlockFloats / panel_size_));
+    const int64_t panels = ceil_div(p_.out.shape[3], kPanel),
+                  blocks = ceil_div(panels, max(1, kBlockFloats / panel_size_));
     const int64_t width = ceil_div(panels, blocks), bands = ceil_div(grid_.rows(), kBandRows);
     const cpu::Buffer weights(width * panel_size_, p_.threads), held(1, p_.threads);
     for (int thread = 0; thread < p_.threads; ++thread) *reinterpret_cast<int64_t*>(held.part(thread)) = -1;
     parallel_for(p_.threads, ceil_div(panels, width) * bands, 1, [&](int64_t begin, int64_t end, int thread) {
       int64_t& loaded = *reinterpret_cast<int64_t*>(held.part(thread));
       for (int64_t item = begin; item < end; ++item) {
-        const int64_t first = item / bands * width, count = min(width, panels - first), row = item % bands * kBandRows;
-        for (int64_t i = 0; loaded != first && i < count; ++i) load_weights(weights.part(thread) + i * panel_size_, first + i);
+        const int64_t first = item / bands * width, count = min(width, panels - first),
+                      row = item % bands * kBandRows;
+        for (int64_t i = 0; loaded != first && i < count; ++i)
+          load_weights(weights.part(thread) + i * panel_size_, first + i);
         loaded = first;
         multiply_band(weights.part(thread), first, count, row, min(grid_.rows(), row + kBandRows));
       }
@@ -54,7 +58,8 @@ class IndirectConvolution {
       for (int64_t tap = 0; tap < taps_; ++tap)
         for (int64_t channel = 0; channel < inputs_; channel += kLanes) {
           Vec tile[kLanes];
-          transpose_weights<float>(tile, p_.weight, panel * kPanel + v * kLanes, down_[tap], across_[tap], channel);
+          transpose_weights<float>(tile, p_.weight, panel * kPanel + v * kLanes, down_[tap], across_[tap],
+                                   channel);
           float* rows = to + (tap * inputs_ + channel) * kPanel + v * kLanes;
           VK_UNROLL
           for (int i = 0; i < kLanes; ++i) store(rows + i * kPanel, tile[i]);
@@ -65,12 +70,14 @@ class IndirectConvolution {
     const int64_t top = at.y * p_.stride - p_.padding, left = at.x * p_.stride - p_.padding;
     for (int tap = 0; tap < taps_; ++tap) {
       const uint64_t y = top + down_[tap], x = left + across_[tap];
-      const bool inside = y < static_cast<uint64_t>(p_.x.shape[1]) && x < static_cast<uint64_t>(p_.x.shape[2]);
+      const bool inside =
+          y < static_cast<uint64_t>(p_.x.shape[1]) && x < static_cast<uint64_t>(p_.x.shape[2]);
       strip[tap][r] = inside ? p_.x.at<float>(at.image, y, x) : zeros_.part();
     }
   }
 
-  void multiply_band(const float* weights, int64_t first_panel, int64_t panels, int64_t row, int64_t end) const {
+  void multiply_band(const float* weights, int64_t first_panel, int64_t panels, int64_t row,
+                     int64_t end) const {
     const int64_t taps_together = max(1, kRun / inputs_);
     for (Pixel next = grid_.at(row); row < end; row += kRows) {
       const int64_t count = min(kRows, end - row);
@@ -83,18 +90,22 @@ class IndirectConvolution {
       for (int64_t panel = 0; panel < panels; ++panel) {
         alignas(kCacheLine) float sums[kRows * kPanel];
         const int64_t output = (first_panel + panel) * kPanel;
-        for (int r = 0; r < count; ++r) prefetch(p_.out.at<float>(pixels[r].image, pixels[r].y, pixels[r].x, output), kPanel * sizeof(float));
+        for (int r = 0; r < count; ++r)
+          prefetch(p_.out.at<float>(pixels[r].image, pixels[r].y, pixels[r].x, output),
+                   kPanel * sizeof(float));
         for (int64_t tap = 0; tap < taps_; tap += taps_together)
           for (int64_t channel = 0; channel < inputs_; channel += kRun)
-            multiply(sums, strip + tap, min(taps_together, taps_ - tap), channel, min(inputs_, channel + kRun),
+            multiply(sums, strip + tap, min(taps_together, taps_ - tap), channel,
+                     min(inputs_, channel + kRun),
                      weights + panel * panel_size_ + (tap * inputs_ + channel) * kPanel, tap + channel == 0);
         finish_panel<float>(p_, sums, kPanel, pixels, count, output);
       }
     }
   }
 
-  static __attribute__((noinline)) void multiply(float* to, const float* const (*strip)[kRows], int64_t taps, int64_t begin,
-                                                 int64_t end, const float* weights, bool first) {
+  static __attribute__((noinline)) void multiply(float* to, const float* const (*strip)[kRows], int64_t taps,
+                                                 int64_t begin, int64_t end, const float* weights,
+                                                 bool first) {
     Sums<kRows> sums;
     for (; taps; --taps, ++strip) {
       const float* rows[kRows];
@@ -102,7 +113,8 @@ class IndirectConvolution {
       for (int r = 0; r < kRows; ++r) rows[r] = (*strip)[r] + end;
       _Pragma("GCC unroll 4") for (int64_t k = begin - end; k; ++k, weights += kPanel) {
         VK_UNROLL
-        for (int i = 0; i < kPanel; i += kCacheLine / sizeof(float)) __builtin_prefetch(weights + 8 * kPanel + i);
+        for (int i = 0; i < kPanel; i += kCacheLine / sizeof(float))
+          __builtin_prefetch(weights + 8 * kPanel + i);
         sums.add(weights, [&](int r) { return rows[r][k]; });
       }
     }

@@ -56,10 +56,11 @@ struct Sums {
   }
 };
 
-// Lane o of tile[i] is the weight of output + o for channel + i, at one tap. Past the last output, it repeats.
+// Lane o of tile[i] is the weight of output + o for channel + i, at one tap. Past the last output, it
+// repeats.
 template <class T>
-VK_INLINE void transpose_weights(Vec (&tile)[kLanes], const Tensor& weight, int64_t output, int64_t y, int64_t x,
-                                 int64_t channel) {
+VK_INLINE void transpose_weights(Vec (&tile)[kLanes], const Tensor& weight, int64_t output, int64_t y,
+                                 int64_t x, int64_t channel) {
   const T* from = weight.at<T>(0, y, x, channel);
   VK_UNROLL
   for (int o = 0; o < kLanes; ++o) {
@@ -92,7 +93,8 @@ __attribute__((noinline)) void finish_panel(const ConvolveParams& params, const 
         for (int v = 0; v < kVectors; ++v) values[v] += load(from + v * kLanes, left[v]);
       };
       VK_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] = fma(load(sums + r * stride + v * kLanes), scale[v], bias[v]);
+      for (int v = 0; v < kVectors; ++v)
+        values[v] = fma(load(sums + r * stride + v * kLanes), scale[v], bias[v]);
       if (p.residual.data) add(p.residual.at<T>(image, y >> p.residual_shift, x >> p.residual_shift, output));
       VK_UNROLL
       for (int v = 0; v < kVectors; ++v) values[v] = activate(values[v], activation);

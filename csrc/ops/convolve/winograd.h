@@ -1,6 +1,6 @@
 // A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products for a tile of 4x4 outputs, where the
-// direct way takes 144. Its points are 0, ±3/4, ±3/2 and infinity. They err about as little as a direct sum in
-// float32, and the textbook's ±1 and ±2 four times as much.
+// direct way takes 144. Its points are 0, ±3/4, ±3/2 and infinity. They err about as little as a direct sum
+// in float32, and the textbook's ±1 and ±2 four times as much.
 #pragma once
 
 #include "ops/convolve/tiles.h"
@@ -38,7 +38,8 @@ VK_INLINE void transform_taps(Get get, Put put) {
 template <class Get, class Put>
 VK_INLINE void transform_sums(Get get, Put put) {
   constexpr float kOverA = 1 / (2 * kAA * (kAA - kBB)), kOverB = 1 / (2 * kBB * (kBB - kAA));
-  const Vec even_a = get(1) + get(2), odd_a = get(1) - get(2), even_b = get(3) + get(4), odd_b = get(3) - get(4);
+  const Vec even_a = get(1) + get(2), odd_a = get(1) - get(2), even_b = get(3) + get(4),
+            odd_b = get(3) - get(4);
   put(0, plus(plus(get(0) * (1 / (kAA * kBB)), kOverB, even_b), kOverA, even_a));
   put(1, plus(odd_b * (kB * kOverB), kA * kOverA, odd_a));
   put(2, plus(even_b * (kBB * kOverB), kAA * kOverA, even_a));
@@ -66,7 +67,8 @@ __attribute__((noinline)) void multiply(float* to, const float* strip, const flo
     Sums<Rows> sums;
     for (int64_t left = min(kRun, depth - first); left > 0; left -= kLanes, strip += kRows * kLanes) {
       VK_UNROLL
-      for (int i = 0; i < kRows * kLanes; i += kCacheLine / sizeof(float)) __builtin_prefetch(strip + 4 * kRows * kLanes + i);
+      for (int i = 0; i < kRows * kLanes; i += kCacheLine / sizeof(float))
+        __builtin_prefetch(strip + 4 * kRows * kLanes + i);
       _Pragma("GCC unroll 8") for (int k = 0; k < kLanes; ++k, weights += kPanel, ahead += kPanel) {
         prefetch(ahead, kPanel * sizeof(float));
         sums.add(weights, [&](int r) { return strip[r * kLanes + k]; });
@@ -97,7 +99,8 @@ class WinogradConvolution {
     memset(zeros_.part(), 0, depth_ * sizeof(float));
   }
 
-  // The smaller operand is transformed first, for all threads. Each piece of the other is used while it is hot.
+  // The smaller operand is transformed first, for all threads. Each piece of the other is used while it is
+  // hot.
   void run() const { tiles_.rows() < p_.out.shape[3] ? share_inputs() : share_weights(); }
 
  private:
@@ -115,7 +118,8 @@ class WinogradConvolution {
 
   void share_weights() const {
     const int64_t fitting = (getenv("WB") ? atoi(getenv("WB")) : 3072) / depth_ / kRows * kRows;
-    const int64_t size = min(max(2 * kRows, fitting), round_up(ceil_div(tiles_.rows(), 4 * p_.threads), kRows));
+    const int64_t size =
+        min(max(2 * kRows, fitting), round_up(ceil_div(tiles_.rows(), 4 * p_.threads), kRows));
     const cpu::Buffer weights(kTerms * weight_plane_, panels_), inputs(kTerms * plane_for(size), p_.threads),
         sums(kTerms * sums_plane(size), p_.threads);
     parallel_for(p_.threads, panels_, 1, [&](int64_t begin, int64_t end, int) {
@@ -125,7 +129,8 @@ class WinogradConvolution {
       for (int64_t first = begin * size; first < end * size; first += size) {
         const Block block{first, min(size, tiles_.rows() - first), plane_for(size), inputs.part(thread)};
         load_inputs(block, 0, block.count);
-        for (int64_t panel = 0; panel < panels_; ++panel) multiply(block, weights.part(panel), panel, sums.part(thread));
+        for (int64_t panel = 0; panel < panels_; ++panel)
+          multiply(block, weights.part(panel), panel, sums.part(thread));
       }
     });
   }
@@ -187,22 +192,23 @@ class WinogradConvolution {
     }
   }
 
-  __attribute__((noinline)) void multiply(const Block& block, const float* weights, int64_t panel, float* sums) const {
+  __attribute__((noinline)) void multiply(const Block& block, const float* weights, int64_t panel,
+                                          float* sums) const {
     const int64_t plane = sums_plane(block.count);
     for (int term = 0; term < kTerms; ++term, weights += weight_plane_)
       for (int64_t t = 0; t < block.count; t += kRows)
         with_count<kRows>(block.count - t, [&](auto rows) {
-          winograd::multiply<rows>(sums + term * plane + t * kPanel, block.inputs + term * block.plane + t * depth_,
-                                   weights, depth_, weights + weight_plane_);
+          winograd::multiply<rows>(sums + term * plane + t * kPanel,
+                                   block.inputs + term * block.plane + t * depth_, weights, depth_,
+                                   weights + weight_plane_);
         });
     Pixel tile = tiles_.at(block.first);
     for (int64_t t = 0; t < block.count; ++t, tiles_.advance(tile)) {
       Vec outputs[kTile][kTile][kVectors];
       for (int v = 0; v < kVectors; ++v, sums += kLanes)
-        winograd::along_both<kSide, kTile>(
-            [](auto get, auto put) { winograd::transform_sums(get, put); },
-            [=](int y, int x) { return load(sums + (y * kSide + x) * plane); },
-            [&](int y, int x, Vec value) { outputs[y][x][v] = value; });
+        winograd::along_both<kSide, kTile>([](auto get, auto put) { winograd::transform_sums(get, put); },
+                                           [=](int y, int x) { return load(sums + (y * kSide + x) * plane); },
+                                           [&](int y, int x, Vec value) { outputs[y][x][v] = value; });
       finish(reinterpret_cast<float*>(outputs), tile, panel);
     }
   }

@@ -74,16 +74,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--layout-model", dest="layout", metavar="M", help="--layout, with this PP-DocLayoutV3"
     )
     yolo = parser.add_argument_group("YOLO-World")
-    yolo.add_argument("--text-encoder", metavar="M", help="the folder or hub id of the CLIP that embeds names")
+    yolo.add_argument(
+        "--text-encoder", metavar="M", help="the folder or hub id of the CLIP that embeds names"
+    )
     yolo.add_argument("--max-detections", type=int, metavar="N", help="the most boxes of an image")
     for name, meaning in _YOLO_SWITCHES.items():
         yolo.add_argument(f"--{name.replace('_', '-')}", action="store_const", const=True, help=meaning)
 
 
 def main(args: argparse.Namespace) -> int:
-    names = "region", "image_size", "canvas", "max_detections", *_NUMBER_OPTIONS, *_FALCON_OPTIONS, *_YOLO_SWITCHES
+    names = (
+        "region",
+        "image_size",
+        "canvas",
+        "max_detections",
+        *_NUMBER_OPTIONS,
+        *_FALCON_OPTIONS,
+        *_YOLO_SWITCHES,
+    )
     options = {name: value for name in names if (value := getattr(args, name)) is not None}
-    model = load(args.model, device=args.device, dtype=args.dtype, memory=args.memory, text_encoder=args.text_encoder)
+    model = load(
+        args.model, device=args.device, dtype=args.dtype, memory=args.memory, text_encoder=args.text_encoder
+    )
     results = model.predict_many(args.images, args.prompt, task=args.task, on_error="record", **options)
     pictures = _Pictures(args.out, args.images) if args.out else None
     failed, start = False, time.perf_counter()

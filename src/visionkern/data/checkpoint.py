@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 VERSION_KEY = "visionkern_format_version"
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 
 
 class CheckpointError(ValueError, OSError):
@@ -74,7 +74,7 @@ class Checkpoint:
         for path in self._weight_files():
             try:
                 with path.open("rb") as file:
-                    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    if file.read(len(LFS_POINTER)) == LFS_POINTER:
                         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
                 yield from _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
             except pickle.UnpicklingError:

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load as load_safetensors
 from torch import Tensor
 
-from .checkpoint import _LFS_POINTER, CheckpointError, first_line
+from .checkpoint import LFS_POINTER, CheckpointError, first_line
 
 _REGISTRY_LOCK = threading.Lock()  # torch has one list of safe globals for the whole process
 
@@ -36,10 +36,10 @@ def read_pickled(path: Path) -> Any:
     """What `torch.save` wrote, on the CPU, with a `Foreign` for all but tensors and plain data."""
     try:
         with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+            start = file.read(len(LFS_POINTER))
         if not start:
             raise ValueError("it is empty; download it again")
-        if start == _LFS_POINTER:
+        if start == LFS_POINTER:
             raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
         if start.startswith(b"PK"):
             return _load(path, _foreign_names(path))

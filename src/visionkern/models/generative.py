@@ -7,21 +7,16 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from PIL import Image
-from torch import Tensor, nn
-from torch.nn.modules import module as every_module
 
 from ..data.result import Result
 from ..engine.loop import Engine
 from ..engine.request import Answer, Decoder, Request
-from ..ops import backend
 from .fingerprint import fingerprint
 from .pipeline import Work
 from .predictor import Predictor
 
 SAMPLING_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "seed")
-
 
 
 class Generative(Predictor):

@@ -10,16 +10,16 @@ from .nms import BatchedNMS
 from .text_guided import ImagePoolingAttention, TextGuidedCSPLayer
 
 __all__ = [
-    "ChannelAttention",
     "BatchedNMS",
+    "ChannelAttention",
     "ContrastiveHead",
-    "ImagePoolingAttention",
-    "TextGuidedCSPLayer",
     "DaViT",
     "DaViTBlock",
     "FourierEncoder",
     "HybridAttention",
+    "ImagePoolingAttention",
     "LocationQuantizer",
     "MaskHead",
+    "TextGuidedCSPLayer",
     "WindowAttention",
 ]

@@ -45,7 +45,9 @@ def channels_last(layer: nn.Module, x: Tensor) -> Tensor:
     return layer(x.movedim(3, 1)).movedim(1, 3)
 
 
-def write_linear(weight: Tensor, bias: Tensor | None, x: Tensor, out: Tensor, plus: Tensor | None = None) -> Tensor:
+def write_linear(
+    weight: Tensor, bias: Tensor | None, x: Tensor, out: Tensor, plus: Tensor | None = None
+) -> Tensor:
     """A linear layer or a 1x1 convolution over the last of four axes, with `plus` added."""
     taps = constant(weight.flatten(1).contiguous()[:, None, None])
     fused.convolve_to(out, x, taps, None, constant(as_float32(bias)), None, plus, 1, 0, "none")
@@ -77,7 +79,11 @@ class ConvNorm(nn.Module):
         return len(x), -(-x.shape[1] // stride), -(-x.shape[2] // stride), self.conv.out_channels
 
     def write(
-        self, x: Tensor, out: Tensor, shortcut: Tensor | None = None, coarse: tuple[Tensor, Scratch] | None = None
+        self,
+        x: Tensor,
+        out: Tensor,
+        shortcut: Tensor | None = None,
+        coarse: tuple[Tensor, Scratch] | None = None,
     ) -> Tensor:
         """`shortcut` is added last. A 1x1 layer's first channels may come apart, as a map of half the size."""
         weight = constant(self.conv.weight.movedim(1, 3).contiguous())
@@ -143,7 +149,9 @@ class SplitLayer(nn.Module):
     def write_parts(self, x: Tensor, scratch: Scratch, coarse: Tensor | None = None) -> Tensor:
         """The input of `cv2`, with the extra parts still to be written."""
         joined = scratch("joined", *x.shape[:3], self.cv2.conv.in_channels)
-        self.cv1.write(x, joined[..., : 2 * self.half_width], coarse=None if coarse is None else (coarse, scratch))
+        self.cv1.write(
+            x, joined[..., : 2 * self.half_width], coarse=None if coarse is None else (coarse, scratch)
+        )
         parts = joined.split(self.half_width, 3)
         for block, source, target in zip(self.m, parts[1:], parts[2:], strict=False):
             block.write(source, target, scratch)  # type: ignore[operator]

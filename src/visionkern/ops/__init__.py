@@ -5,6 +5,7 @@ from .box_nms import batched_nms, detection_nms, nms
 from .cache import append_kv, copy_pages
 from .channel import channel_attention
 from .coords import dequantize_coords, quantize_coords
+from .detection import max_sigmoid_attention
 from .fourier import fourier_encode
 from .hybrid import hybrid_attention
 from .instance_masks import binarize_masks, decode_masks, mask_logits
@@ -26,6 +27,7 @@ __all__ = [
     "hybrid_attention",
     "mask_logits",
     "mask_nms",
+    "max_sigmoid_attention",
     "nms",
     "paged_attention",
     "quantize_coords",

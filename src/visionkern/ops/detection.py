@@ -1,6 +1,6 @@
 """The ops of YOLO-World's neck and head, and its resize. Only `max_sigmoid_attention` has a gradient.
 
-The others write in place. Any tensor may be a view with any strides on its leading axes.
+The others write in place, into views too.
 """
 
 import math
@@ -175,6 +175,8 @@ def _letterbox_outputs(
     expect("image", image, ("height", "width", 3), (torch.uint8,))
     expect_writable(canvas=canvas)
     rows, columns, _ = canvas.shape
+    if not canvas[:1].is_contiguous():
+        raise ValueError(f"the canvas's rows must be contiguous, but its strides are {canvas.stride()}")
     _expect_counts(1, pixels=image.shape[0] * image.shape[1])
     _expect_counts(1, pixels=rows * columns)
     if not (0 <= left < left + width <= columns and 0 <= top < top + height <= rows):

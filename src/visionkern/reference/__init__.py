@@ -5,6 +5,7 @@ These also take float64 and any device. They spend memory freely and check only 
 
 from .attention import channel_attention, hybrid_attention, window_attention
 from .coords import dequantize_coords, quantize_coords
+from .detection import max_sigmoid_attention
 from .fourier import fourier_encode
 from .instance_masks import binarize_masks, decode_masks, mask_logits, mask_nms
 from .nms import Detections, batched_nms, detection_nms, nms
@@ -24,6 +25,7 @@ __all__ = [
     "hybrid_attention",
     "mask_logits",
     "mask_nms",
+    "max_sigmoid_attention",
     "nms",
     "paged_attention",
     "quantize_coords",

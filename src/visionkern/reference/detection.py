@@ -39,12 +39,19 @@ def class_logits(
 ) -> Tensor:
     logits = precision.einsum("bnc,kc->bnk", features, weight) + bias
     if spread is not None:
-        logits = logits / torch.linalg.vector_norm(precision.widen(spread), dim=2, keepdim=True).clamp_min(1e-12)
+        logits = logits / torch.linalg.vector_norm(precision.widen(spread), dim=2, keepdim=True).clamp_min(
+            1e-12
+        )
     return logits if shift is None else logits + shift
 
 
 def class_scores(
-    scores: Tensor, features: Tensor, weight: Tensor, bias: Tensor, spread: Tensor | None, shift: Tensor | None
+    scores: Tensor,
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    spread: Tensor | None,
+    shift: Tensor | None,
 ) -> None:
     scores.copy_(class_logits(features, weight, bias, spread, shift).sigmoid())
 

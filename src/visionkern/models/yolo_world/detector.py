@@ -157,12 +157,17 @@ def _draw(source: Source, canvas: Tensor) -> None:
     detection.letterbox(canvas[0], pixels, *source.letterbox.corner, *source.letterbox.scaled)
 
 
-def _by_layers(module: YoloWorld, source: Source, vocabulary: Vocabulary, rule: Suppression) -> tuple[Tensor, ...]:
+def _by_layers(
+    module: YoloWorld, source: Source, vocabulary: Vocabulary, rule: Suppression
+) -> tuple[Tensor, ...]:
     if not (features := source.features):
         _draw(source, canvas := _blank(module, source))
         features = module.features(canvas)
     levels = module.levels(features, _texts(module, vocabulary))
-    hidden, skipped = torch.cat([level.hidden.flatten(1, 2) for level in levels], 1), int(vocabulary.background)
+    hidden, skipped = (
+        torch.cat([level.hidden.flatten(1, 2) for level in levels], 1),
+        int(vocabulary.background),
+    )
     boxes, scores = decoded(levels)
     if rule.multi_label:
         return _suppressed(boxes, scores[..., skipped:], None, hidden, rule)

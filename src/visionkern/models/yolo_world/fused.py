@@ -47,10 +47,14 @@ class FusedPass:
         """From `features` to the boxes of all anchors, and the rows that their classes follow from."""
         scratch, boxes = self._scratch, self._scratch("boxes", *self._anchors, 4, dtype=torch.float32)
         outputs = zip(STRIDES, boxes.split(self._counts, 1), self._hidden.split(self._counts, 1), strict=True)
-        for head, x, (stride, own_boxes, hidden) in zip(self._model.heads, self._neck(texts), outputs, strict=True):
+        for head, x, (stride, own_boxes, hidden) in zip(
+            self._model.heads, self._neck(texts), outputs, strict=True
+        ):
             y = head.box[0].write(x, scratch("hidden", *head.box[0].shape_for(x)))
             y = head.box[1].write(y, scratch("joined", *y.shape))
-            bins = write_linear(head.box[2].weight, head.box[2].bias, y, scratch("hidden", *x.shape[:3], 4 * BINS))
+            bins = write_linear(
+                head.box[2].weight, head.box[2].bias, y, scratch("hidden", *x.shape[:3], 4 * BINS)
+            )
             detection.decode_boxes(own_boxes, bins, stride)
             y = head.embed[0].write(x, scratch("joined", *head.embed[0].shape_for(x)))
             head.embed[1].write(y, hidden.unflatten(1, x.shape[1:3]))

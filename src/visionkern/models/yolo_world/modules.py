@@ -16,7 +16,6 @@ from .config import BINS, STRIDES, TAPS, YoloWorldConfig
 from .fused import FusedPass
 
 
-
 class Level(NamedTuple):
     """A head's maps."""
 
@@ -63,7 +62,9 @@ class YoloWorld(nn.Module):
         self.backbone = nn.ModuleList([ConvNorm(3, c1, 3, 2), *stages, PyramidPooling(c5)])
 
         def guided(*sizes: tuple[int, int]) -> nn.ModuleList:
-            return nn.ModuleList(TextGuidedCSPLayer(*pair, config.text_dim, depth=config.depth) for pair in sizes)
+            return nn.ModuleList(
+                TextGuidedCSPLayer(*pair, config.text_dim, depth=config.depth) for pair in sizes
+            )
 
         self.top_down = guided((c5 + c4, c4), (c4 + c3, c3))
         self.pooling = ImagePoolingAttention((c3, c4, c5), config.text_dim) if config.version == 1 else None
@@ -123,7 +124,9 @@ class YoloWorld(nn.Module):
         for layer in *self.top_down, *(self.bottom_up if self.pooling is None else ()):
             layer.attn.fix(texts[None])  # type: ignore[union-attr, operator]
         for head in self.heads if self.pooling is None else ():
-            assert isinstance(head, Head) and head.contrast is not None and isinstance(head.embed[2], nn.Conv2d)
+            assert (
+                isinstance(head, Head) and head.contrast is not None and isinstance(head.embed[2], nn.Conv2d)
+            )
             weight, bias, _, _ = head.contrast.folded(head.embed[2], texts)
             set_weights(head.embed[2], weight[:, :, None, None], bias)
             head.contrast = None
@@ -132,7 +135,9 @@ class YoloWorld(nn.Module):
 def decoded(levels: Sequence[Level]) -> tuple[Tensor, Tensor]:
     """The boxes and probabilities of all anchors."""
     boxes = [boxes_from_bins(level.bins, stride) for level, stride in zip(levels, STRIDES, strict=True)]
-    return torch.cat(boxes, 1), torch.cat([level.logits.flatten(1, 2) for level in levels], 1).float().sigmoid()
+    return torch.cat(boxes, 1), torch.cat(
+        [level.logits.flatten(1, 2) for level in levels], 1
+    ).float().sigmoid()
 
 
 def _doubled(x: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from ...data.result import Result
@@ -64,7 +63,11 @@ class YoloWorldPredictor(Predictor):
         self._vocabularies = Vocabularies(self._vocabularies.encoder, self.module.config.text_dim, stored)
 
     def reparameterize(
-        self, names: Sequence[str] | None = None, *, text_embeddings: Any = None, background: bool | None = None
+        self,
+        names: Sequence[str] | None = None,
+        *,
+        text_embeddings: Any = None,
+        background: bool | None = None,
     ) -> "YoloWorldPredictor":
         """A copy with one vocabulary, by default the stored one, folded into its weights."""
         with self._inference():
@@ -88,7 +91,11 @@ class YoloWorldPredictor(Predictor):
         if self.module.texts is None:
             return self._vocabularies.get(names, embeddings, background)
         assert stored is not None
-        if tuple(names) not in ((), stored.names) or embeddings is not None or background == (not stored.background):
+        if (
+            tuple(names) not in ((), stored.names)
+            or embeddings is not None
+            or background == (not stored.background)
+        ):
             raise ValueError(
                 f"this model's vocabulary is folded into its weights, as {list(stored.names)!r:.200}; "
                 "predict without a prompt, or use the model that it was made from"
@@ -110,7 +117,9 @@ class YoloWorldPredictor(Predictor):
         if task == "ground":
             texts, spans = _phrases(texts)
         threshold = float(options.get("threshold", 0.25))
-        rule = Suppression(threshold, float(iou_threshold), int(most), bool(multi_label), bool(class_agnostic))
+        rule = Suppression(
+            threshold, float(iou_threshold), int(most), bool(multi_label), bool(class_agnostic)
+        )
         vocabulary = self._vocabulary(texts, options.get("text_embeddings"), background)
         return _Plan(vocabulary, rule, bool(embeddings), spans)
 

@@ -34,7 +34,9 @@ class Vocabularies:
 
     def __init__(self, encoder: TextEncoder, dim: int, stored: Vocabulary | None) -> None:
         self.encoder, self.stored, self._dim = encoder, stored, dim
-        self._recent: tuple[tuple[Any, Tensor | None, Vocabulary], ...] = ()  # replaced whole, so needs no lock
+        self._recent: tuple[
+            tuple[Any, Tensor | None, Vocabulary], ...
+        ] = ()  # replaced whole, so needs no lock
 
     def get(self, names: Sequence[str], embeddings: Any, background: bool | None) -> Vocabulary:
         """Without names, it is the stored one."""
@@ -51,10 +53,15 @@ class Vocabularies:
             raise ValueError(f"a vocabulary has up to {MAX_NAMES:,} names, not {len(names):,}")
         key, given = (tuple(names), bool(background)), self._read(embeddings, names)
         for known, rows, vocabulary in self._recent:
-            if known == key and (rows is given if rows is None or given is None else torch.equal(rows, given)):
+            if known == key and (
+                rows is given if rows is None or given is None else torch.equal(rows, given)
+            ):
                 return vocabulary
         vocabulary = Vocabulary(key[0], self._embed(names, given, key[1]))
-        self._recent = ((key, None if given is None else given.clone(), vocabulary), *self._recent[: _CACHED - 1])
+        self._recent = (
+            (key, None if given is None else given.clone(), vocabulary),
+            *self._recent[: _CACHED - 1],
+        )
         return vocabulary
 
     def _read(self, embeddings: Any, names: Sequence[str]) -> Tensor | None:

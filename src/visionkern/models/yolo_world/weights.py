@@ -54,12 +54,18 @@ def load_released(source: str, device: torch.device, dtype: torch.dtype) -> Load
     stored = None
     if found.names is not None and found.text_embeddings is not None:
         stored = Vocabulary(tuple(found.names), found.text_embeddings)
-    return Loaded(_assigned(found.config, found.tensors, source, device, dtype), stored, found.text_tower, None)
+    return Loaded(
+        _assigned(found.config, found.tensors, source, device, dtype), stored, found.text_tower, None
+    )
 
 
 def load_saved(checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype) -> Loaded:
     config, tensors = from_keys(YoloWorldConfig, checkpoint.config), dict(checkpoint.tensors())
-    tower = {name.removeprefix(_TOWER): tensors.pop(name).clone() for name in list(tensors) if name.startswith(_TOWER)}
+    tower = {
+        name.removeprefix(_TOWER): tensors.pop(name).clone()
+        for name in list(tensors)
+        if name.startswith(_TOWER)
+    }
     stored, names, encoder = None, checkpoint.config.get("names"), checkpoint.config.get("text_encoder")
     if _VOCABULARY in tensors or "texts" in tensors:
         rows = tensors.pop(_VOCABULARY).to(torch.float32, copy=True)
@@ -70,12 +76,16 @@ def load_saved(checkpoint: files.Checkpoint, device: torch.device, dtype: torch.
         stored = Vocabulary(tuple(names), rows)
     if not isinstance(encoder, str | None):
         raise ValueError(f"text_encoder must be a folder or a hub id, not {encoder!r:.80}")
-    return Loaded(_assigned(config, tensors, checkpoint.source, device, dtype), stored, tower or None, encoder)
+    return Loaded(
+        _assigned(config, tensors, checkpoint.source, device, dtype), stored, tower or None, encoder
+    )
 
 
 def save(folder: Path, loaded: Loaded) -> None:
     module, stored, tower, encoder = loaded
-    tensors = weights.savable(module, partial(_built, module.config, None if module.texts is None else len(module.texts)))
+    tensors = weights.savable(
+        module, partial(_built, module.config, None if module.texts is None else len(module.texts))
+    )
     config = {"model_type": MODEL_TYPE, **asdict(module.config), "text_encoder": encoder}
     if stored is not None:
         tensors[_VOCABULARY] = stored.embeddings
