@@ -145,9 +145,8 @@ def main():
         parser.error("torch finds no GPU; --device cpu always works")
     vk.ops.backend.strict = True  # a fallback would be timed as ours
     kernels = vk.ops.backend.processor_for(torch.empty(0, device=args.device).device)
-    print(
-        f"{kernels.name if kernels else 'reference'}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
+    name = kernels.name if kernels else "reference"
+    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for count, classes in scenes:
         compare(count, classes, batch, args.device, args.seconds)
 

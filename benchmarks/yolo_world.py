@@ -97,8 +97,8 @@ def main():
     print("YOLO-World-{size} v{version}, {dtype}, {device}; {versions}".format(**report))
     for row in report["rows"]:
         print(
-            "{work} {classes:5} classes: ours {ours:6.1f} ms, ultralytics {ultralytics:6.1f} ms, ratio {ratio:.2f}; "
-            "{growth:.2f} of our time for 80; the same answer: {same_answer}".format(**row)
+            "{work} {classes:5} classes: ours {ours:6.1f} ms, ultralytics {ultralytics:6.1f} ms, "
+            "ratio {ratio:.2f}; {growth:.2f} of our time for 80; the same answer: {same_answer}".format(**row)
         )
 
 

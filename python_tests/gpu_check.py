@@ -82,6 +82,8 @@ STAGES = {
             "ops.json": f"{PYTHON} -m visionkern bench {ON_GPU} --seconds 0.05",
             "florence2.json": f"{PYTHON} -m benchmarks.models florence2 {ON_GPU} --warm",
             "falcon.json": f"{PYTHON} -m benchmarks.falcon {FALCON}",
+            "nms.txt": f"{PYTHON} -m benchmarks.nms --device cuda --seconds 0.1",
+            "yolo_world.json": f"{PYTHON} -m benchmarks.yolo_world --device cuda --dtype float16 --json",
             "compiled.json": f"{PYTHON} -m visionkern bench {ON_GPU} --quick --compiled",
         },
         together=False,

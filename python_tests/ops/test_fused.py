@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from python_tests.accuracy import assert_accurate, assert_same_gradients, randn
-from visionkern.ops import fused
+from visionkern.ops import backend, fused
 from visionkern.reference import fused as reference
 
 activations = st.sampled_from(fused.ACTIVATIONS)
@@ -133,6 +133,7 @@ def test_convolve_to_writes_its_view_alone(kernels, dtype, case, extras):
     assert_accurate(written(fused.convolve_to), written(reference.convolve_to), *args)
 
 
+@pytest.mark.parametrize("kernels", backend._C.instruction_sets(), indirect=True)
 @settings(max_examples=25)
 @given(
     st.integers(1, 2),
@@ -142,15 +143,14 @@ def test_convolve_to_writes_its_view_alone(kernels, dtype, case, extras):
     st.integers(16, 90),
     st.integers(0, 2),
 )
-def test_convolve_by_winograd(cpu_backend, batch, height, width, inputs, outputs, padding):
+def test_convolve_by_winograd(kernels, batch, height, width, inputs, outputs, padding):
     x, weight, scale, bias, residual, *settings = convolution(
         (batch, height, width, inputs), outputs, (3, 3), 1, padding, torch.float32, False
     )
     assert_accurate(fused.convolve, reference.convolve, x, weight, scale, bias, residual, *settings, "none")
     whole = fused.convolve(x, weight, scale, bias, residual, *settings, "none")
-    assert torch.equal(
-        whole[-1:], fused.convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none")
-    )
+    alone = fused.convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none")
+    assert torch.equal(whole[-1:], alone)
 
 
 def test_gelu_is_the_erf_form_everywhere(kernels):

@@ -4,6 +4,8 @@ Each has a plain `forward`, and a `write` for inference, which puts its result i
 parts of a concatenation side by side is what saves the copies.
 """
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -85,7 +87,7 @@ class ConvNorm(nn.Module):
         shortcut: Tensor | None = None,
         coarse: tuple[Tensor, Scratch] | None = None,
     ) -> Tensor:
-        """`shortcut` is added last. A 1x1 layer's first channels may come apart, as a map of half the size."""
+        """`shortcut` is added last. A 1x1 layer's first channels may be given apart, at half the size."""
         weight = constant(self.conv.weight.movedim(1, 3).contiguous())
         scale, bias = map(constant, self._epilogue())
         partial = None
@@ -189,6 +191,6 @@ class PyramidPooling(nn.Module):
         joined = scratch("joined", *x.shape[:3], self.cv2.conv.in_channels)
         parts = joined.chunk(4, 3)
         self.cv1.write(x, parts[0])
-        for source, target in zip(parts, parts[1:], strict=False):
+        for source, target in pairwise(parts):
             detection.max_pool(target, source, 5, 1)
         return self.cv2.write(joined, out)

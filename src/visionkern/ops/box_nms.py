@@ -184,8 +184,8 @@ _batched = define(
     _padded_reference,
 )
 _detection = define(
-    "detection_nms(Tensor boxes, Tensor scores, Tensor? class_ids, float score_threshold, float iou_threshold, "
-    "int max_detections, int max_candidates, bool multi_label, bool class_agnostic)"
+    "detection_nms(Tensor boxes, Tensor scores, Tensor? class_ids, float score_threshold, "
+    "float iou_threshold, int max_detections, int max_candidates, bool multi_label, bool class_agnostic)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _detection_outputs,
     lambda **args: tuple(vars(reference.detection_nms(**args)).values()),

@@ -151,7 +151,7 @@ def _convolve_to_outputs(
     return ()
 
 
-# activation(conv(x) * scale + bias + coarse at twice its size) + shortcut, into a view that overlaps no input.
+# activation(conv(x) * scale + bias + coarse at twice its size) + shortcut, into a view apart from its inputs.
 convolve_to = define(
     "convolve_to(Tensor(a!) out, Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? coarse, "
     "Tensor? shortcut, int stride, int padding, str activation) -> ()",

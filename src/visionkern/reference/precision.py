@@ -9,5 +9,5 @@ def widen(x: Tensor) -> Tensor:
 
 
 def einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast(a.device.type, enabled=False):
+    with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
         return torch.einsum(equation, widen(a), widen(b))

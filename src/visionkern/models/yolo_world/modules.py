@@ -122,7 +122,7 @@ class YoloWorld(nn.Module):
                 module.fold()
         # In v1 the later guides depend on the image, and the head needs each embedding's length.
         for layer in *self.top_down, *(self.bottom_up if self.pooling is None else ()):
-            layer.attn.fix(texts[None])  # type: ignore[union-attr, operator]
+            layer.attn.fix(texts[None])
         for head in self.heads if self.pooling is None else ():
             assert (
                 isinstance(head, Head) and head.contrast is not None and isinstance(head.embed[2], nn.Conv2d)
