@@ -3,8 +3,9 @@
     python -m benchmarks.yolo_world
     python -m benchmarks.yolo_world --device cuda --dtype float16
 
-`forward` runs from a 640x640 tensor to every anchor's box and scores. `predict` runs from a decoded 640x640
-photo to its detections. All the calls take turns, so that a noisy spell falls on each.
+`predict` runs from a decoded 640x640 photo to its detections. `forward` runs from a tensor to every anchor's
+box and scores, with each side's own folding; in `unfolded` our module is given the texts at each call.
+All the calls take turns, so that a noisy spell falls on each.
 """
 
 import argparse
@@ -43,9 +44,13 @@ def calls_for(path, device, dtype):
         (torch.from_numpy(np.array(photo)).movedim(2, 0)[None] / 255).to(like),
         module.txt_feats.to(like),
     )
+    fixed = ours.reparameterize().module
+    forward = torch.inference_mode()(lambda: module(pixels)[0][0, 4].float().cpu())
     return {
-        ("forward", "ours"): torch.no_grad()(lambda: ours.module(pixels, texts)[1][0, :, 0].cpu()),
-        ("forward", "ultralytics"): torch.inference_mode()(lambda: module(pixels)[0][0, 4].float().cpu()),
+        ("forward", "ours"): torch.no_grad()(lambda: fixed(pixels)[1][0, :, 0].cpu()),
+        ("forward", "ultralytics"): forward,
+        ("unfolded", "ours"): torch.no_grad()(lambda: ours.module(pixels, texts)[1][0, :, 0].cpu()),
+        ("unfolded", "ultralytics"): forward,
         ("predict", "ours"): lambda: ours.predict(photo).scores,
         ("predict", "ultralytics"): lambda: theirs.predict(photo, **options)[0].boxes.conf.float().cpu(),
     }
@@ -62,7 +67,7 @@ def compare(args):
     answers = {key: call() for key, call in calls.items()}
     rounds = [{key: seconds(call) for key, call in calls.items()} for _ in range(args.rounds + 2)][2:]
     rows = []
-    for work in "forward", "predict":
+    for work in "predict", "forward", "unfolded":
         for count in CLASSES:
             ours, theirs = ((count, work, side) for side in SIDES)
             same = answers[ours].shape == answers[theirs].shape and answers[ours].allclose(
@@ -97,7 +102,7 @@ def main():
     print("YOLO-World-{size} v{version}, {dtype}, {device}; {versions}".format(**report))
     for row in report["rows"]:
         print(
-            "{work} {classes:5} classes: ours {ours:6.1f} ms, ultralytics {ultralytics:6.1f} ms, "
+            "{work:8} {classes:5} classes: ours {ours:6.1f} ms, ultralytics {ultralytics:6.1f} ms, "
             "ratio {ratio:.2f}; {growth:.2f} of our time for 80; the same answer: {same_answer}".format(**row)
         )
 

@@ -20,8 +20,9 @@ VK_INLINE Vec floor(Vec x) {
 #endif
 }
 
-// 2^x for x <= 0: exactly 1 at 0 and 0 at -inf, and NaN stays. The polynomials are minimax fits on [0, 1),
-// with a relative error of 9e-8, or 9e-5 when Coarse, which is for results that are rounded to bfloat16.
+// 2^x for x <= 128: exactly 1 at 0, 0 at -inf and inf at 128; NaN stays. The polynomials are minimax fits on
+// [0, 1), with a relative error of 9e-8, or 9e-5 when Coarse, which is for results that are rounded to
+// bfloat16.
 template <bool Coarse = false>
 VK_INLINE Vec exp2(Vec x) {
 #if defined(__AVX512F__)
@@ -55,13 +56,11 @@ VK_INLINE Vec gelu(Vec x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-VK_INLINE Vec sigmoid(Vec x) {
-  const Vec small = exp2((Vec)((Bits)x | 0x80000000) * kLog2E);
-  return (x < 0.0f ? small : splat(1.0f)) / (1.0f + small);
-}
+VK_INLINE Vec sigmoid_divisor(Vec x) { return 1.0f + exp2(minimum(splat(128.0f), x * -kLog2E)); }
+VK_INLINE Vec sigmoid(Vec x) { return 1.0f / sigmoid_divisor(x); }
 
 VK_INLINE Vec activate(Vec x, Activation activation) {
-  if (activation == Activation::silu) return x * sigmoid(x);
+  if (activation == Activation::silu) return x / sigmoid_divisor(x);
   return activation == Activation::none ? x : activation == Activation::relu ? maximum(Vec{}, x) : gelu(x);
 }
 

@@ -17,19 +17,6 @@ VK_INLINE bool is_proper(Corners box) {
   return box[2] > box[0] && area > 0 && area < kInfinity;
 }
 
-// Gives b where either is NaN.
-VK_INLINE Vec lesser(Vec a, Vec b) {
-#if defined(__AVX512F__)
-  return _mm512_min_ps(a, b);
-#elif defined(__AVX2__)
-  return _mm256_min_ps(a, b);
-#elif defined(__x86_64__)
-  return _mm_min_ps(a, b);
-#else
-  return a < b ? a : b;
-#endif
-}
-
 struct Leaf {
   float x1[kFan], y1[kFan], x2[kFan], y2[kFan], area[kFan];
 
@@ -73,7 +60,7 @@ class Suppressor {
     uint32_t bits = 0;
     VK_UNROLL
     for (int i = 0; i < kFan; i += kLanes) {
-      const Vec shared = lesser(shared_area(branch, i), load(branch.area + i));
+      const Vec shared = minimum(shared_area(branch, i), load(branch.area + i));
       const Vec either = maximum(area_ + load(branch.least_area + i) - shared, area_ * 0.999f);
       bits |= greater_bits(shared / either, threshold_) << i;
     }
@@ -82,8 +69,8 @@ class Suppressor {
 
  private:
   VK_INLINE Vec shared_area(const Leaf& leaf, int i) const {
-    const Vec width = lesser(x2_, load(leaf.x2 + i)) - maximum(x1_, load(leaf.x1 + i));
-    const Vec height = lesser(y2_, load(leaf.y2 + i)) - maximum(y1_, load(leaf.y1 + i));
+    const Vec width = minimum(x2_, load(leaf.x2 + i)) - maximum(x1_, load(leaf.x1 + i));
+    const Vec height = minimum(y2_, load(leaf.y2 + i)) - maximum(y1_, load(leaf.y1 + i));
     return maximum(width, Vec{}) * maximum(height, Vec{});
   }
 

@@ -97,7 +97,7 @@ class Tree {
 
   template <bool kLargest>
   static VK_INLINE float extreme(const float* values) {
-    const auto pick = [](Vec a, Vec b) { return kLargest ? maximum(a, b) : lesser(a, b); };
+    const auto pick = [](Vec a, Vec b) { return kLargest ? maximum(a, b) : minimum(a, b); };
     Vec found = load(values);
     for (int i = kLanes; i < kFan; i += kLanes) found = pick(found, load(values + i));
     return across_lanes(found, pick)[0];

@@ -27,7 +27,6 @@ class IndirectConvolution {
 
   // An item is a band of rows and a block of the weight, which stays in the second-level cache.
   void run() const {
-    const int64_t kBlockFloats = getenv("IB") ? atoi(getenv("IB")) * 256 : 56 << 10;
     const int64_t panels = ceil_div(p_.out.shape[3], kPanel),
                   blocks = ceil_div(panels, max(1, kBlockFloats / panel_size_));
     const int64_t width = ceil_div(panels, blocks), bands = ceil_div(grid_.rows(), kBandRows);
@@ -47,7 +46,7 @@ class IndirectConvolution {
   }
 
  private:
-  static constexpr int kMostTaps = 9, kBandRows = 48;
+  static constexpr int kMostTaps = 9, kBandRows = 48, kBlockFloats = 56 << 10;
   static constexpr int kRun = 512;  // terms of one running sum, whose rounding grows with their number
 
   using Strip = const float* [kMostTaps][kRows];

@@ -71,42 +71,50 @@ VK_INLINE void transpose_weights(Vec (&tile)[kLanes], const Tensor& weight, int6
   transpose(tile);
 }
 
-// Writes a panel of outputs for each pixel, from rows of sums that are `stride` apart.
+// Calls body(vector, its address, elements left) over a panel of x for each pixel.
+template <class T, class Outputs, class Body>
+VK_INLINE void for_panel(const Tensor& x, int shift, const Pixel* pixels, int64_t count, int64_t output,
+                         Outputs outputs, Body body) {
+  T* const first = x.at<T>() + output;
+  const int64_t image = x.strides[0], down = x.strides[1], across = x.strides[2];
+  for (int64_t r = 0; r < count; ++r) {
+    T* const row =
+        first + pixels[r].image * image + (pixels[r].y >> shift) * down + (pixels[r].x >> shift) * across;
+    VK_UNROLL
+    for (int v = 0; v < kVectors; ++v) body(r * kVectors + v, row + v * kLanes, max(0, outputs - v * kLanes));
+  }
+}
+
+constexpr int kMostPixels = 16;
+
+// Writes a panel of outputs for each pixel, from rows of sums that are `stride` apart. Each step is a loop of
+// its own, since one long chain for each vector would leave the processor waiting.
 template <class T>
-__attribute__((noinline)) void finish_panel(const ConvolveParams& params, const float* sums, int64_t stride,
+__attribute__((noinline)) void finish_panel(const ConvolveParams& p, const float* sums, int64_t stride,
                                             const Pixel* pixels, int64_t count, int64_t output) {
-  const auto write = [&](auto activation, auto outputs) {
-    const ConvolveParams p = params;  // a copy, which no store can change
-    Vec scale[kVectors], bias[kVectors];
-    int64_t left[kVectors];
+  const auto write = [=, &p](auto outputs) {
+    Vec values[kMostPixels * kVectors], divisors[kMostPixels * kVectors];
+    const auto add = [&](int64_t i, const T* from, int64_t left) { values[i] += load(from, left); };
     VK_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      left[v] = max(0, outputs - v * kLanes);
-      scale[v] = p.scale.data ? load(p.scale.at<float>(output + v * kLanes), left[v]) : splat(1.0f);
-      bias[v] = p.bias.data ? load(p.bias.at<float>(output + v * kLanes), left[v]) : Vec{};
+      const int64_t left = max(0, outputs - v * kLanes), first = output + v * kLanes;
+      const Vec scale = p.scale.data ? load(p.scale.at<float>() + first, left) : splat(1.0f);
+      const Vec bias = p.bias.data ? load(p.bias.at<float>() + first, left) : Vec{};
+      for (int64_t r = 0; r < count; ++r)
+        values[r * kVectors + v] = fma(load(sums + r * stride + v * kLanes), scale, bias);
     }
-    for (int64_t r = 0; r < count; ++r) {
-      const auto [image, y, x] = pixels[r];
-      Vec values[kVectors];
-      const auto add = [&](const T* from) {
-        VK_UNROLL
-        for (int v = 0; v < kVectors; ++v) values[v] += load(from + v * kLanes, left[v]);
-      };
-      VK_UNROLL
-      for (int v = 0; v < kVectors; ++v)
-        values[v] = fma(load(sums + r * stride + v * kLanes), scale[v], bias[v]);
-      if (p.residual.data) add(p.residual.at<T>(image, y >> p.residual_shift, x >> p.residual_shift, output));
-      VK_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] = activate(values[v], activation);
-      if (p.shortcut.data) add(p.shortcut.at<T>(image, y, x, output));
-      T* out = p.out.at<T>(image, y, x, output);
-      VK_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, values[v], left[v]);
+    if (p.residual.data) for_panel<T>(p.residual, p.residual_shift, pixels, count, output, outputs, add);
+    if (p.activation == Activation::silu) {
+      for (int64_t i = 0; i < count * kVectors; ++i) divisors[i] = sigmoid_divisor(values[i]);
+      for (int64_t i = 0; i < count * kVectors; ++i) values[i] /= divisors[i];
+    } else if (const Activation activation = p.activation; activation != Activation::none) {
+      for (int64_t i = 0; i < count * kVectors; ++i) values[i] = activate(values[i], activation);
     }
+    if (p.shortcut.data) for_panel<T>(p.shortcut, 0, pixels, count, output, outputs, add);
+    for_panel<T>(p.out, 0, pixels, count, output, outputs,
+                 [&](int64_t i, T* to, int64_t left) { store(to, values[i], left); });
   };
-  if (params.out.shape[3] - output < kPanel) return write(params.activation, params.out.shape[3] - output);
-  with_count<4>(static_cast<int>(params.activation) + 1,
-                [&](auto number) { write(static_cast<Activation>(number - 1), Count<kPanel>{}); });
+  p.out.shape[3] - output < kPanel ? write(p.out.shape[3] - output) : write(Count<kPanel>{});
 }
 
 }  // namespace vk::VK_ISA

@@ -105,6 +105,8 @@ class WinogradConvolution {
 
  private:
   static constexpr int kTile = winograd::kTile, kSide = winograd::kSide, kTerms = winograd::kTerms;
+  static constexpr int kBlockFloats =
+      1536;                         // of one term's inputs, so that all stay in the second-level cache
   static constexpr int kSkew = 16;  // keeps the terms' planes in different sets of the cache
 
   // Some tiles, and their inputs as [term][strip].
@@ -117,7 +119,7 @@ class WinogradConvolution {
   static int64_t sums_plane(int64_t tiles) { return tiles * kPanel + kSkew; }
 
   void share_weights() const {
-    const int64_t fitting = (getenv("WB") ? atoi(getenv("WB")) : 3072) / depth_ / kRows * kRows;
+    const int64_t fitting = kBlockFloats / depth_ / kRows * kRows;
     const int64_t size =
         min(max(2 * kRows, fitting), round_up(ceil_div(tiles_.rows(), 4 * p_.threads), kRows));
     const cpu::Buffer weights(kTerms * weight_plane_, panels_), inputs(kTerms * plane_for(size), p_.threads),

@@ -12,7 +12,7 @@ from PIL import Image
 from ..data.result import Result
 from ..engine.loop import Engine
 from ..engine.request import Answer, Decoder, Request
-from .fingerprint import fingerprint
+from .fingerprint import Fingerprint
 from .pipeline import Work
 from .predictor import Predictor
 
@@ -21,7 +21,7 @@ SAMPLING_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "seed")
 
 class Generative(Predictor):
     _engine: Engine | None = None
-    _fingerprint: Hashable = None
+    _fingerprint: Fingerprint  # there with the engine
 
     @abstractmethod
     def _decoder(self) -> Decoder: ...
@@ -49,15 +49,15 @@ class Generative(Predictor):
     @contextmanager
     def _inference(self) -> Iterator[None]:
         with super()._inference():
-            weights, foreseeable = fingerprint(self.module)
             with vars(self).setdefault("_engine_lock", threading.Lock()):
                 if self._engine is None:
+                    self._fingerprint = Fingerprint(self.module)
                     self._engine = Engine(self._decoder(), self.memory)
-                elif weights != self._fingerprint:
+                elif not self._fingerprint.matches(self.module):
                     self._engine.use(self._decoder())
-                elif not foreseeable:
+                    self._fingerprint = Fingerprint(self.module)
+                elif not self._fingerprint.foreseeable:
                     self._engine.forget()
-                self._fingerprint = weights
             yield
 
 

@@ -14,7 +14,7 @@ from ...nn import glue
 from ...nn.csp import is_writable
 from ...nn.scratch import Scratch
 from ...ops import detection, detection_nms
-from ..fingerprint import fingerprint
+from ..fingerprint import Fingerprint
 from .config import STRIDES
 from .framing import Letterbox
 from .fused import FusedPass
@@ -61,7 +61,7 @@ class Detector:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
-        self._weights: Hashable = None
+        self._weights: Fingerprint | None = None
         self._scratch: Scratch | None = None  # None while the module has to be called layer by layer
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -108,11 +108,10 @@ class Detector:
 
     def _follow(self, module: YoloWorld) -> Scratch | None:
         """Drops what was derived from other weights."""
-        weights, foreseeable = fingerprint(module)
-        if weights != self._weights or not foreseeable:
+        if not (self._weights and self._weights.foreseeable and self._weights.matches(module)):
             like = next(module.parameters())
             self.clear()
-            self._weights = weights
+            self._weights = Fingerprint(module)
             self._scratch = Scratch(like) if glue.inferring(like) and is_writable(module) else None
         return self._scratch
 
