@@ -66,6 +66,6 @@ def _check(device: torch.device) -> int:
             for dtype in dtypes_of(name)
             if (fault := find_fault(kernel, processor, dtype))
         ]
-        print(f"  {name:<18} {'FAILED in ' + '; '.join(faults) if faults else 'ok'}", flush=True)
+        print(f"  {name:<21} {'FAILED in ' + '; '.join(faults) if faults else 'ok'}", flush=True)
         problems += bool(faults)
     return problems
