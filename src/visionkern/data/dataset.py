@@ -1,0 +1,45 @@
+"""Labelled images, whatever file they were read from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2 in pixels
+Spans = tuple[tuple[int, int], ...]  # half-open characters of a caption
+
+
+@dataclass(frozen=True)
+class Category:
+    id: int  # the file's own
+    name: str
+    phrase: str  # what a model is asked for: the file's `phrase`, or else the name
+    frequency: str | None = None  # LVIS's r, c or f
+
+
+@dataclass(frozen=True)
+class Instance:
+    box: Box
+    class_id: int | None = None  # into the dataset's categories
+    spans: Spans = ()
+    crowd: bool = False
+    area: float | None = None
+    segmentation: Any = None  # COCO's polygons or RLE
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """An image, or an image with one of its captions."""
+
+    id: int | str
+    path: Path
+    size: tuple[int, int]  # width and height
+    instances: tuple[Instance, ...]
+    caption: str | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    source: str
+    samples: tuple[Sample, ...]
+    categories: tuple[Category, ...]
