@@ -36,6 +36,10 @@ class Sample:
     size: tuple[int, int]  # width and height
     instances: tuple[Instance, ...]
     caption: str | None = None
+    phrases: tuple[Spans, ...] = ()  # those that Recall@k asks for, if the file lists them
+    subset: str | None = None  # MDETR's dataset_name, or PBench's level
+    absent: frozenset[int] | None = None  # LVIS: the classes known not to be there
+    incomplete: frozenset[int] = frozenset()  # LVIS: the classes of which not every instance is labelled
 
 
 @dataclass(frozen=True)
