@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from . import masks, nn, ops, reference
+from . import masks, metrics, nn, ops, reference
 from .data.checkpoint import CheckpointError
 from .data.images import load_image
 from .data.result import Generation, Result
@@ -22,6 +22,7 @@ __all__ = [
     "load",
     "load_image",
     "masks",
+    "metrics",
     "nn",
     "ops",
     "reference",
