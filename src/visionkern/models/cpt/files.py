@@ -1,0 +1,92 @@
+"""A saved CPT: its settings in config.json, and the scorer and detector in folders beside it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_model, save_model
+from torch import nn
+
+from ...data.checkpoint import FORMAT_VERSION, VERSION_KEY, Checkpoint, as_json
+from ..predictor import Predictor
+from .florence2 import Florence2Scorer
+from .scorer import Scorer, TokenScorer
+from .vilt import ViltScorer
+
+if TYPE_CHECKING:
+    from .predictor import CPT, Detector
+
+MODEL_TYPE = "cpt"
+
+_SUPPLIED: dict[str, Any] = {scorer.kind: scorer for scorer in (ViltScorer, Florence2Scorer)}
+_OWN_WEIGHTS = "scorer.safetensors"
+
+
+def write(folder: Path, model: "CPT") -> None:
+    scorer, detector = model.scorer, model.detector
+    supplied = scorer if isinstance(scorer, TokenScorer) and type(scorer) in _SUPPLIED.values() else None
+    config = {"model_type": MODEL_TYPE, VERSION_KEY: FORMAT_VERSION, "settings": asdict(model.settings)}
+    if supplied is not None:
+        config["scorer"] = {"kind": supplied.kind, "image_size": supplied.image_size}
+    else:
+        config["scorer"] = {"kind": "module" if isinstance(scorer, nn.Module) else "function"}
+    if isinstance(detector, Predictor):
+        config["detector"] = {"prompt": model.detector_prompt, "options": model.detector_options}
+    try:
+        text = as_json(config)
+    except TypeError as error:
+        raise TypeError(f"detector_options can be saved only if they are JSON values: {error}") from None
+
+    folder.mkdir(parents=True, exist_ok=True)
+    if supplied is not None:
+        supplied.save(folder / "scorer")
+    elif isinstance(scorer, nn.Module):
+        save_model(scorer, str(folder / _OWN_WEIGHTS))
+    if isinstance(detector, Predictor):
+        detector.save(folder / "detector")
+    (folder / "config.json").write_text(text, "utf-8")  # last, so that an unfinished folder does not load
+
+
+def read(
+    checkpoint: Checkpoint,
+    device: str | torch.device | None,
+    dtype: torch.dtype,
+    scorer: Scorer | None = None,
+    detector: "Detector | None" = None,
+) -> dict[str, Any]:
+    """The arguments of `CPT`."""
+    from ..load import load  # which imports this package
+
+    config = checkpoint.config
+    if config.get("model_type") != MODEL_TYPE or not all(
+        isinstance(config.get(name), dict) for name in ("settings", "scorer")
+    ):
+        raise checkpoint.error("this is not a folder that CPT.save wrote; a scorer's own goes to its class")
+    arguments = config["settings"] | {"detector": detector}
+    arguments["scorer"] = _read_scorer(checkpoint, device, dtype, scorer)
+    if detector is None and (stored := config.get("detector")):
+        arguments["detector"] = load(checkpoint.folder.absolute() / "detector", device=device, dtype=dtype)
+        arguments |= {"detector_prompt": stored.get("prompt"), "detector_options": stored.get("options")}
+    return arguments
+
+
+def _read_scorer(
+    checkpoint: Checkpoint, device: str | torch.device | None, dtype: torch.dtype, given: Scorer | None
+) -> Scorer:
+    stored = checkpoint.config["scorer"]
+    if (kind := stored.get("kind")) in _SUPPLIED:
+        if given is not None:
+            raise checkpoint.error(f"it holds its own {_SUPPLIED[kind].__name__}; leave scorer= out")
+        folder = (checkpoint.folder / "scorer").absolute()  # or a missing one would pass for a hub id
+        return _SUPPLIED[kind](folder, device=device, dtype=dtype, image_size=stored.get("image_size"))
+    if given is None or (kind == "module" and not isinstance(given, nn.Module)):
+        raise checkpoint.error(f"its scorer is your own {kind}; give one to vk.cpt.CPT.load as scorer=")
+    if kind == "module" and isinstance(given, nn.Module):
+        try:
+            load_model(given, checkpoint.folder / _OWN_WEIGHTS)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            cause = " ".join(str(error).split())
+            raise checkpoint.error(f"{_OWN_WEIGHTS} does not load into this scorer: {cause:.300}") from None
+    return given
