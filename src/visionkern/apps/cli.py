@@ -8,10 +8,11 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from . import bench, doctor, run
+from ..data.fields import AnnotationError
+from . import bench, doctor, evaluate, run
 from .report import report
 
-_COMMANDS = {"run": run, "bench": bench, "doctor": doctor}
+_COMMANDS = {"run": run, "eval": evaluate, "bench": bench, "doctor": doctor}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -32,6 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
+    except AnnotationError as error:
+        first, *others = error.lines()
+        for line in f"error: {first}", *others:
+            report(line)
+        return 1
     except (FloatingPointError, ImportError, OSError, ValueError) as error:
         report(f"error: {error}")
         return 1

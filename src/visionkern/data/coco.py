@@ -1,4 +1,4 @@
-"""COCO JSON, with what LVIS and MDETR add to it."""
+"""COCO JSON, with what LVIS, MDETR and SA-Co add to it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,12 +31,19 @@ def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
     samples = _by_id(records["images"], "image", problems, lambda r, id_: _sample(r, id_, images, class_ids))
     instances: dict[Id, list[Instance]] = {id_: [] for id_ in samples}
 
+    saco = any(isinstance(record, dict) and "text_input" in record for record in records["images"])
+
     def add(record: dict[str, Any], _: Id) -> None:
         image_id = fields.identifier(required(record, "image_id"), "image_id")
         if image_id not in samples:
             raise ValueError(f"its image_id {image_id!r} is not the id of any of the {len(samples)} images")
         if sample := samples[image_id]:  # a bad image has been named already
-            instances[image_id].append(_instance(record, sample, class_ids))
+            # SA-Co's boxes and areas are fractions of the image, so they are taken from the mask.
+            masked = saco and record.get("segmentation")
+            instance = _instance(
+                record | {"bbox": None, "area": None} if masked else record, sample, class_ids
+            )
+            instances[image_id].append(instance)
 
     _by_id(records["annotations"], "annotation", problems, add)
     problems.raise_any()
@@ -108,7 +115,7 @@ def _sample(record: dict[str, Any], id_: Id, images: ImageFolder, class_ids: dic
 
     # LVIS names its images by URL alone.
     file_name = record.get("file_name") or record.get("coco_url") or required(record, "file_name")
-    caption = record.get("caption")
+    caption = record.get("caption", record.get("text_input"))
     if caption is not None:
         caption = fields.string(caption, "caption")  # as it is, since spans count its characters
         if not caption.strip():
@@ -124,6 +131,7 @@ def _sample(record: dict[str, Any], id_: Id, images: ImageFolder, class_ids: dic
         subset=fields.name(record["dataset_name"], "dataset_name") if record.get("dataset_name") else None,
         absent=None if record.get("neg_category_ids") is None else classes("neg_category_ids"),
         incomplete=classes("not_exhaustive_category_ids"),
+        exhaustive=fields.flag(record.get("is_instance_exhaustive", 1), "is_instance_exhaustive"),
     )
 
 

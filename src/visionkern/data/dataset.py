@@ -40,6 +40,7 @@ class Sample:
     subset: str | None = None  # MDETR's dataset_name, or PBench's level
     absent: frozenset[int] | None = None  # LVIS: the classes known not to be there
     incomplete: frozenset[int] = frozenset()  # LVIS: the classes of which not every instance is labelled
+    exhaustive: bool = True  # SA-Co: whether all that the caption names is labelled
 
 
 @dataclass(frozen=True)

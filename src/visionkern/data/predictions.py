@@ -76,7 +76,8 @@ def _of_source(parts: tuple[str, ...], samples: list[Sample]) -> list[Sample]:
     """Of the samples with that file name, those whose path ends most like it."""
 
     def shared(sample: Sample) -> int:
-        return len(os.path.commonprefix([parts[::-1], name_parts(str(sample.path))[::-1]]))
+        its = name_parts(str(sample.path.absolute()))
+        return max(n for n in range(1, len(parts) + 1) if parts[-n:] == its[-n:])
 
     most = max(map(shared, samples), default=0)
     best = [sample for sample in samples if shared(sample) == most]

@@ -72,11 +72,13 @@ def _tallies(dataset: Dataset, results: Iterable[Result]) -> list[_Tally]:
     needs.masks(dataset)
     tallies = []
     for sample, found in paired(dataset, results, "masks"):
+        if not sample.exhaustive:
+            continue
         truths = [mask_of(truth.segmentation, sample.size) for truth in needs.targets(sample)]
         overlaps = mask_iou(found.masks, truths)
         matched = overlaps[linear_sum_assignment(overlaps, maximize=True)]  # once, for all the thresholds
         hits = (matched[:, None] >= _THRESHOLDS).sum(0, dtype=np.float64)
         tallies.append(_Tally(sample.subset, len(found.masks), len(truths), hits))
     if not any(tally.targets for tally in tallies):
-        raise ValueError(f"{dataset.source} has only crowds, so there is no mask to find")
+        raise ValueError(f"{dataset.source} has no mask to find, but for crowds and images labelled in part")
     return tallies

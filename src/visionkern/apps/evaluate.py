@@ -1,0 +1,104 @@
+"""Score a model, or a file of its predictions, on labelled images. Prints the figures as JSON."""
+
+import argparse
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from .. import metrics
+from ..data.dataset import Dataset
+from ..data.fields import AnnotationError
+from ..data.predictions import as_line
+from ..data.result import Result
+from ..models.load import load
+from .options import MODEL_HELP, add_options, load_options, predict_options
+from .report import report
+
+_SECONDS_BETWEEN_REPORTS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", type=Path, metavar="DATA", help="a COCO, LVIS, MDETR or SA-Co file, or a data folder")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--model", help=MODEL_HELP)
+    source.add_argument(
+        "--predictions", type=Path, metavar="FILE", help="the lines of run or of --save, or COCO's results"
+    )
+    add("--metric", choices=metrics.METRICS, default="box", help="default: %(default)s")
+    add("--images", type=Path, metavar="DIR", help="default: images/ beside the annotations")
+    add("--split", help="a folder's <split>.json or <split>.txt, or the images with this split field")
+    add("--class", dest="classes", action="append", metavar="NAME", help="score only this; may be repeated")
+    add("--limit", type=int, metavar="N", help="score only the first samples")
+    add("--save", type=Path, metavar="FILE", help="write the predictions to this new file, as JSON Lines")
+    add("--keep-going", action="store_true", help="score a sample that fails as one with nothing found")
+    add("--task", help="what the model is asked to do, in place of the metric's own task")
+    add("--labelled-only", action="store_true", help="ask an LVIS image only for the classes scored on it")
+    add_options(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    if args.limit is not None and args.limit < 1:
+        raise ValueError(f"--limit must be 1 or more, not {args.limit}")
+    if args.save and os.path.lexists(args.save):
+        raise ValueError(f"--save {args.save} exists; give a new file, or score that one with --predictions")
+    whole = metrics.read_dataset(args.data, args.images, args.split)
+    dataset = metrics.prepare(replace(whole, samples=whole.samples[: args.limit]), args.metric, args.classes)
+    results = _from_model(args, dataset) if args.predictions is None else _from_file(args, dataset, whole)
+    print(json.dumps(metrics.score(dataset, results, args.metric), indent=2))
+    return 0
+
+
+def _from_file(args: argparse.Namespace, dataset: Dataset, whole: Dataset) -> list[Result]:
+    others = {name: True for name in ("save", "task", "labelled_only") if getattr(args, name)}
+    if given := [*load_options(args), *predict_options(args), *others]:
+        flag = f"--{given[0].replace('_', '-')}"
+        raise ValueError(f"{flag} needs --model; a file of predictions is scored as it is")
+    # The file may have classes that --class leaves out.
+    results = metrics.read_predictions(args.predictions, replace(dataset, categories=whole.categories))
+    failures = [
+        f"image {sample.id} failed ({result.error}); --keep-going scores it as nothing found"
+        for sample, result in zip(dataset.samples, results, strict=True)
+        if result.error is not None
+    ]
+    if failures and not args.keep_going:
+        raise AnnotationError(str(args.predictions), failures)
+    return results
+
+
+def _from_model(args: argparse.Namespace, dataset: Dataset) -> Iterator[Result]:
+    if not args.keep_going:
+        metrics.check_images(dataset)
+    results = metrics.predict(
+        load(args.model, **load_options(args)),
+        dataset,
+        args.metric,
+        labelled_only=args.labelled_only,
+        task=args.task,
+        on_error="record" if args.keep_going else "raise",
+        **predict_options(args),
+    )
+    return _followed(dataset, results, args.save)
+
+
+def _followed(dataset: Dataset, results: Iterable[Result], save: Path | None) -> Iterator[Result]:
+    """Reports progress, and writes each result as it comes."""
+    total, start, due = len(dataset.samples), time.perf_counter(), 0.0
+    with ExitStack() as stack:
+        file = None
+        for done, (sample, result) in enumerate(zip(dataset.samples, results, strict=True), 1):
+            if save and not file:  # only now, so that a run that cannot start leaves no file in the way
+                save.parent.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(save.open("x", encoding="utf-8"))
+            if file:
+                print(as_line(sample, result), file=file, flush=True)
+            if result.error is not None:
+                report(f"error: image {sample.id}: {result.error}")
+            if (seconds := time.perf_counter() - start) >= due or done == total:
+                report(f"[{done}/{total}, {seconds:.1f} s]")
+                due = seconds + _SECONDS_BETWEEN_REPORTS
+            yield result

@@ -1,0 +1,86 @@
+"""The flags that choose a model and set its options, for every command that predicts."""
+
+import argparse
+from typing import Any
+
+from ..models.falcon.layout import KINDS
+from ..models.load import DTYPES, SHORT_NAMES
+
+MODEL_HELP = f"a folder, a file, a hub id, or one of {', '.join(SHORT_NAMES)}"
+
+_NUMBER_OPTIONS = {
+    "threshold": (float, "the lowest score kept"),
+    "max_new_tokens": (int, "the most tokens generated"),
+    "min_new_tokens": (int, "the fewest tokens generated"),
+    "num_beams": (int, "beams of the search; 1 is greedy"),
+    "no_repeat_ngram_size": (int, "no run of so many tokens comes twice; 0 allows repeats"),
+    "iou_threshold": (float, "drop a box (YOLO-World) or mask (Falcon) that overlaps a surer one by more"),
+    "batch_size": (int, "images or queries decoded together"),
+}
+_FALCON_OPTIONS: dict[str, dict[str, Any]] = {
+    "mask_threshold": {
+        "type": float,
+        "metavar": "N",
+        "help": "the probability above which a pixel is inside",
+    },
+    "duplicate_distance": {"type": float, "metavar": "N", "help": "keep centres this share of a side apart"},
+    "min_image_size": {"type": int, "metavar": "N", "help": "enlarge an image whose short side is less"},
+    "max_pixels": {"type": int, "metavar": "N", "help": "the most pixels that the model sees"},
+    "upsample_ratio": {"type": int, "metavar": "N", "help": "pixels of a mask to a patch: 1, 2, 4, 8 or 16"},
+    "pool_image": {"action": "store_const", "const": True, "help": "shrink the image before upsampling"},
+    "kind": {"choices": KINDS, "metavar": "KIND", "help": f"what OCR reads the image as: {', '.join(KINDS)}"},
+    "layout": {"action": "store_const", "const": True, "help": "read a page region by region, as Markdown"},
+}
+_YOLO_SWITCHES = {
+    "background": "add a blank class, and drop what it wins",
+    "multi_label": "keep every class of a box that passes the threshold",
+    "class_agnostic": "let boxes of different classes suppress each other",
+    "embeddings": "give each object's embedding",
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--image-size", type=image_size, metavar="WxH", help="what the model sees, as 768 or 768x384"
+    )
+    for name, (kind, meaning) in _NUMBER_OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=meaning)
+    parser.add_argument("--canvas", choices=["full", "fitted"], help="what an image is padded to")
+    parser.add_argument("--device", help="default: cuda where there is one, else cpu")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU")
+    parser.add_argument("--memory", type=float, metavar="BYTES", help="for keys, values and features, as 2e9")
+    falcon = parser.add_argument_group("Falcon")
+    for name, settings in _FALCON_OPTIONS.items():
+        falcon.add_argument(f"--{name.replace('_', '-')}", **settings)
+    falcon.add_argument(
+        "--layout-model", dest="layout", metavar="M", help="--layout, with this PP-DocLayoutV3"
+    )
+    yolo = parser.add_argument_group("YOLO-World")
+    yolo.add_argument(
+        "--text-encoder", metavar="M", help="the folder or hub id of the CLIP that embeds names"
+    )
+    yolo.add_argument("--max-detections", type=int, metavar="N", help="the most boxes of an image")
+    for name, meaning in _YOLO_SWITCHES.items():
+        yolo.add_argument(f"--{name.replace('_', '-')}", action="store_const", const=True, help=meaning)
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those given, of the keywords of `load`."""
+    return _given(args, "device", "dtype", "memory", "text_encoder")
+
+
+def predict_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those given, of the keywords of `predict`."""
+    names = "image_size", "canvas", "max_detections", *_NUMBER_OPTIONS, *_FALCON_OPTIONS, *_YOLO_SWITCHES
+    return _given(args, *names)
+
+
+def image_size(text: str) -> tuple[int, int]:
+    sides = text.lower().split("x")
+    if len(sides) > 2 or not all(side.isdecimal() for side in sides):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 768 or 768x384")
+    return int(sides[0]), int(sides[-1])
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
