@@ -12,7 +12,7 @@ from visionkern.models import load
 from visionkern.ops import backend as backends
 
 from .backends import CUDA, KERNELS, running_on
-from .peers import detr, florence2, yolo_world
+from .peers import detr, florence2, roberta, yolo_world
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -113,6 +113,12 @@ def florence(florence_peer):
 def detr_peer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detr")
     return folder, *detr.make(folder)
+
+
+@pytest.fixture(scope="session")
+def roberta_peer(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("roberta")
+    return folder, *roberta.make(folder)
 
 
 @pytest.fixture(scope="session")

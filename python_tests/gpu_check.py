@@ -52,6 +52,7 @@ TESTS = [
     "models/test_cuda",
     "models/test_florence2",
     "models/test_detr",
+    "models/test_dq_detr",
     "models/test_yolo_world",
 ]
 

@@ -1,4 +1,4 @@
-// Attention on tensor cores, for 16-bit heads of 32, 64 or 128.
+// Attention on tensor cores, for 16-bit heads of 32, 64 or 128, or keys of 64 with values of 32.
 #pragma once
 
 #include "cuda/softmax.h"
@@ -7,11 +7,11 @@
 namespace vk::cuda {
 
 // One warp's 16 M rows of queries, which meet kKeys keys at a time.
-template <class T, int kDim, int M, int kKeys>
+template <class T, int kDim, int M, int kKeys, int kValueDim = kDim>
 struct WarpAttention {
   static constexpr int N = kKeys / 8;
 
-  Fragments<M, kDim / 8> out = {};
+  Fragments<M, kValueDim / 8> out = {};
   Softmax rows[2 * M];  // of every eighth row; a total covers only this lane's columns until `gather`
   uint32_t weights[N / 2][M][4];
 
@@ -45,7 +45,7 @@ struct WarpAttention {
     }
   }
 
-  VK_DEVICE void add_values(Tile<kDim> v) {
+  VK_DEVICE void add_values(Tile<kValueDim> v) {
     VK_UNROLLED (int k = 0; k < N / 2; ++k) add_products<T>(out, weights[k], v.from(16 * k));
   }
 
@@ -66,18 +66,20 @@ struct WarpAttention {
 
 // A block holds 16 keys and values for each warp, and meets them kStepKeys at a time. kResident blocks fit
 // the registers of a multiprocessor.
-template <class T, int kDim, int kWarps, int M, int kStepKeys, int kResident>
+template <class T, int kDim, int kWarps, int M, int kStepKeys, int kResident, int kValueDim = kDim>
 struct TensorCore {
   static constexpr int kThreads = 32 * kWarps, kRows = 16 * M * kWarps, kBlocks = kResident,
                        kTileKeys = 16 * kWarps;
-  static constexpr int kSharedBytes = (kRows + 2 * kTileKeys) * Tile<kDim>::kRowBytes;
+  static constexpr int kSharedBytes =
+      (kRows + kTileKeys) * Tile<kDim>::kRowBytes + kTileKeys * Tile<kValueDim>::kRowBytes;
 
   template <class Problem>
   VK_DEVICE static void attend(const Problem& problem, const Heads& heads) {
-    const Tile<kDim> q{shared_memory<Chunk>()}, k = q.from(kRows), v = k.from(kTileKeys);
+    const Tile<kDim> q{shared_memory<Chunk>()}, k = q.from(kRows);
+    const Tile<kValueDim> v{k.from(kTileKeys).data};
     const int mine = 16 * M * warp_index();
     // Rows past the end are zeros: a neighbour's NaN would survive a weight of 0.
-    const auto fetch = [&](Tile<kDim> tile, int first, int end, auto find) {
+    const auto fetch = [&](auto tile, int first, int end, auto find) {
       const auto source = [&](int i) { return Source{find(first + i), first + i < end}; };
       if constexpr (Problem::kScattered) {
         tile.from(16 * warp_index()).fetch_found(source(16 * warp_index() + lane_index() % 16));
@@ -96,7 +98,7 @@ struct TensorCore {
       wait_copies<0>();
       sync_block();
     };
-    WarpAttention<T, kDim, M, kStepKeys> warp;
+    WarpAttention<T, kDim, M, kStepKeys, kValueDim> warp;
     const auto weigh = [&](Tile<kDim> keys, int first) {
       warp.weigh(q.from(mine), keys, heads.scale, !problem.sees_all(first, kStepKeys),
                  [&](int row, uint64_t asked) {
@@ -140,8 +142,8 @@ struct TensorCore {
       factors[r] = row < problem.rows ? problem.finish(row, warp.rows[r], fragment_column() == 0) : 0;
     }
     warp.for_each(warp.out, [&](int r, int, float& sum) { sum *= factors[r]; });
-    q.from(mine).template drain<T>(warp.out, problem.rows - mine,
-                                   [&](int row) { return problem.output(mine + row); });
+    Tile<kValueDim>{q.from(mine).data}.template drain<T>(warp.out, problem.rows - mine,
+                                                         [&](int row) { return problem.output(mine + row); });
   }
 };
 

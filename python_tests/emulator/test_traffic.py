@@ -38,6 +38,12 @@ def test_channel_attention_reads_everything_once(dim):
     assert reads(counted(ops.channel_attention, q, k, v), q, k, v) == [1, 1, 1]
 
 
+def test_keys_twice_as_wide_as_their_values_are_read_once():
+    q, k, v, mask = randn(64, 1, 64), randn(192, 1, 64), randn(192, 1, 32), torch.rand(64, 20) < 0.5
+    counts = counted(ops.hybrid_attention, q, k, v, masks.full([0, 64], [0, 192]), key_mask=mask)
+    assert reads(counts, q, k, v) == [1, 1, 1]
+
+
 @pytest.mark.parametrize("dim", [32, 64, 128])
 def test_hybrid_attention_skips_the_tiles_that_no_query_sees(dim):
     qkv, ends = randn(3, 512, 1, dim), torch.arange(1, 513)

@@ -8,6 +8,7 @@ from transformers.image_transforms import get_size_with_aspect_ratio
 import visionkern as vk
 from python_tests.peers import detr as peer
 from visionkern.models.detr.config import DetrConfig
+from visionkern.models.detr.framing import resized
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,9 @@ def test_photos_give_transformers_detections(detr, detr_peer, photos):
 
 @given(st.integers(20, 3000), st.integers(20, 3000))
 def test_images_are_resized_as_in_transformers(detr, width, height):
-    assert detr._resized((width, height))[::-1] == get_size_with_aspect_ratio((height, width), 200, 280)
+    assert resized(detr.preprocessing.size, (width, height))[::-1] == get_size_with_aspect_ratio(
+        (height, width), 200, 280
+    )
 
 
 def test_names_keep_their_classes_under_the_callers_spelling(detr, photos):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import visionkern as vk
 from python_tests.peers import florence2 as peer
+from visionkern.models.detr.framing import resized
 
 
 @pytest.fixture
@@ -130,7 +131,7 @@ def test_preprocessing_settings_are_transformers(detr_peer, photos, tmp_path, se
     wanted = transformers.DetrImageProcessorPil.from_pretrained(folder)(photos[1], return_tensors="pt")
     vk.load(folder).save(tmp_path / "saved")
     for model in vk.load(folder), vk.load(tmp_path / "saved"):
-        pixels = model.preprocessing.apply(photos[1], model._resized(photos[1].size))
+        pixels = model.preprocessing.apply(photos[1], resized(model.preprocessing.size, photos[1].size))
         torch.testing.assert_close(pixels, wanted["pixel_values"])
 
 

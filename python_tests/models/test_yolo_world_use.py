@@ -249,3 +249,40 @@ def test_the_letterbox_holds_any_image_and_maps_back(size, bounds, canvas):
     )
     corners = box.to_image(torch.tensor([[left, top, left + width, top + height], [-5, -5, 1e5, 1e5]]))
     torch.testing.assert_close(corners, torch.tensor([[0.0, 0, *size]] * 2))
+
+
+def test_naming_the_stored_vocabulary_is_asking_for_it(model, photos):
+    rows = F.normalize(torch.randn(3, 512))
+    model.set_vocabulary(["cat", "cat", "dog"], text_embeddings=rows, background=True)
+    assert model.predict(photos[0], model.vocabulary, **SMALL) == model.predict(photos[0], **SMALL)
+    given = model.predict(photos[0], ["a", "b", "c"], text_embeddings=rows, **SMALL)
+    assert_same_detections(model.predict(photos[0], background=False, **SMALL), *parts(given))
+
+
+def test_a_files_blank_last_name_is_the_background(ultralytics, tmp_path, photos, no_encoder):
+    plain, blank = (
+        vk.load(ultralytics.make(tmp_path / last, "n", 2, ["cat", "dog", last[1:]])) for last in ("ab", "c")
+    )
+    every, found = (m.predict(photos[0], max_detections=3000, **SMALL) for m in (plain, blank))
+    assert blank.vocabulary == ["cat", "dog"] and 0 < len(found.boxes) < len(every.boxes)
+    assert_same_detections(found, *(x[every.class_ids < 2] for x in parts(every)))
+
+
+def test_outgrown_buffers_are_not_kept(model, photos):
+    for size in 64, 96, 128, 64, 96:
+        model.predict(photos[0], image_size=size)
+    assert [key[0] for key in model._detector._programs] == [128, 64, 96]
+
+
+@versions
+def test_a_folded_module_exports(yolo_files, version):
+    module, pixels = vk.load(yolo_files[version]).reparameterize().module, torch.rand(1, 3, 64, 64)
+    torch.testing.assert_close(torch.export.export(module, (pixels,)).module()(pixels), module(pixels))
+
+
+def test_damage_inside_a_tensor_is_noticed(yolo_files, tmp_path):
+    content = bytearray(yolo_files[2].read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 40] = b"\x01" * 40
+    (tmp_path / "damaged.pt").write_bytes(content)
+    with pytest.raises(vk.CheckpointError, match="checksum"):
+        vk.load(tmp_path / "damaged.pt")

@@ -39,7 +39,7 @@ def test_the_reference_is_sdpa_with_a_mask_and_a_zero_valued_sink():
     torch.testing.assert_close(lse.T, (q.transpose(0, 1) @ hk.mT / 8**0.5 + bias).logsumexp(2))
 
 
-@pytest.mark.parametrize("dims", [(32, 32), (64, 64), (128, 128), (256, 1), (21, 50)])
+@pytest.mark.parametrize("dims", [(32, 32), (64, 64), (128, 128), (64, 32), (256, 1), (21, 50)])
 def test_packed_documents_with_images(kernels, dtype, dims):
     is_image = torch.zeros(500, dtype=torch.bool)
     is_image[3:170] = is_image[200:420] = True
@@ -72,7 +72,7 @@ def test_ranges_that_neighbours_nearly_share(kernels, queries, keys, dim, dtype,
     bounds = torch.randint(keys + 1, (4,)) + torch.randint(-spread, spread + 1, (queries, 4))
     ranges = bounds.clamp(0, keys).sort().values.view(queries, 2, 2)
     options = {"key_mask": torch.rand(queries, masked) < 0.6 if masked % 2 else None, "return_lse": True}
-    qkv = inputs(queries, keys, (2, 1, 2), (dim, dim), dtype)
+    qkv = inputs(queries, keys, (2, 1, 2), (dim, 32 if dim == 64 and spread % 2 else dim), dtype)
     assert_accurate(
         ops.hybrid_attention,
         reference.hybrid_attention,

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from . import masks, metrics, nn, ops, reference
+from . import cpt, masks, metrics, nn, ops, reference
 from .data.checkpoint import CheckpointError
 from .data.images import load_image
 from .data.result import Generation, Result
@@ -19,6 +19,7 @@ __all__ = [
     "Masks",
     "Predictor",
     "Result",
+    "cpt",
     "load",
     "load_image",
     "masks",

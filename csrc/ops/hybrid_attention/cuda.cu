@@ -177,7 +177,7 @@ void hybrid_attention(Context& context, Tensor out, Tensor lse, Tensor q, Tensor
   if (max(queries, k.shape[0]) >= kMaxKeys) fail("attention on a GPU takes fewer than ", kMaxKeys, " tokens");
   int* const runs = context.workspace<int>(queries + 2);
   if (!runs) return;
-  dispatch_core<Run>(context, q, k, v, [&](auto core) {
+  const auto start_with = [&](auto core) {
     using Core = decltype(core);
     const Params p{in_bytes(out),
                    in_bytes(q),
@@ -199,7 +199,11 @@ void hybrid_attention(Context& context, Tensor out, Tensor lse, Tensor q, Tensor
     const int64_t slots = min(queries, 2 * ceil_div(queries, Core::kRows) + 8);
     launch(context, hybrid_kernel<Core>, slots * heads, Core::kThreads,
            Core::kSharedBytes + sizeof(Run::Shared), p);
-  });
+  };
+  // DQ-DETR's cross-attention has a position beside the content of each query and key.
+  if (q.shape[2] != 64 || v.shape[2] != 32 || !suits_tensor_cores(context, q, k, v))
+    return dispatch_core<Run>(context, q, k, v, start_with);
+  dispatch_narrow(q.dtype, [&](auto type) { start_with(TensorCore<decltype(type), 64, 4, 1, 64, 3, 32>{}); });
 }
 
 const Export exported("hybrid_attention", hybrid_attention);

@@ -87,6 +87,9 @@ def _foreign_names(path: Path) -> list[str]:
         raise ValueError("it is truncated; download it again")
     with zipfile.ZipFile(path) as archive:
         records = {Path(name).name for name in archive.namelist()}
+        # torch never checks them, and can be told to write none.
+        if any(record.CRC for record in archive.infolist()) and (damaged := archive.testzip()):
+            raise ValueError(f"{damaged} in it fails its checksum; download it again")
     if "constants.pkl" in records:
         raise ValueError("it is a TorchScript export; load the checkpoint that it was exported from")
     if "data.pkl" not in records:

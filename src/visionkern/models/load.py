@@ -9,7 +9,9 @@ import torch
 from ..data.checkpoint import Checkpoint, CheckpointError, first_line
 from ..engine.settings import expect_number
 from ..ops.checks import FLOATS
+from .cpt.predictor import CPT
 from .detr.predictor import DetrPredictor
+from .dq_detr.predictor import DqDetrPredictor
 from .falcon import variants as falcon
 from .falcon.config import OCR_ARCHITECTURE, PERCEPTION_ARCHITECTURE
 from .florence2.predictor import Florence2Predictor
@@ -41,6 +43,8 @@ _FAMILIES: dict[str, Callable[[Checkpoint, torch.device, torch.dtype], Predictor
     "florence2": Florence2Predictor.from_checkpoint,
     "falcon_perception": falcon.load_falcon,
     "falcon_ocr": falcon.load_falcon,
+    "cpt": CPT.from_checkpoint,
+    "dq_detr": DqDetrPredictor.from_checkpoint,
     "detr": DetrPredictor.from_checkpoint,
 }
 _GPU_DTYPES = {"falcon_perception": falcon.gpu_dtype, "falcon_ocr": falcon.gpu_dtype}

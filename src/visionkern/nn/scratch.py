@@ -16,6 +16,10 @@ class Scratch:
         self._device, self._dtype = like.device, like.dtype
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
     def __call__(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         key, count = (name, dtype or self._dtype), math.prod(shape)
         if key not in self._buffers or len(self._buffers[key]) < count:

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import masks
 from ..ops import detection, hybrid_attention
 from ..ops.tape import constant, repeat
 from . import glue
@@ -155,8 +154,8 @@ class ImagePoolingAttention(nn.Module):
 
     def _attend(self, texts: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         batch, count = len(keys), texts.shape[1]
-        starts = torch.arange(batch + 1, device="cpu")
-        ranges = constant(masks.full(starts * count, starts * keys.shape[1]).to(keys.device))
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=keys.device) * keys.shape[1]
+        ranges = constant(torch.stack([starts[:-1], starts[1:]], 1).repeat_interleave(count, 0)[:, None])
         queries = constant(self.query(texts).expand(batch, -1, -1).contiguous())
         q, k, v = (x.flatten(0, 1).unflatten(1, (self.num_heads, -1)) for x in (queries, keys, values))
         return hybrid_attention(q, k, v, ranges).view(batch, count, self.dim)

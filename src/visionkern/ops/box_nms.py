@@ -83,6 +83,8 @@ def detection_nms(
 
 
 def _suppress(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold: float) -> Tensor:
+    if boxes.shape == (0,):  # as `torch.tensor([])` makes of no boxes
+        boxes = boxes.view(0, 4)
     _expect_batched(_REALS, boxes, scores, idxs, iou_threshold)
     if torch.float64 in (boxes.dtype, scores.dtype):
         return _by_reference(boxes, scores, idxs, iou_threshold)

@@ -10,6 +10,7 @@ from ...data.result import Result
 from ..config import Preprocessing, read_preprocessing
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Predictor, Size
+from .framing import corners, resized
 from .modules import Detr
 from .weights import load_module, stored_tensors
 
@@ -32,7 +33,7 @@ class DetrPredictor(Predictor):
 
     def __init__(self, module: Detr, preprocessing: Preprocessing) -> None:
         self.module, self.preprocessing = module, preprocessing
-        self._resized((1, 1))
+        resized(preprocessing.size, (1, 1))
 
     @classmethod
     def from_checkpoint(
@@ -59,28 +60,9 @@ class DetrPredictor(Predictor):
             class_ids = [asked.index(name) if name in asked else -1 for name in known]
         return _Plan(texts or labels, torch.tensor(class_ids), options.get("threshold", DEFAULT_THRESHOLD))
 
-    def _resized(self, size: Size) -> Size:
-        """The shorter side gets its length, unless that takes the longer past its own."""
-        rule = self.preprocessing.size
-        rule = rule if isinstance(rule, dict) else {"shortest_edge": rule}
-        if rule.get("width"):
-            return rule["width"], rule["height"]
-        short, long = sorted(size)
-        wanted, longest = rule.get("shortest_edge") or float("inf"), rule.get("longest_edge") or 1333
-        if rule.get("max_width"):
-            wanted, longest = (
-                short * min(rule["max_width"] / size[0], rule["max_height"] / size[1]),
-                float("inf"),
-            )
-        if long / short * wanted > longest:
-            wanted = longest * short / long
-        sides = (
-            (short, long) if round(wanted) == short else (max(1, round(wanted)), int(wanted * long / short))
-        )
-        return sides if size[0] <= size[1] else sides[::-1]
-
     def _frame(self, image: Image.Image, options: Options) -> Image.Image:
-        return self.preprocessing.resize(image, options.get("image_size") or self._resized(image.size))
+        size = options.get("image_size") or resized(self.preprocessing.size, image.size)
+        return self.preprocessing.resize(image, size)
 
     def _encode(self, framed: Image.Image) -> Tensor:
         logits, boxes = self.module(self.preprocessing.apply(framed, framed.size).to(self.device, self.dtype))
@@ -95,13 +77,13 @@ class DetrPredictor(Predictor):
             raise FloatingPointError(
                 "the model's outputs are not finite: its weights are damaged, or need float32"
             )
-        centres, sides, probabilities = features.tensor_split([2, 4], 1)
+        boxes, probabilities = features.tensor_split([4], 1)
         if probabilities.shape[1] != len(plan.class_ids):
             raise ValueError(
                 f"the module scores {probabilities.shape[1]} classes, but module.config has "
                 f"{len(plan.class_ids)} labels; give it a config that fits"
             )
-        boxes = torch.cat([centres - sides / 2, centres + sides / 2], 1) * torch.tensor(size * 2)
+        boxes = corners(boxes) * torch.tensor(size * 2)
         scores, classes = probabilities.max(1)
         class_ids, order = plan.class_ids[classes], scores.argsort(descending=True, stable=True)
         kept = order[((scores > plan.threshold) & (class_ids >= 0))[order]]

@@ -2,7 +2,8 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -78,8 +79,9 @@ class Detector:
             _draw(source, canvas)
             if scratch is None:
                 return Source(source.letterbox, features=module.features(canvas))
-            run = FusedPass(module, scratch, *canvas.shape[:3])
-            run.backbone(canvas)
+            with self._sharing(scratch, spared=0):
+                run = FusedPass(module, scratch, *canvas.shape[:3])
+                run.backbone(canvas)
             return Source(source.letterbox, features=[x.clone() for x in run.features])
 
     def detect(
@@ -89,13 +91,14 @@ class Detector:
             if (scratch := self._follow(module)) is None:
                 outputs = _by_layers(module, source, vocabulary, rule)
             else:
-                program = self._program(module, scratch, source, vocabulary, rule)
-                if source.features:
-                    for buffer, x in zip(program.inputs, source.features, strict=True):
-                        buffer.copy_(x)
-                else:
-                    _draw(source, program.inputs[0])
-                outputs = program.run()
+                with self._sharing(scratch, spared=1):
+                    program = self._program(module, scratch, source, vocabulary, rule)
+                    if source.features:
+                        for buffer, x in zip(program.inputs, source.features, strict=True):
+                            buffer.copy_(x)
+                    else:
+                        _draw(source, program.inputs[0])
+                    outputs = program.run()
             every_box, every_score, hidden, count, indices, *kept = (x[0] for x in outputs)
             if not (every_box.sum() + every_score[:, 0].sum()).isfinite():
                 raise FloatingPointError(
@@ -105,6 +108,14 @@ class Detector:
             boxes, scores, class_ids = (x[:found].to("cpu", copy=True) for x in kept)
             vectors = _embeddings(module, hidden, indices[:found], source.letterbox) if embeddings else None
             return Found(boxes, scores, class_ids.long(), vectors)
+
+    @contextmanager
+    def _sharing(self, scratch: Scratch, spared: int) -> Iterator[None]:
+        """When the buffers grow, older programs would keep the outgrown ones alive."""
+        before = scratch.nbytes
+        yield
+        while scratch.nbytes > before and len(self._programs) > spared:
+            self._programs.popitem(last=False)
 
     def _follow(self, module: YoloWorld) -> Scratch | None:
         """Drops what was derived from other weights."""

@@ -46,18 +46,23 @@ class Vocabularies:
                 raise ValueError("text_embeddings need a prompt, with a name for each of their rows")
             if stored is None:
                 raise ValueError("this checkpoint stores no vocabulary; give the names to find as the prompt")
-            if background in (None, stored.background):
-                return stored
             names = stored.names
+        own = embeddings is None and stored is not None and tuple(names) == stored.names
+        if stored and own and background in (None, stored.background):
+            return stored
         if len(names) > MAX_NAMES:
             raise ValueError(f"a vocabulary has up to {MAX_NAMES:,} names, not {len(names):,}")
         key, given = (tuple(names), bool(background)), self._read(embeddings, names)
-        for known, rows, vocabulary in self._recent:
-            if known == key and (
+        for asked, rows, vocabulary in self._recent:
+            if asked == key and (
                 rows is given if rows is None or given is None else torch.equal(rows, given)
             ):
                 return vocabulary
-        vocabulary = Vocabulary(key[0], self._embed(names, given, key[1]))
+        # By position, since a stored name may come twice.
+        known = (
+            stored.embeddings[-len(names) :] if stored and own else None if given is None else _unit(given)
+        )
+        vocabulary = Vocabulary(key[0], self._embed(names, known, key[1]))
         self._recent = (
             (key, None if given is None else given.clone(), vocabulary),
             *self._recent[: _CACHED - 1],
@@ -84,8 +89,10 @@ class Vocabularies:
         if missing := [name for name in dict.fromkeys(wanted) if name not in rows]:
             rows |= zip(missing, self.encoder(missing), strict=True)
         parts = [torch.stack([rows[name] for name in wanted])] if wanted else []
-        if given is not None:
-            if not (given.isfinite().all() and given.any(1).all()):
-                raise ValueError("each row of text_embeddings must be finite, and not all zeros")
-            parts.append(F.normalize(given.double(), dim=1, eps=0).float())
-        return torch.cat(parts)
+        return torch.cat(parts if given is None else [*parts, given])
+
+
+def _unit(rows: Tensor) -> Tensor:
+    if not (rows.isfinite().all() and rows.any(1).all()):
+        raise ValueError("each row of text_embeddings must be finite, and not all zeros")
+    return F.normalize(rows.double(), dim=1, eps=0).float()

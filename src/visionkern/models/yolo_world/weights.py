@@ -54,6 +54,8 @@ def load_released(source: str, device: torch.device, dtype: torch.dtype) -> Load
     stored = None
     if found.names is not None and found.text_embeddings is not None:
         stored = Vocabulary(tuple(found.names), found.text_embeddings)
+        if len(found.names) > 1 and not found.names[-1].strip():  # the authors' way to add a background
+            stored = Vocabulary(stored.names[:-1], stored.embeddings.roll(1, 0))
     return Loaded(
         _assigned(found.config, found.tensors, source, device, dtype), stored, found.text_tower, None
     )
@@ -73,6 +75,8 @@ def load_saved(checkpoint: files.Checkpoint, device: torch.device, dtype: torch.
             raise ValueError(f"names must be a list of strings, not {names!r:.80}")
         if rows.shape != (len(names) + bool(checkpoint.config.get("background")), config.text_dim):
             raise ValueError(f"its {len(names)} names do not fit their embeddings of {list(rows.shape)}")
+        if len(tensors.get("texts", rows)) != len(rows):
+            raise ValueError(f"its {len(names)} names are not those that were folded into its weights")
         stored = Vocabulary(tuple(names), rows)
     if not isinstance(encoder, str | None):
         raise ValueError(f"text_encoder must be a folder or a hub id, not {encoder!r:.80}")

@@ -28,8 +28,8 @@ class CoreSamples(Source):
 
     def hybrid_attention(self) -> Cases:
         ranges = ints(*([[0, 70], [75, 80 + i]] for i in range(40)), [[0, 0], [120, 125]])
-        for dim in _HEAD_SIZES:
-            qkv = self._x(41, 2, dim), *self._x(2, 125, 1, dim)
+        for dim, width in *zip(_HEAD_SIZES, _HEAD_SIZES, strict=True), (64, 32):
+            qkv = self._x(41, 2, dim), self._x(125, 1, dim), self._x(125, 1, width)
             yield *qkv, ranges, None, self._floats(2), self._floats(41, 3) > 0
 
     def paged_attention(self) -> Cases:

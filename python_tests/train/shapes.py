@@ -1,0 +1,59 @@
+"""Generated pictures of coloured squares, and a run's gradients. As a script, it is one process of a run."""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw
+
+import visionkern as vk
+from visionkern.data.annotations import read_dataset
+from visionkern.train.batches import batches
+from visionkern.train.dq_detr import DqDetrRecipe
+from visionkern.train.loop import Routine, Trainer, accelerator_for
+from visionkern.train.settings import Settings
+
+COLOURS = "red", "green", "blue"
+
+
+def write_dataset(folder, count=6):
+    """Picture i has i % 3 squares, so that shares of a batch differ in their boxes."""
+    chance, images, annotations = random.Random(0), [], []
+    (folder / "images").mkdir(parents=True)
+    for index in range(count):
+        picture = Image.new("RGB", (96, 64), "white")
+        for left, colour in zip((2, 50), chance.sample(range(3), index % 3), strict=False):
+            x, y = left + chance.randrange(10), chance.randrange(30)
+            ImageDraw.Draw(picture).rectangle([x, y, x + 31, y + 31], COLOURS[colour])
+            annotations.append(
+                {"id": len(annotations), "image_id": index, "category_id": colour, "bbox": [x, y, 32, 32]}
+            )
+        picture.save(folder / "images" / f"{index}.png")
+        images.append({"id": index, "file_name": f"{index}.png", "width": 96, "height": 64})
+    categories = [{"id": i, "name": f"{colour} square"} for i, colour in enumerate(COLOURS)]
+    content = json.dumps({"images": images, "annotations": annotations, "categories": categories})
+    for split in "train", "val":
+        (folder / f"{split}.json").write_text(content)
+    return folder
+
+
+def gradients(model, data, out, micro_batch_size=None):
+    """Of the first step, with its losses."""
+    settings, accelerator = (
+        Settings(1, 5, image_size=(96, 64), flips="both", dropout=0),
+        accelerator_for("float32", True),
+    )
+    recipe = DqDetrRecipe(vk.load(model, device="cpu"), read_dataset(data, split="train"), settings)
+    trainer = Trainer(recipe.train(), accelerator, Path(out), Routine(micro_batch_size), "")
+    losses = trainer.gradients(
+        next(batches(recipe, 0, accelerator.process_index, accelerator.num_processes, 1))
+    )
+    return losses, {name: x.grad for name, x in recipe.named_parameters() if x.requires_grad}
+
+
+if __name__ == "__main__":
+    found = gradients(*sys.argv[1:], micro_batch_size=2)
+    torch.save(found, Path(sys.argv[3], f"{torch.distributed.get_rank()}.pt"))
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,29 @@
+"""The size at which DETR and its kin see an image, and their boxes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..predictor import Size
+
+
+def resized(rule: Any, size: Size) -> Size:
+    """By transformers' `size`: the shorter side gets its length, unless the longer would pass its own."""
+    rule = rule if isinstance(rule, dict) else {"shortest_edge": rule}
+    if rule.get("width"):
+        return rule["width"], rule["height"]
+    short, long = sorted(size)
+    wanted, longest = rule.get("shortest_edge") or float("inf"), rule.get("longest_edge") or 1333
+    if rule.get("max_width"):
+        wanted, longest = short * min(rule["max_width"] / size[0], rule["max_height"] / size[1]), float("inf")
+    if long / short * wanted > longest:
+        wanted = longest * short / long
+    sides = (short, long) if round(wanted) == short else (max(1, round(wanted)), int(wanted * long / short))
+    return sides if size[0] <= size[1] else sides[::-1]
+
+
+def corners(boxes: Tensor) -> Tensor:
+    """From centre x, centre y, width and height to x1, y1, x2, y2."""
+    centres, sides = boxes.chunk(2, -1)
+    return torch.cat([centres - sides / 2, centres + sides / 2], -1)

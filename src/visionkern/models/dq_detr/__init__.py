@@ -1,0 +1,1 @@
+"""DQ-DETR: from an image and a caption to scored pairs of a box and a phrase."""

@@ -1,0 +1,166 @@
+"""The trainable DQ-DETR. Tokens and queries of all samples are packed, so nothing is padded."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ... import masks
+from ...nn import glue
+from ...nn.resnet import ResNet
+from ...reference.precision import einsum, widen
+from ..detr.config import DetrConfig
+from ..detr.modules import EncoderLayer, sine_positions
+from .anchors import cell_centres, pass_centres, spread_anchors, waves
+from .config import DqDetrConfig
+from .decoder import DecoderLayer, Memory
+from .roberta import Roberta
+
+_EPS = 1e-4  # keeps an anchor's logits finite
+
+
+class Prediction(NamedTuple):
+    """Of one sample, after each decoder layer, in float32. Noised pairs follow the learned ones."""
+
+    boxes: Tensor  # [layers, pairs, 4]: centre x, centre y, width and height, from 0 to 1
+    logits: Tensor  # [layers, pairs, tokens + 1], the last for no phrase
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def phrase_tokens(logits: Tensor) -> Tensor:
+    """The tokens that are at least half as likely as the likeliest. Each of a phrase's n gets about 1 / n."""
+    return logits >= logits.amax(-1, keepdim=True) - 0.6931472
+
+
+class PhraseHead(nn.Module):
+    def __init__(self, config: DqDetrConfig) -> None:
+        super().__init__()
+        self.temperature = config.temperature
+        self.query, self.token = (nn.Linear(config.d_model, config.phrase_dim) for _ in range(2))
+        self.no_phrase = nn.Parameter(torch.randn(1, config.phrase_dim))
+
+    def keys(self, tokens: Tensor) -> Tensor:
+        return F.normalize(widen(torch.cat([self.token(tokens), self.no_phrase])), dim=1) / self.temperature
+
+    def forward(self, queries: Tensor, keys: Sequence[Tensor], pairs: list[int]) -> list[Tensor]:
+        parts = F.normalize(widen(self.query(queries)), dim=1).split(pairs)
+        return [einsum("id,jd->ij", part, own) for part, own in zip(parts, keys, strict=True)]
+
+
+class DqDetr(nn.Module):
+    def __init__(self, config: DqDetrConfig) -> None:
+        super().__init__()
+        self.config, resnet, dim = config, config.resnet, config.d_model
+        self.backbone = ResNet(resnet.depths, resnet.hidden_sizes, resnet.embedding_size)
+        self.text_encoder = Roberta(config.text)
+        self.input_projection = nn.Conv2d(resnet.hidden_sizes[-1], dim, 1)
+        self.text_projection, self.text_norm = (
+            nn.Linear(config.text.hidden_size, dim),
+            nn.LayerNorm(dim, 1e-12),
+        )
+        self.modalities = nn.Parameter(0.1 * torch.randn(2, dim))  # image, text
+        self.noised_content = nn.Parameter(torch.zeros(2, dim))
+        sizes = DetrConfig([], d_model=dim, dropout=config.dropout), config.num_heads, config.ffn_dim
+        self.encoder = nn.ModuleList(EncoderLayer(*sizes) for _ in range(config.encoder_layers))
+        self.anchors = nn.Parameter(spread_anchors(config.num_queries).logit())
+        self.anchor_position, self.wave_scale = mlp(2 * dim, dim, dim), mlp(dim, dim, dim)
+        self.reference_size, self.bbox_predictor = mlp(dim, dim, 2), mlp(dim, dim, dim, 4)
+        self.decoder = nn.ModuleList(DecoderLayer(config, first=not i) for i in range(config.decoder_layers))
+        self.decoder_norm, self.phrase_head = nn.LayerNorm(dim), PhraseHead(config)
+        pass_centres(*self.anchor_position[::2])
+        # At first no box moves, and no wave is scaled.
+        for head, value in (self.bbox_predictor, 0), (self.reference_size, 0), (self.wave_scale, 1):
+            nn.init.zeros_(head[-1].weight)  # type: ignore[arg-type]
+            nn.init.constant_(head[-1].bias, value)  # type: ignore[arg-type]
+
+    def forward(
+        self, images: Sequence[Tensor] | Tensor, token_ids: Sequence[Tensor] | Tensor
+    ) -> list[Prediction]:
+        """Takes normalised images [3, height, width] of any sizes, and each one's caption, unpadded."""
+        if len(images) != len(token_ids) or not len(images):
+            raise ValueError(
+                f"each image needs one caption, but there are {len(images)} and {len(token_ids)}"
+            )
+        return self.ground([self.backbone(image[None])[0] for image in images], list(token_ids))
+
+    def ground(
+        self, features: Sequence[Tensor], token_ids: Sequence[Tensor], noised: Sequence[Tensor] | None = None
+    ) -> list[Prediction]:
+        """From the backbone's maps on. `noised` has each sample's extra anchors, [groups, targets, 4]."""
+        noised = [self.anchors.new_empty(0, 0, 4)] * len(features) if noised is None else noised
+        count, lengths = self.config.num_queries, [len(ids) for ids in token_ids]
+        pairs = [count + boxes.shape[0] * boxes.shape[1] for boxes in noised]
+        memory, texts = self._encode(features, token_ids, pairs)
+        keys, key_ranges = [self.phrase_head.keys(text) for text in texts], self._query_ranges(noised)
+
+        learned = widen(self.anchors).sigmoid()
+        anchors = torch.cat([part for boxes in noised for part in (learned, boxes.flatten(0, 1))])
+        is_noised = torch.cat([torch.arange(n, device=anchors.device) >= count for n in pairs])
+        x, text_mask = self.modalities + is_noised[:, None, None] * self.noised_content, None
+        boxes, logits = [], []
+        for index, layer in enumerate(self.decoder):
+            x = layer(x, *self._positions(x, anchors, scaled=index > 0), key_ranges, memory, text_mask)
+            image_queries, text_queries = glue.norm(self.decoder_norm, x).unbind(1)
+            boxes.append((anchors.logit(_EPS) + self.bbox_predictor(image_queries)).sigmoid())
+            logits.append(self.phrase_head(text_queries, keys, pairs))
+            anchors = boxes[-1].detach()
+            text_mask = (
+                torch.cat([_text_mask(each, max(lengths)) for each in logits[-1]]) | is_noised[:, None]
+            )
+        own_logits = map(torch.stack, zip(*logits, strict=True))
+        return [Prediction(*own) for own in zip(torch.stack(boxes).split(pairs, 1), own_logits, strict=True)]
+
+    def _encode(
+        self, features: Sequence[Tensor], token_ids: Sequence[Tensor], pairs: list[int]
+    ) -> tuple[Memory, Sequence[Tensor]]:
+        """Also returns each sample's text tokens."""
+        words = glue.norm(self.text_norm, glue.linear(self.text_projection, self.text_encoder(token_ids)))
+        words = F.dropout(words, self.config.dropout, self.training) + self.modalities[1]
+        dim, device = self.config.d_model, words.device
+        tokens, positions, centres = [], [], []
+        for grid, text in zip(features, words.split([len(ids) for ids in token_ids]), strict=True):
+            image = glue.conv(self.input_projection, grid[None])[0].flatten(1).T
+            tokens += [image + self.modalities[0], text]
+            positions += [sine_positions(grid.shape[1], grid.shape[2], dim, device), torch.zeros_like(text)]
+            centres += [waves(cell_centres(grid.shape[1], grid.shape[2], device), dim // 2), positions[-1]]
+        lengths, x = [len(part) for part in tokens], torch.cat(tokens)
+        starts, placed = [0, *accumulate(lengths)][::2], torch.cat(positions).to(x.dtype)
+        key_ranges = masks.full(starts, starts).to(device)
+        for layer in self.encoder:
+            x = layer(x, placed, key_ranges)
+        key_ranges = masks.full([0, *accumulate(2 * n for n in pairs)], starts).to(device)
+        return Memory(x, torch.cat(centres).to(x.dtype), key_ranges), x.split(lengths)[1::2]
+
+    def _query_ranges(self, noised: Sequence[Tensor]) -> Tensor:
+        """A query sees its sample's learned pairs, and its own noised group if it is in one."""
+        rows, sizes, end = [], [], 0
+        for boxes in noised:
+            learned = [end, end := end + 2 * self.config.num_queries]
+            rows.append([learned, [end, end]])
+            rows += [[learned, [end, end := end + 2 * boxes.shape[1]]] for _ in boxes]
+            sizes += [2 * self.config.num_queries] + [2 * boxes.shape[1]] * len(boxes)
+        ranges = torch.tensor(rows, dtype=torch.int32, device="cpu")
+        return ranges.repeat_interleave(torch.tensor(sizes, device="cpu"), 0).to(self.anchors.device)
+
+    def _positions(self, x: Tensor, anchors: Tensor, scaled: bool) -> tuple[Tensor, Tensor]:
+        """Each pair's position for self-attention, and each query's waves, which a small box sharpens."""
+        dim = self.config.d_model
+        every = waves(anchors[:, [1, 0, 2, 3]], dim // 2)
+        sharpness = (self.reference_size(x).sigmoid() / anchors[:, None, 2:].clamp(min=0.01)).flip(2)
+        centre = every[:, None, :dim] * sharpness.repeat_interleave(dim // 2, 2)
+        return self.anchor_position(every.to(x.dtype)), (
+            centre * self.wave_scale(x) if scaled else centre
+        ).to(x.dtype)
+
+
+def _text_mask(logits: Tensor, length: int) -> Tensor:
+    """For the last `length` keys of a sample. A pair that has no phrase sees all its caption."""
+    chosen = phrase_tokens(logits[:, :-1]) | (logits.argmax(1, keepdim=True) == logits.shape[1] - 1)
+    return F.pad(chosen, (length - chosen.shape[1], 0), value=True)

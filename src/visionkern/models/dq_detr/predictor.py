@@ -1,0 +1,141 @@
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ...data import checkpoint as files
+from ...data.captions import MOST_CLASSES, joined
+from ...data.result import Result
+from .. import weights
+from ..config import Preprocessing, read_preprocessing
+from ..detr.framing import corners, resized
+from ..pipeline import Work
+from ..predictor import Encoded, Options, Predictor, Size
+from .config import MODEL_TYPE, DqDetrConfig
+from .modules import DqDetr, Prediction, phrase_tokens
+from .roberta import Caption, Captions
+from .weights import warm_started
+
+DEFAULT_THRESHOLD = 0.7
+MAX_NAMES = 1 << 14
+
+
+@dataclass(frozen=True)
+class _Plan:
+    captions: list[Caption]
+    names: list[str]  # none under `ground`
+    name_tokens: list[Tensor]  # for each caption, bool [its names, tokens]
+    threshold: float
+    batch_size: int
+
+
+class DqDetrPredictor(Predictor):
+    family = "DQ-DETR"
+    tasks = ("detect", "ground")
+    options = ("threshold",)
+
+    module: DqDetr
+
+    def __init__(self, module: DqDetr, captions: Captions, preprocessing: Preprocessing) -> None:
+        self.module, self.captions, self.preprocessing = module, captions, preprocessing
+        resized(preprocessing.size, (1, 1))
+
+    @classmethod
+    def from_checkpoint(
+        cls, checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype
+    ) -> Predictor:
+        with weights.without_storage():
+            module = DqDetr(DqDetrConfig.from_json(checkpoint.config))
+        weights.assign(module, weights.read(checkpoint, str, device, dtype, wide={"anchors"}), checkpoint)
+        return cls._around(module, checkpoint, checkpoint)
+
+    @classmethod
+    def warm_started(cls, detr: str, roberta: str) -> "DqDetrPredictor":
+        """A model that has yet to be trained, from two folders or hub ids."""
+        vision, text = files.Checkpoint(detr), files.Checkpoint(roberta)
+        return cls._around(warm_started(vision, text), vision, text)
+
+    @classmethod
+    def _around(cls, module: DqDetr, vision: files.Checkpoint, text: files.Checkpoint) -> "DqDetrPredictor":
+        preprocessing = read_preprocessing(vision, 800, Image.Resampling.BILINEAR)
+        return cls(module, Captions.from_checkpoint(text, module.config.text), preprocessing)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.module.modalities.dtype  # the anchors stay in float32
+
+    def _save(self, folder: Path) -> None:
+        config = self.module.config
+        texts = {
+            "tokenizer.json": self.captions.tokenizer.to_str(),
+            "preprocessor_config.json": files.as_json(asdict(self.preprocessing)),
+        }
+        tensors = weights.savable(self.module, lambda: DqDetr(config))
+        files.save(folder, tensors, {"model_type": MODEL_TYPE, **asdict(config)}, texts)
+
+    def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
+        settings = options.get("threshold", DEFAULT_THRESHOLD), options["batch_size"]
+        if task == "ground":
+            if len(texts) != 1:
+                raise ValueError(
+                    f"ground takes one sentence as its prompt, not {len(texts)}; detect takes a list"
+                )
+            return _Plan([self.captions(texts[0])], [], [], *settings)
+        if not 1 <= len(texts) <= MAX_NAMES:
+            raise ValueError(
+                f"DQ-DETR detects 1 to {MAX_NAMES:,} names, given as the prompt, not {len(texts):,}"
+            )
+        captions, name_tokens = [], []
+        for first in range(0, len(texts), MOST_CLASSES):  # as long as the captions that training makes
+            text, spans = joined([name.strip() for name in texts[first : first + MOST_CLASSES]])
+            captions.append(self.captions(text))
+            name_tokens.append(torch.stack([captions[-1].covering((span,)) for span in spans]))
+        return _Plan(captions, texts, name_tokens, *settings)
+
+    def _frame(self, image: Image.Image, options: Options) -> Image.Image:
+        size = options.get("image_size") or resized(self.preprocessing.size, image.size)
+        return self.preprocessing.resize(image, size)
+
+    def _encode(self, framed: Image.Image) -> Tensor:
+        return self.module.backbone(
+            self.preprocessing.apply(framed, framed.size).to(self.device, self.dtype)
+        )[0]
+
+    def _start(self, source: Encoded | Image.Image, size: Size, plan: _Plan) -> Work:
+        features, found = source.features if isinstance(source, Encoded) else self._encode(source), []
+        for first in range(0, len(plan.captions), plan.batch_size):
+            ids = [caption.ids for caption in plan.captions[first : first + plan.batch_size]]
+            predictions = self.module.ground([features] * len(ids), ids)
+            found += [Prediction(each.boxes[-1].cpu(), each.logits[-1].cpu()) for each in predictions]
+        return Work(lambda _: _result(found, size, plan))
+
+
+def _result(found: list[Prediction], size: Size, plan: _Plan) -> Result:
+    if not all(x.isfinite().all() for each in found for x in each):
+        raise FloatingPointError(
+            "the model's outputs are not finite: its weights are damaged, or need float32"
+        )
+    boxes = corners(torch.cat([each.boxes for each in found])) * torch.tensor(size * 2)
+    chances = [each.logits.softmax(1)[:, :-1] for each in found]
+    if plan.names:
+        best = [
+            (own @ tokens.T.float()).max(1) for own, tokens in zip(chances, plan.name_tokens, strict=True)
+        ]
+        scores = torch.cat([each.values for each in best])
+    else:
+        scores = chances[0].sum(1)
+    order = scores.argsort(descending=True, stable=True)
+    kept = order[scores[order] > plan.threshold]
+    result = Result(boxes=boxes[kept], scores=scores[kept].clamp(max=1))
+    if plan.names:
+        result.class_ids = torch.cat([each.indices + i * MOST_CLASSES for i, each in enumerate(best)])[kept]
+        result.labels = [plan.names[i] for i in result.class_ids.tolist()]
+    else:
+        (caption,) = plan.captions
+        blank = caption.offsets[:, 0] == caption.offsets[:, 1]
+        tokens = phrase_tokens(found[0].logits[kept, :-1].masked_fill(blank, -torch.inf)) & ~blank
+        result.spans = [caption.spans_of(row) for row in tokens]
+        result.labels = [" ".join(caption.text[start:end] for start, end in spans) for spans in result.spans]
+    return result

@@ -1,0 +1,62 @@
+"""Starts a DQ-DETR from DETR's and RoBERTa's weights."""
+
+import re
+
+import torch
+from torch import Tensor
+
+from ...data.checkpoint import Checkpoint
+from .. import weights
+from ..config import from_keys
+from ..detr import weights as detr
+from ..detr.config import DetrConfig
+from .config import DqDetrConfig, TextConfig
+from .modules import DqDetr
+
+_FROM_ROBERTA = (
+    (r"^roberta\.", ""),
+    (r"^embeddings\.LayerNorm\.", "embedding_norm."),
+    (r"^embeddings\.", ""),
+    (r"^encoder\.layer\.", "layers."),
+    *((rf"\.attention\.self\.{name}\.", f".self_attn.{name[0]}_proj.") for name in ("query", "key", "value")),
+    (r"\.attention\.output\.dense\.", ".self_attn.out_proj."),
+    (r"\.attention\.output\.LayerNorm\.", ".self_attn_layer_norm."),
+    (r"\.intermediate\.dense\.", ".fc1."),
+    (r"\.output\.dense\.", ".fc2."),
+    (r"\.output\.LayerNorm\.", ".final_layer_norm."),
+)
+# Its last box layer gave whole boxes, and ours gives changes.
+_DETR_ONLY = ("class_labels_classifier.", "query_position_embeddings.", "bbox_predictor.4.")
+DAMPED = r"self_attn\.[qk]_proj"
+
+
+def warm_started(vision: Checkpoint, text: Checkpoint) -> DqDetr:
+    """On the CPU in float32. What neither checkpoint has is drawn from torch's generator."""
+    for checkpoint, kinds in (vision, ("detr",)), (text, ("roberta", "xlm-roberta")):
+        if (kind := checkpoint.config.get("model_type")) not in kinds:
+            raise checkpoint.error(f"its model_type is {kind!r}, and DQ-DETR starts from a {kinds[0]} here")
+    sizes = DetrConfig.from_json(vision.config)
+    config = DqDetrConfig(
+        sizes.resnet,
+        from_keys(TextConfig, text.config),
+        sizes.d_model,
+        sizes.encoder_attention_heads,
+        sizes.encoder_ffn_dim,
+        sizes.encoder_layers,
+        sizes.decoder_layers,
+        sizes.num_queries,
+    )
+    module, where = DqDetr(config), (torch.device("cpu"), torch.float32)
+    weights.assign(module.text_encoder, weights.read(text, _roberta_name, *where), text)
+    given = detr.load_module(vision, *where).state_dict()
+    tensors: dict[str, Tensor] = {name: x for name, x in given.items() if not name.startswith(_DETR_ONLY)}
+    for name in tensors:  # at full strength, the content would drown each head's view around its anchor
+        if name.startswith("decoder.") and re.search(DAMPED, name):
+            tensors[name] *= 0.3
+    weights.assign(module, module.state_dict() | tensors, vision)
+    return module
+
+
+def _roberta_name(name: str) -> str | None:
+    ours = weights.rename(name, _FROM_ROBERTA)
+    return ours if ours.startswith(("layers.", "embedding_norm.")) or "_embeddings.weight" in ours else None

@@ -1,0 +1,42 @@
+"""Which samples each step has. Everything follows from the seed and the step, so a run resumes anywhere."""
+
+import functools
+import random
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from .recipe import Recipe
+
+_READERS = 4
+
+
+@functools.lru_cache(2)
+def _order(seed: int, epoch: int, count: int) -> list[int]:
+    return random.Random(f"{seed} order {epoch}").sample(range(count), count)
+
+
+def _example(recipe: Recipe, place: int) -> Any:
+    seed, samples = recipe.settings.seed, recipe.dataset.samples
+    epoch, index = divmod(place, len(samples))
+    return recipe.example(samples[_order(seed, epoch, len(samples))[index]], random.Random(f"{seed} {place}"))
+
+
+def batches(recipe: Recipe, first_step: int, rank: int, processes: int, ahead: int) -> Iterator[list[Any]]:
+    """One process's share of each step's examples. Threads read `ahead` steps in advance."""
+    size = recipe.settings.batch_size
+    shares = (
+        range(step * size + rank, (step + 1) * size, processes)
+        for step in range(first_step, recipe.settings.steps)
+    )
+    if not ahead:
+        yield from ([_example(recipe, place) for place in share] for share in shares)
+        return
+    waiting: deque[list[Future[Any]]] = deque()
+    with ThreadPoolExecutor(_READERS) as pool:
+        for share in shares:
+            waiting.append([pool.submit(_example, recipe, place) for place in share])
+            if len(waiting) > ahead:
+                yield [future.result() for future in waiting.popleft()]
+        yield from ([future.result() for future in futures] for futures in waiting)

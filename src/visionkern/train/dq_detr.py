@@ -1,0 +1,150 @@
+"""How DQ-DETR is trained."""
+
+import random
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import metrics
+from ..data.captions import captioned
+from ..data.dataset import Dataset, Instance, Sample
+from ..data.fields import Problems
+from ..data.images import load_image
+from ..models.detr.framing import resized
+from ..models.dq_detr.predictor import DqDetrPredictor
+from ..models.dq_detr.roberta import Caption
+from ..nn.transformer import PostNormLayer
+from .grounding_loss import WEIGHTS, Targets, losses, noised_anchors
+from .recipe import Recipe
+from .settings import FLIPS, Settings
+
+_SHORT_SIDES = range(480, 801, 32)
+_WARM_UP, _DROP = 0.01, 0.8  # shares of the run
+_CACHE_BYTES = 4 << 30
+_PARTS = {"backbone": "backbone", "text_encoder": "text", "encoder": "encoder", "input_projection": "encoder"}
+_PARTS |= dict.fromkeys(("anchors", "bbox_predictor", "phrase_head"), "heads")
+
+
+class Example(NamedTuple):
+    key: Hashable  # of the pixels
+    pixels: Tensor
+    token_ids: Tensor
+    targets: Targets
+    noised: Tensor
+
+
+class DqDetrRecipe(Recipe):
+    rates: ClassVar = {"backbone": 0.1, "text": 0.5, "encoder": 1.0, "decoder": 1.0, "heads": 5.0}
+    weight_decay, max_gradient_norm = 1e-4, 0.1
+
+    model: DqDetrPredictor
+
+    def __init__(self, model: DqDetrPredictor, dataset: Dataset, settings: Settings) -> None:
+        super().__init__(model, dataset, settings)
+        module = model.module
+        module.config = replace(module.config, dropout=settings.dropout)
+        for layer in *module.encoder, *module.decoder:
+            assert isinstance(layer, PostNormLayer)
+            layer.dropout = settings.dropout
+        if settings.image_size:
+            size = dict(zip(("width", "height"), settings.image_size, strict=True))
+            model.preprocessing = replace(model.preprocessing, size=size)
+        self._features: dict[Hashable, Tensor] = {}
+
+    def part_of(self, name: str) -> str | None:
+        if name.startswith(("backbone.conv1.", "backbone.layer1.")):
+            return None  # as in DETR
+        return _PARTS.get(name.partition(".")[0], "decoder")
+
+    def schedule(self, part: str, progress: float) -> float:
+        settled = (1 - progress) / (1 - _WARM_UP) if part == "text" else 1 if progress <= _DROP else 0.1
+        return min(progress / _WARM_UP, settled)
+
+    def check(self, training: Dataset, validation: Dataset | None) -> None:
+        if self.settings.flips != "none" and any(sample.caption is not None for sample in training.samples):
+            raise ValueError(
+                f"{training.source} has captions, which a flip would falsify; train without flips"
+            )
+        for dataset in filter(None, (training, validation)):
+            problems = Problems(dataset.source)
+            for sample in dataset.samples:
+                with problems.of(f"image {sample.id}"):
+                    if sample.caption is not None:
+                        self._targets(sample, self.model.captions(sample.caption))
+                    elif not dataset.categories:
+                        raise ValueError("it has no caption, and there are no categories to make one from")
+            problems.raise_any()
+
+    def example(self, sample: Sample, chance: random.Random) -> Example:
+        if sample.caption is None:
+            sample = captioned(sample, self.dataset.categories, chance)
+        caption = self.model.captions(sample.caption or "")
+        targets = self._targets(sample, caption)
+        size = self.settings.image_size or resized(chance.choice(_SHORT_SIDES), sample.size)
+        pixels = self.model.preprocessing.apply(load_image(sample.path), size)
+        axes = [axis for axis in range(FLIPS.index(self.settings.flips)) if chance.random() < 0.5]
+        for axis in axes:
+            pixels, targets.boxes[:, axis] = pixels.flip(3 - axis), 1 - targets.boxes[:, axis]
+        noised = noised_anchors(targets.boxes, torch.Generator().manual_seed(chance.getrandbits(63)))
+        return Example((sample.path, *axes), pixels, caption.ids, targets, noised)
+
+    def weight(self, example: Example) -> float:
+        return len(example.targets.boxes)
+
+    def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        module, device = self.model.module, self.model.device
+        predictions = module.ground(
+            [self._backbone(example) for example in examples],
+            [example.token_ids for example in examples],
+            [example.noised.to(device) for example in examples],
+        )
+        with torch.autocast(device.type, enabled=False):
+            found = [
+                losses(
+                    prediction, Targets(*(x.to(device) for x in example.targets)), module.config.num_queries
+                )
+                for prediction, example in zip(predictions, examples, strict=True)
+            ]
+        return {name: torch.stack([each[name] for each in found]).sum() for name in WEIGHTS}
+
+    def validate(self, dataset: Dataset) -> dict[str, float]:
+        scores = metrics.evaluate(self.model, dataset, "cmap")
+        if all(sample.caption is None for sample in dataset.samples):
+            boxes = metrics.evaluate(self.model, dataset, "box")
+            scores |= {name: x for name, x in boxes.items() if name in ("mAP", "mAP50") or "AP50/" in name}
+        return scores
+
+    def _backbone(self, example: Example) -> Tensor:
+        """A frozen one runs once for each picture, while there is room."""
+        device, backbone = self.model.device, self.model.module.backbone
+        if "backbone" not in self.settings.frozen:
+            return backbone(example.pixels.to(device))[0]
+        if example.key in self._features:
+            return self._features[example.key].to(device)
+        with torch.no_grad():
+            features = backbone(example.pixels.to(device))[0]
+        if self.settings.image_size and (len(self._features) + 1) * features.nbytes <= _CACHE_BYTES:
+            self._features[example.key] = features.cpu()
+        return features
+
+    @staticmethod
+    def _targets(sample: Sample, caption: Caption) -> Targets:
+        """Crowds and boxes with no area inside the image teach nothing."""
+        boxes, tokens = [torch.empty(0, 4)], [torch.empty(0, len(caption.ids), dtype=torch.bool)]
+        for instance in sample.instances:
+            low, high = (torch.tensor([instance.box]) / torch.tensor(sample.size * 2)).clamp(0, 1).chunk(2, 1)
+            if not instance.crowd and (low < high).all():
+                boxes.append(torch.cat([(low + high) / 2, high - low], 1))
+                tokens.append(_tokens_of(instance, caption)[None])
+        return Targets(torch.cat(boxes), torch.cat(tokens))
+
+
+def _tokens_of(instance: Instance, caption: Caption) -> Tensor:
+    if not (tokens := caption.covering(instance.spans)).any():
+        raise ValueError(
+            f"the box at {list(instance.box)} names no word of {caption.text!r:.80}; give it tokens_positive"
+        )
+    return tokens

@@ -1,0 +1,178 @@
+"""The training loop of every family."""
+
+import hashlib
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs
+
+from ..data.dataset import Dataset
+from .batches import batches
+from .recipe import Recipe
+from .settings import PRECISIONS
+from .state import read_state, write_log, write_state
+
+Record = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Routine:
+    """How a run goes about it. These may change when it resumes."""
+
+    micro_batch_size: int | None = None  # examples of one pass in one process
+    log_every: int = 50
+    validate_every: int | None = None  # and always at the end
+    save_minutes: float = 5
+
+
+def accelerator_for(precision: str, on_cpu: bool) -> Accelerator:
+    """Joins the other processes, if `torchrun` started several."""
+    patience = InitProcessGroupKwargs(
+        timeout=timedelta(hours=12)
+    )  # the others wait while the first validates
+    return Accelerator(cpu=on_cpu, mixed_precision=PRECISIONS[precision], kwargs_handlers=[patience])
+
+
+class Trainer:
+    def __init__(
+        self, recipe: Recipe, accelerator: Accelerator, out: Path, routine: Routine, origin: str
+    ) -> None:
+        """`origin` says where the first weights came from. A run that `out` holds is resumed."""
+        self.recipe, self.accelerator, self.out, self.routine = recipe, accelerator, out, routine
+        if recipe.settings.batch_size < accelerator.num_processes:
+            raise ValueError(f"{accelerator.num_processes} processes need a batch size of at least that")
+        self._identity = asdict(recipe.settings) | {"model": origin, "data": _digest(recipe.dataset)}
+        state = read_state(out, self._identity)
+        out.mkdir(parents=True, exist_ok=True)
+        recipe.to(accelerator.device)
+        learning = [(name, x) for name, x in recipe.module.named_parameters() if x.requires_grad]
+        groups = [
+            {"part": part, "params": parameters}
+            for part in recipe.rates
+            if (parameters := [x for name, x in learning if recipe.part_of(name) == part])
+        ]
+        optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+        self._wrapped, self._optimizer = accelerator.prepare(recipe, optimizer)
+        self.step, self.history = 0, list[Record]()
+        self._sums: Counter[str] = Counter()  # of the losses since the last record
+        if state is not None:
+            self._restore(state)
+
+    def run(self, validation: Dataset | None, report: Callable[[Record], None]) -> None:
+        """Only the first process reports, validates and saves."""
+        accelerator, routine, steps = self.accelerator, self.routine, self.recipe.settings.steps
+        accelerator.wait_for_everyone()  # all have read the folder before one writes it
+        if accelerator.is_main_process:
+            write_log(self.out, self.history, "w")
+        self.recipe.train()
+        saved = start = time.monotonic()
+        start -= self.history[-1]["seconds"] if self.history else 0
+        ahead = 0 if accelerator.device.type == "cpu" else 2  # a CPU has no cores to spare
+        for examples in batches(
+            self.recipe, self.step, accelerator.process_index, accelerator.num_processes, ahead
+        ):
+            self._sums.update(self.gradients(examples) | {"steps": 1})
+            self._update()
+            if not accelerator.is_main_process:
+                continue
+            validating = self.step == steps or self.step % (routine.validate_every or steps) == 0
+            if validating and validation:
+                self._save_state()  # a failure in validation must not lose the training
+            if validating or self.step % routine.log_every == 0:
+                scores = self.recipe.validate(validation) if validating and validation else {}
+                report(self._record(scores, time.monotonic() - start))
+            if self.step < steps and (validating or time.monotonic() - saved >= 60 * routine.save_minutes):
+                self._save()
+                saved = time.monotonic()
+        if accelerator.is_main_process:
+            if validation and not (
+                self.history and self.history[-1]["step"] == steps
+            ):  # killed in the last one
+                report(self._record(self.recipe.validate(validation), time.monotonic() - start))
+            self._save()
+        accelerator.wait_for_everyone()
+
+    def gradients(self, examples: Sequence[Any]) -> Record:
+        """Leaves the gradients of the whole batch's losses, and returns those, however it is shared out."""
+        accelerator = self.accelerator
+        chance = random.Random(f"{self.recipe.settings.seed} dropout {self.step} {accelerator.process_index}")
+        torch.manual_seed(chance.getrandbits(63))
+        weight = torch.tensor(float(sum(map(self.recipe.weight, examples))), device=accelerator.device)
+        divisor = accelerator.reduce(weight, "sum").clamp(min=1)
+        size, total = self.routine.micro_batch_size or len(examples), 0
+        for first in range(0, len(examples), size):
+            with nullcontext() if first + size >= len(examples) else accelerator.no_sync(self._wrapped):
+                found = self._wrapped(examples[first : first + size])
+                losses = torch.stack(list(found.values())) / divisor
+                accelerator.backward(losses.sum() * accelerator.num_processes)  # the processes average
+            total += losses.detach()
+        values = accelerator.reduce(total, "sum").tolist()
+        return {"loss": sum(values)} | dict(zip(found, values, strict=True))
+
+    def _update(self) -> None:
+        recipe, settings = self.recipe, self.recipe.settings
+        norm = self.accelerator.clip_grad_norm_(recipe.parameters(), recipe.max_gradient_norm)
+        # In float16 the scaler skips a step whose gradients overflow.
+        if not math.isfinite(self._sums["loss"] + (0 if self.accelerator.scaler else float(norm))):
+            raise FloatingPointError(
+                f"step {self.step + 1} gave a loss or gradient that is not finite, and was not saved; "
+                "try a lower learning rate or another precision, in a new folder"
+            )
+        for group in self._optimizer.param_groups:
+            share = recipe.schedule(group["part"], (self.step + 0.5) / settings.steps)
+            group["lr"] = settings.learning_rate * recipe.rates[group["part"]] * share
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self.step += 1
+
+    def _record(self, scores: Record, seconds: float) -> Record:
+        count = self._sums.pop("steps", 1)
+        epoch = self.step * self.recipe.settings.batch_size / len(self.recipe.dataset.samples)
+        record = {"step": self.step, "epoch": round(epoch, 2), "seconds": round(seconds, 1)}
+        self.history.append(record | {name: value / count for name, value in self._sums.items()} | scores)
+        self._sums.clear()
+        write_log(self.out, self.history[-1:], "a")
+        return self.history[-1]
+
+    def _save(self) -> None:
+        self._save_state()
+        self.recipe.model.save(self.out)
+
+    def _save_state(self) -> None:
+        module, scaler = self.recipe.module, self.accelerator.scaler
+        frozen = {name for name, x in module.named_parameters() if not x.requires_grad}
+        state = {
+            "identity": self._identity,
+            "step": self.step,
+            "history": self.history,
+            "sums": dict(self._sums),
+            "weights": {name: x for name, x in module.state_dict().items() if name not in frozen},
+            "optimizer": self._optimizer.state_dict(),
+            "scaler": scaler and scaler.state_dict(),
+        }
+        write_state(self.out, state)
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.step, self.history, self._sums = state["step"], state["history"], Counter(state["sums"])
+        self.recipe.module.load_state_dict(state["weights"], strict=False)
+        self._optimizer.load_state_dict(state["optimizer"])
+        if self.accelerator.scaler and state["scaler"]:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
+
+
+def _digest(dataset: Dataset) -> str:
+    """Of the labels, wherever the folder lies."""
+    digest = hashlib.sha256(repr([category.phrase for category in dataset.categories]).encode())
+    for sample in dataset.samples:
+        labels = [(x.box, x.class_id, x.spans, x.crowd) for x in sample.instances]
+        digest.update(repr((sample.path.name, sample.size, sample.caption, labels)).encode())
+    return f"{len(dataset.samples)} samples, {digest.hexdigest()[:12]}"
