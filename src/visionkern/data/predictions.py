@@ -111,7 +111,8 @@ def _result(record: dict[str, Any], sample: Sample) -> Result:
         if record.get(name) is not None
     }
     text = None if record.get("text") is None else fields.string(record["text"], "text")
-    rest = {"size": sample.size, "text": text, "truncated": fields.flag(record.get("truncated"), "truncated")}
+    truncated = fields.flag(record.get("truncated"), "truncated") or None
+    rest = {"size": sample.size, "text": text, "truncated": truncated}
     return Result.from_dict({"schema_version": record["schema_version"]} | kept | rest)
 
 

@@ -139,6 +139,8 @@ def _labelled(dataset: Dataset, sample: Sample) -> list[str]:
 def _of_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
     if isinstance(names, str) or not names:
         raise ValueError(f"classes must be a list of one or more names, not {names!r}")
+    if any(sample.caption is not None for sample in dataset.samples):
+        raise ValueError(f"{dataset.source} has captions, which say what is scored; give no classes")
     spellings = [{needs.folded(c.name), needs.folded(c.phrase)} for c in dataset.categories]
     wanted, known = {needs.folded(name) for name in names}, set().union(*spellings)
     if unknown := [name for name in names if needs.folded(name) not in known]:
