@@ -28,7 +28,7 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_lines_are_matched_by_source_in_any_order(read, encoding):
-    text = line(DOG, r"D:\photos\1.png", scores=["0.5"]) + "\r\n" + line(source="elsewhere/0.png")
+    text = line(DOG, r"D:\photos\1.png", scores=["0.5"]).replace("\n", "\r") + line(source="elsewhere/0.png")
     assert read(text, encoding=encoding) == [CAT, DOG]
 
 
@@ -66,6 +66,7 @@ def test_coco_results(read):
     ("content", "message"),
     [
         ("", "is empty"),
+        ([CAT.to_dict()], "in a list; give one on each line"),
         ('{\n"images": []\n}', "line 1: not JSON.*one result on each line"),
         (line(), "image 1: no line is of 1.png"),
         (line() * 2, "line 2: image 0 has a prediction already"),

@@ -1,5 +1,6 @@
 """Files of predictions: the JSON Lines that the commands write, and COCO's results JSON."""
 
+import io
 import json
 import os
 import warnings
@@ -45,11 +46,12 @@ def _read_lines(text: str, dataset: Dataset, problems: Problems) -> tuple[list[R
         by_name[name_parts(each.path.name)].append(each)
     results: dict[int | str, Result] = {}
     unknown = 0
-    for number, line in enumerate(text.split("\n"), 1):  # splitlines would also cut inside a string
+    # splitlines would also cut inside a string.
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if not line.strip():
             continue
         with problems.of(f"line {number}"):
-            record = fields.parse_json(line)
+            record = fields.parse_json(line.rstrip())
             version = fields.whole(required(record, "schema_version"), "schema_version")
             if record.get("image_id") is None:
                 parts = name_parts(fields.name(required(record, "source"), "source"))
@@ -119,6 +121,8 @@ def _result(record: dict[str, Any], sample: Sample) -> Result:
 def _read_coco(text: str, dataset: Dataset, problems: Problems) -> tuple[list[Result], int]:
     with problems.of("the file"):
         records = fields.parse_json(text)
+        if records and isinstance(records[0], dict) and "schema_version" in records[0]:
+            raise ValueError("holds visionkern's results in a list; give one on each line")
     problems.raise_any()
     by_id = {sample.id: sample for sample in dataset.samples}
     class_ids: dict[int | str, int] = {category.id: i for i, category in enumerate(dataset.categories)}
