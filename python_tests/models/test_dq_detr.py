@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from unittest import mock
 
 import pytest
@@ -11,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import visionkern as vk
-from visionkern.models.dq_detr import anchors, decoder, weights
+from visionkern.models.dq_detr import anchors, decoder
 from visionkern.models.dq_detr.modules import Prediction
 from visionkern.models.dq_detr.predictor import DqDetrPredictor
 from visionkern.ops import backend
@@ -55,7 +54,7 @@ def test_the_warm_start_takes_detrs_weights_and_leaves_the_anchors_alone(started
     shared = [name for name in theirs if name in ours and not name.startswith("bbox_predictor.4")]
     assert len(shared) == len(theirs) - 5
     for name in shared:
-        damped = name.startswith("decoder.") and re.search(weights.DAMPED, name)
+        damped = name.startswith("decoder.") and (".q_proj." in name or ".k_proj." in name)
         assert torch.equal(ours[name], theirs[name] * (0.3 if damped else 1))
     for prediction in started.module(*batch(started)):
         torch.testing.assert_close(prediction.boxes, anchors.spread_anchors(40).expand(2, -1, -1))

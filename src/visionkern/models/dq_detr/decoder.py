@@ -12,7 +12,7 @@ from ...nn.transformer import PostNormLayer
 from .anchors import look_around_anchors
 from .config import DqDetrConfig
 
-REACH = 0.04
+_REACH = 0.07  # how far from its anchor a head first looks, as a share of the image
 
 
 class Memory(NamedTuple):
@@ -33,7 +33,7 @@ class DecoderLayer(PostNormLayer):
             nn.Linear(dim, dim, bias=False) for _ in range(4)
         )
         self.first_q_position = nn.Linear(dim, dim, bias=False) if first else None
-        look_around_anchors(self.q_waves, self.k_waves, config.num_heads, REACH)
+        look_around_anchors(self.q_waves, self.k_waves, config.num_heads, _REACH)
         look_around_anchors(self.self_q_position, self.self_k_position, config.num_heads, 0)
         if self.first_q_position is not None:
             nn.init.zeros_(self.first_q_position.weight)

@@ -27,7 +27,7 @@ _FROM_ROBERTA = (
 )
 # Its last box layer gave whole boxes, and ours gives changes.
 _DETR_ONLY = ("class_labels_classifier.", "query_position_embeddings.", "bbox_predictor.4.")
-DAMPED = r"self_attn\.[qk]_proj"
+_DAMPED = r"^decoder\..*_attn\.[qk]_proj"
 
 
 def warm_started(vision: Checkpoint, text: Checkpoint) -> DqDetr:
@@ -51,7 +51,7 @@ def warm_started(vision: Checkpoint, text: Checkpoint) -> DqDetr:
     given = detr.load_module(vision, *where).state_dict()
     tensors: dict[str, Tensor] = {name: x for name, x in given.items() if not name.startswith(_DETR_ONLY)}
     for name in tensors:  # at full strength, the content would drown each head's view around its anchor
-        if name.startswith("decoder.") and re.search(DAMPED, name):
+        if re.search(_DAMPED, name):
             tensors[name] *= 0.3
     weights.assign(module, module.state_dict() | tensors, vision)
     return module
