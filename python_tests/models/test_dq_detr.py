@@ -55,7 +55,8 @@ def test_the_warm_start_takes_detrs_weights_and_leaves_the_anchors_alone(started
     assert len(shared) == len(theirs) - 5
     for name in shared:
         damped = name.startswith("decoder.") and (".q_proj." in name or ".k_proj." in name)
-        assert torch.equal(ours[name], theirs[name] * (0.3 if damped else 1))
+        doubled = name.endswith("encoder_attn.out_proj.weight")
+        assert torch.equal(ours[name], theirs[name] * (0.3 if damped else 2 if doubled else 1))
     for prediction in started.module(*batch(started)):
         torch.testing.assert_close(prediction.boxes, anchors.spread_anchors(40).expand(2, -1, -1))
 
@@ -67,7 +68,7 @@ def test_each_head_starts_by_looking_near_its_anchor():
     q, k = queries(anchors.waves(centre, 128)).view(8, 32), keys(anchors.waves(cells, 128)).view(-1, 8, 32)
     peaks, places = (k * q).sum(2).max(0)
     assert len(set(places.tolist())) == 8 and (cells[places] - centre).norm(dim=1).max() < 0.05
-    assert peaks.abs().max() < 0.5  # level with the text
+    assert peaks.min() > 0 > (k * q).sum(2).median(0).values.max()  # the text's logit lies between
 
 
 @pytest.mark.parametrize("learning", [False, True])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 _SHARPNESS = 2.5  # makes a first view about a tenth of the image wide
+_LOWERED = 0.87  # by this share of its peak, a head's logit leaves the text a small part of a first view
 
 
 def _frequencies(dim: int, device: torch.device) -> Tensor:
@@ -33,8 +34,8 @@ def spread_anchors(count: int) -> Tensor:
 def look_around_anchors(queries: nn.Linear, keys: nn.Linear, heads: int, reach: float) -> None:
     """Starts two maps of waves(y, x) so that each head attends `reach` from its anchor, in its own direction.
 
-    Random maps would spend most of a short run on finding that. A head's logit is a sum of cos(distance) - 1,
-    so at its peak an image key is level with the text keys, whose position is zero.
+    Random maps would spend most of a short run on finding that. A head's logit is a sum of cos(distance), less
+    most of its peak, so near image keys lead the text keys, whose position is zero, and far ones trail them.
     """
     side, device = keys.in_features // 2, keys.weight.device
     count = (keys.out_features // heads // 2 - 1) // 2
@@ -48,7 +49,8 @@ def look_around_anchors(queries: nn.Linear, keys: nn.Linear, heads: int, reach: 
             k[sines, sines] = k[sines + 1, sines + 1] = 1
             q[sines, sines] = q[sines + 1, sines + 1] = turn.cos()
             q[sines, sines + 1], q[sines + 1, sines] = turn.sin(), -turn.sin()
-            q[-1, -1], k[-1, -1] = -math.sqrt(count), math.sqrt(count)  # the slowest cosine is always 1
+            # The slowest cosine is always 1.
+            q[-1, -1], k[-1, -1] = -_LOWERED * math.sqrt(count), math.sqrt(count)
     for layer in queries, keys:
         layer.weight.mul_(_SHARPNESS)
 

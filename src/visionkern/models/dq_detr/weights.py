@@ -1,6 +1,7 @@
 """Starts a DQ-DETR from DETR's and RoBERTa's weights."""
 
 import re
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ _FROM_ROBERTA = (
 )
 # Its last box layer gave whole boxes, and ours gives changes.
 _DETR_ONLY = ("class_labels_classifier.", "query_position_embeddings.", "bbox_predictor.4.")
-_DAMPED = r"^decoder\..*_attn\.[qk]_proj"
+# At full strength the content would drown each head's view around its anchor, and the biases what it sees.
+_GAINS = (r"^decoder\..*_attn\.[qk]_proj", 0.3), (r"^decoder\..*encoder_attn\.out_proj\.weight", 2.0)
 
 
 def warm_started(vision: Checkpoint, text: Checkpoint) -> DqDetr:
@@ -50,11 +52,21 @@ def warm_started(vision: Checkpoint, text: Checkpoint) -> DqDetr:
     weights.assign(module.text_encoder, weights.read(text, _roberta_name, *where), text)
     given = detr.load_module(vision, *where).state_dict()
     tensors: dict[str, Tensor] = {name: x for name, x in given.items() if not name.startswith(_DETR_ONLY)}
-    for name in tensors:  # at full strength, the content would drown each head's view around its anchor
-        if re.search(_DAMPED, name):
-            tensors[name] *= 0.3
+    for name, (pattern, gain) in product(tensors, _GAINS):
+        if re.search(pattern, name):
+            tensors[name] *= gain
     weights.assign(module, module.state_dict() | tensors, vision)
+    _centre_text(module)
     return module
+
+
+@torch.no_grad()
+def _centre_text(module: DqDetr) -> None:
+    """Most of a RoBERTa state is the same for every token. The projection starts by taking that away."""
+    config = module.config.text
+    captions = torch.randint(config.vocab_size, (32, min(12, config.max_tokens)))
+    mean = module.text_encoder(list(captions)).mean(0)
+    module.text_projection.bias.copy_(-module.text_projection.weight @ mean)
 
 
 def _roberta_name(name: str) -> str | None:
