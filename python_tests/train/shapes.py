@@ -16,6 +16,7 @@ from visionkern.train.loop import Routine, Trainer, accelerator_for
 from visionkern.train.settings import Settings
 
 COLOURS = "red", "green", "blue"
+PHRASES = "red square", "green", "blue"  # a tiny random RoBERTa is slow to tell two uses of a word apart
 
 
 def write_dataset(folder, count=6):
@@ -32,7 +33,7 @@ def write_dataset(folder, count=6):
             )
         picture.save(folder / "images" / f"{index}.png")
         images.append({"id": index, "file_name": f"{index}.png", "width": 96, "height": 64})
-    categories = [{"id": i, "name": f"{colour} square"} for i, colour in enumerate(COLOURS)]
+    categories = [{"id": i, "name": phrase} for i, phrase in enumerate(PHRASES)]
     content = json.dumps({"images": images, "annotations": annotations, "categories": categories})
     for split in "train", "val":
         (folder / f"{split}.json").write_text(content)

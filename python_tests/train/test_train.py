@@ -68,16 +68,16 @@ def weights_of(folder):
 def test_it_learns_to_box_only_what_is_asked_for(command, data, detr_peer, roberta_peer, tmp_path, capsys):
     new = "--model", "dq-detr", "--detr", detr_peer[0], "--text-encoder", roberta_peer[0]
     assert (
-        main(command(*new, "--steps", 400, "--learning-rate", 1e-3, "--dropout", 0, "--freeze", "backbone"))
+        main(command(*new, "--steps", 600, "--learning-rate", 4e-4, "--dropout", 0, "--freeze", "backbone"))
         == 0
     )
     scores = json.loads(capsys.readouterr().out)
     assert scores["mAP50"] > 0.9 and scores["CMAP50"] > 0.9
     model, labels = vk.load(tmp_path / "out"), json.loads((data / "train.json").read_text())["annotations"]
-    present = {shapes.COLOURS[each["category_id"]] for each in labels if each["image_id"] == 2}
-    for colour in shapes.COLOURS:
-        found = model.predict(data / "images/2.png", f"There is a {colour} square.", task="ground")
-        assert set(found.labels) == ({f"{colour} square"} if colour in present else set())
+    present = {shapes.PHRASES[each["category_id"]] for each in labels if each["image_id"] == 2}
+    for phrase in shapes.PHRASES:
+        found = model.predict(data / "images/2.png", f"There is a {phrase}.", task="ground")
+        assert set(found.labels) == ({phrase} if phrase in present else set())
 
 
 def test_a_killed_run_resumes_to_the_same_bits(command, tmp_path):
