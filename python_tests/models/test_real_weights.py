@@ -10,6 +10,7 @@ from python_tests.peers.bart import load_bart
 from visionkern.engine.loop import Engine
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
+from visionkern.models.dq_detr.predictor import DqDetrPredictor
 from visionkern.models.florence2.bart import BartDecoder
 from visionkern.models.florence2.vocabulary import Vocabulary
 
@@ -33,6 +34,19 @@ def test_detr_finds_what_transformers_finds(photos):
     assert torch.equal(result.class_ids, wanted["labels"][order])
     torch.testing.assert_close(result.boxes, wanted["boxes"][order], rtol=0, atol=0.05)
     torch.testing.assert_close(result.scores, wanted["scores"][order], rtol=0, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_new_dq_detr_reads_captions_as_roberta_does():
+    name, caption = "FacebookAI/roberta-base", "A naïve dog, beside two platelets."
+    model = DqDetrPredictor.warm_started("facebook/detr-resnet-50", name)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(caption, return_tensors="pt").input_ids
+    assert torch.equal(model.captions(caption).ids, ids[0])
+    states = model.module.text_encoder(list(ids))
+    wanted = transformers.RobertaModel.from_pretrained(name)(ids).last_hidden_state[0]
+    torch.testing.assert_close(states, wanted, rtol=0, atol=1e-4)
+    words = model.module.text_projection(states)
+    assert words.std(0).norm() > words.mean(0).norm()  # what all tokens share is mostly gone
 
 
 def test_the_language_half_summarises_as_transformers_does():

@@ -34,8 +34,8 @@ def spread_anchors(count: int) -> Tensor:
 def look_around_anchors(queries: nn.Linear, keys: nn.Linear, heads: int, reach: float) -> None:
     """Starts two maps of waves(y, x) so that each head attends `reach` from its anchor, in its own direction.
 
-    Random maps would spend most of a short run on finding that. A head's logit is a sum of cos(distance), less
-    most of its peak, so near image keys lead the text keys, whose position is zero, and far ones trail them.
+    Random maps would spend most of a short run on finding that. A head's logit is a sum of cos(distance)
+    less most of its peak, so the text keys, whose position is zero, lie between near and far image keys.
     """
     side, device = keys.in_features // 2, keys.weight.device
     count = (keys.out_features // heads // 2 - 1) // 2
