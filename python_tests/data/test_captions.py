@@ -15,6 +15,14 @@ def labelled(count, class_ids):
     ]
 
 
+def test_an_unused_twin_of_a_class_is_not_an_absent_class():
+    sample, categories = labelled(3, [1])
+    categories[0] = Category(0, "", categories[1].phrase.upper())
+    for seed in range(30):
+        made = captioned(sample, categories, random.Random(seed))
+        assert made.caption.count("<1>") == len(made.instances)
+
+
 def test_names_are_joined_by_full_stops():
     assert joined(["cat", "hot dog"]) == ("cat. hot dog.", [(0, 3), (5, 12)])
 

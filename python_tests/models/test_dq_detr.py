@@ -146,6 +146,11 @@ def test_ground_gives_whole_words_and_their_spans(model, photos):
     torch.testing.assert_close(result.boxes[0], torch.tensor([80.0, 0, 120, 50]))
 
 
+def test_a_phrase_in_unspaced_text_is_its_own_characters(model):
+    caption = model.captions("一只猫和一只狗")
+    assert caption.spans_of(caption.covering(((0, 3), (6, 7)))) == [(0, 3), (6, 7)]
+
+
 def test_detect_sums_each_names_tokens(model, photos):
     with answering(
         model, "blue. red square.", (["red square"], 0.8), (["blue", "red"], 0.9), (["blue"], 0.95)

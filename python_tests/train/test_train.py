@@ -1,6 +1,7 @@
 """`visionkern train`, on a tiny DQ-DETR."""
 
 import json
+import random
 import shutil
 import subprocess
 import sys
@@ -10,13 +11,14 @@ from unittest import mock
 import pytest
 import torch
 from accelerate.state import AcceleratorState
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import visionkern as vk
 from python_tests.train import shapes
 from visionkern.apps.cli import main
 from visionkern.models.dq_detr.predictor import DqDetrPredictor
 from visionkern.train import dq_detr, state
+from visionkern.train.settings import Settings
 
 TORCHRUN = (
     sys.executable,
@@ -146,7 +148,9 @@ def test_bad_labels_are_named_before_training(command, data, tmp_path, capsys):
     assert "image 1" in (said := capsys.readouterr().err) and "names no word" in said
     (shutil.copytree(data, tmp_path / "copy") / "images/4.png").unlink()
     assert main(command(data=tmp_path / "copy")) == 1 and "4.png" in capsys.readouterr().err
-    assert not (tmp_path / "out").exists()
+    (twins := tmp_path / "twins.json").write_text((data / "val.json").read_text().replace("green", "blue"))
+    assert main(command("--val", twins, "--val-images", data / "images")) == 1
+    assert "'blue' too" in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
@@ -170,6 +174,32 @@ def test_no_other_work_is_overwritten(command, start, tmp_path, capsys):
     assert main(command("--steps", 1, "--seed", 1)) == 1 and "whose seed is 0" in capsys.readouterr().err
     shutil.copytree(start, tmp_path / "model")
     assert main(command(out="model")) == 1 and "would overwrite" in capsys.readouterr().err
+
+
+def test_a_folder_takes_one_run_at_a_time(command, tmp_path, capsys):
+    (left_by_a_kill := tmp_path / "out" / ".saving-1").mkdir(parents=True)
+    with state.writing_alone(tmp_path / "out"):
+        assert main(command("--steps", 1)) == 1 and "another run" in capsys.readouterr().err
+    assert not left_by_a_kill.exists()
+
+
+def test_a_run_keeps_its_frozen_weights_when_their_source_changes(command, start, tmp_path):
+    source = shutil.copytree(start, tmp_path / "source")
+    arguments = command("--steps", 1, "--freeze", "text", "--model", source)
+    assert main(arguments) == 0
+    before = {name: x.clone() for name, x in weights_of(tmp_path / "out").items()}
+    save_file({name: x + 1 for name, x in before.items()}, source / "model.safetensors")
+    assert main(arguments) == 0
+    torch.testing.assert_close(weights_of(tmp_path / "out"), before, rtol=0, atol=0)
+
+
+def test_a_saved_size_is_kept_and_dropout_reaches_the_text(start, data):
+    model, dataset = vk.load(start, device="cpu"), vk.metrics.read_dataset(data, split="train")
+    dq_detr.DqDetrRecipe(model, dataset, Settings(1, image_size=(64, 32)))
+    recipe = dq_detr.DqDetrRecipe(model, dataset, Settings(1, dropout=0.5)).train()
+    example = recipe.example(dataset.samples[1], random.Random(0))
+    assert example.pixels.shape[2:] == (32, 64)
+    assert not torch.equal(*(model.module.text_encoder([example.token_ids]) for _ in range(2)))
 
 
 def test_a_failed_validation_loses_no_step(command, tmp_path):

@@ -60,7 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PART",
         help="backbone, text, encoder, decoder or heads; repeat it for several",
     )
-    add("--image-size", type=image_size, metavar="WxH", help="default: a short side of 480 to 800")
+    add(
+        "--image-size",
+        type=image_size,
+        metavar="WxH",
+        help="default: the model's, or a short side of 480 to 800",
+    )
     add("--flips", choices=FLIPS, default=Settings.flips, help="mirror images at random (%(default)s)")
     add("--dropout", type=float, default=Settings.dropout, metavar="N", help="default: %(default)s")
     add("--precision", choices=PRECISIONS, default=Settings.precision, help="weights stay in float32")

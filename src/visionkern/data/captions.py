@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .dataset import Category, Dataset, Sample
+from .dataset import Category, Dataset, Sample, folded
 
 MOST_CLASSES = 12  # of one caption
 
@@ -28,8 +28,10 @@ def joined(phrases: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
 
 def captioned(sample: Sample, categories: Sequence[Category], chance: random.Random) -> Sample:
     """The sample with a caption of some classes, present or not, and the instances of those alone."""
-    present = sorted({x.class_id for x in sample.instances if x.class_id is not None})
-    absent = sorted(set(range(len(categories))) - set(present))
+    first: dict[str, int] = {}  # some tools export two categories with one name
+    same = [first.setdefault(folded(category.phrase), i) for i, category in enumerate(categories)]
+    present = sorted({same[x.class_id] for x in sample.instances if x.class_id is not None})
+    absent = sorted(set(same) - set(present))
     # Of a large vocabulary, about half of the candidates are absent.
     candidates = present + chance.sample(absent, min(len(absent), max(3, len(present))))
     most = min(len(candidates), MOST_CLASSES)
@@ -39,7 +41,7 @@ def captioned(sample: Sample, categories: Sequence[Category], chance: random.Ran
         caption, spans = joined(phrases)
     else:
         caption, spans = _worded(phrases, chance.choice(_SENTENCES), chance.choice(_DETERMINERS))
-    span_of = dict(zip(chosen, spans, strict=True))
+    span_of = {i: spans[chosen.index(twin)] for i, twin in enumerate(same) if twin in chosen}
     kept = (replace(x, spans=(span_of[x.class_id],)) for x in sample.instances if x.class_id in span_of)
     return replace(sample, caption=caption, instances=tuple(kept))
 

@@ -18,6 +18,7 @@ from torch import Tensor
 FORMAT_VERSION = 1
 VERSION_KEY = "visionkern_format_version"
 
+SCRATCH_PREFIX = ".saving-"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 LFS_POINTER = b"version https://git-lfs"
 
@@ -45,7 +46,7 @@ class Checkpoint:
         self.config = self.json("config.json")
         if (version := self.config.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise self.error(
-                f"its format version is {version}, and this visionkern reads {FORMAT_VERSION}; upgrade"
+                f"its format version is {version!r}, and this visionkern reads {FORMAT_VERSION}; upgrade"
             )
 
     def error(self, cause: str) -> CheckpointError:
@@ -125,7 +126,7 @@ def save(
 ) -> None:
     """Writes a checkpoint. Files are moved in once all are whole, so a failure leaves an older one intact."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH_PREFIX) as scratch:
         stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
         save_file(stored, Path(scratch, _WEIGHT_FILES[0]), {"format": "pt"})
         texts = {**texts, "config.json": as_json({**config, VERSION_KEY: FORMAT_VERSION})}

@@ -51,7 +51,7 @@ def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
     if split is not None:
         splits = [str(record.get("split") or "").strip() for record in records["images"]]
         if split not in splits:
-            known = ", ".join(sorted(set(splits) - {""})) or "no 'split' field, so give no split"
+            known = ", ".join(sorted(set(splits) - {""})) or "no 'split' field, so give that file, unsplit"
             raise ValueError(f"{path}: no image is of the split {split!r}; they have {known}")
         kept = [sample for sample, its in zip(kept, splits, strict=True) if its == split]
     return Dataset(str(path), tuple(kept), tuple(filter(None, categories.values())))

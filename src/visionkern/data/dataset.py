@@ -1,5 +1,6 @@
 """Labelled images, whatever file they were read from."""
 
+import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,3 +49,8 @@ class Dataset:
     source: str
     samples: tuple[Sample, ...]
     categories: tuple[Category, ...]
+
+
+def folded(label: str) -> str:
+    """Labels that differ only in case, spacing or Unicode form name one class."""
+    return " ".join(unicodedata.normalize("NFC", label).casefold().split())

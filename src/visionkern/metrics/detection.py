@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..data.coco import mask_of
-from ..data.dataset import Dataset, Sample
+from ..data.dataset import Dataset, Sample, folded
 from ..data.result import Result
 from . import needs
 from .found import Found, paired
@@ -106,10 +106,10 @@ def _classes(dataset: Dataset, found: list[Found], used: set[int]) -> Any:
     """Each detection's class, or -1. Labels are compared, as every model numbers classes its own way."""
     # Some tools export an unused category with the name of a used one, which must not hide it.
     categories = sorted(enumerate(dataset.categories), key=lambda item: item[0] in used)
-    known = {needs.folded(c.name): i for i, c in categories}
-    known |= {needs.folded(c.phrase): i for i, c in categories}
+    known = {folded(c.name): i for i, c in categories}
+    known |= {folded(c.phrase): i for i, c in categories}
     counts = Counter(label for each in found for label in each.labels)
-    class_of = {label: known.get(needs.folded(label), -1) for label in counts}
+    class_of = {label: known.get(folded(label), -1) for label in counts}
     if unknown := [label for label, _ in counts.most_common() if class_of[label] < 0]:
         names = ", ".join(map(repr, unknown[:5])) + (", ..." if len(unknown) > 5 else "")
         if len(unknown) == len(counts):

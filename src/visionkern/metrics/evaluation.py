@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ..data.captions import with_captions
-from ..data.dataset import Dataset, Sample
+from ..data.dataset import Dataset, Sample, folded
 from ..data.result import Result
 from . import needs
 from .detection import box_map, lvis_ap, mask_map
@@ -141,9 +141,9 @@ def _of_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
         raise ValueError(f"classes must be a list of one or more names, not {names!r}")
     if any(sample.caption is not None for sample in dataset.samples):
         raise ValueError(f"{dataset.source} has captions, which say what is scored; give no classes")
-    spellings = [{needs.folded(c.name), needs.folded(c.phrase)} for c in dataset.categories]
-    wanted, known = {needs.folded(name) for name in names}, set().union(*spellings)
-    if unknown := [name for name in names if needs.folded(name) not in known]:
+    spellings = [{folded(c.name), folded(c.phrase)} for c in dataset.categories]
+    wanted, known = {folded(name) for name in names}, set().union(*spellings)
+    if unknown := [name for name in names if folded(name) not in known]:
         listed = ", ".join(category.phrase for category in dataset.categories) or "none"
         raise ValueError(f"{dataset.source} has no class {unknown[0]!r}; it has {listed:.1000}")
     kept = [i for i, its in enumerate(spellings) if its & wanted]

@@ -1,17 +1,11 @@
 """What each metric needs of the annotations, so that a lack is named before a model runs."""
 
-import unicodedata
-
-from ..data.dataset import Dataset, Instance, Sample
+from ..data.dataset import Dataset, Instance, Sample, folded
 from ..data.fields import Problems
 
 
 def targets(sample: Sample) -> list[Instance]:
     return [instance for instance in sample.instances if not instance.crowd]
-
-
-def folded(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", label).casefold().split())
 
 
 def classes(dataset: Dataset) -> None:

@@ -45,13 +45,16 @@ class DqDetrRecipe(Recipe):
     def __init__(self, model: DqDetrPredictor, dataset: Dataset, settings: Settings) -> None:
         super().__init__(model, dataset, settings)
         module = model.module
-        module.config = replace(module.config, dropout=settings.dropout)
-        for layer in *module.encoder, *module.decoder:
+        module.text_encoder.config = text = replace(module.config.text, hidden_dropout_prob=settings.dropout)
+        module.config = replace(module.config, text=text, dropout=settings.dropout)
+        for layer in *module.text_encoder.layers, *module.encoder, *module.decoder:
             assert isinstance(layer, PostNormLayer)
             layer.dropout = settings.dropout
         if settings.image_size:
             size = dict(zip(("width", "height"), settings.image_size, strict=True))
             model.preprocessing = replace(model.preprocessing, size=size)
+        rule = model.preprocessing.size
+        self._size = resized(rule, (1, 1)) if isinstance(rule, dict) and rule.get("width") else None
         self._features: dict[Hashable, Tensor] = {}
 
     def part_of(self, name: str) -> str | None:
@@ -77,13 +80,16 @@ class DqDetrRecipe(Recipe):
                     elif not dataset.categories:
                         raise ValueError("it has no caption, and there are no categories to make one from")
             problems.raise_any()
+        if validation:
+            for metric in _metrics_of(validation):
+                metrics.prepare(validation, metric)
 
     def example(self, sample: Sample, chance: random.Random) -> Example:
         if sample.caption is None:
             sample = captioned(sample, self.dataset.categories, chance)
         caption = self.model.captions(sample.caption or "")
         targets = self._targets(sample, caption)
-        size = self.settings.image_size or resized(chance.choice(_SHORT_SIDES), sample.size)
+        size = self._size or resized(chance.choice(_SHORT_SIDES), sample.size)
         pixels = self.model.preprocessing.apply(load_image(sample.path), size)
         axes = [axis for axis in range(FLIPS.index(self.settings.flips)) if chance.random() < 0.5]
         for axis in axes:
@@ -111,11 +117,12 @@ class DqDetrRecipe(Recipe):
         return {name: torch.stack([each[name] for each in found]).sum() for name in WEIGHTS}
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
-        scores = metrics.evaluate(self.model, dataset, "cmap")
-        if all(sample.caption is None for sample in dataset.samples):
-            boxes = metrics.evaluate(self.model, dataset, "box")
-            scores |= {name: x for name, x in boxes.items() if name in ("mAP", "mAP50") or "AP50/" in name}
-        return scores
+        return {
+            name: x
+            for metric in _metrics_of(dataset)
+            for name, x in metrics.evaluate(self.model, dataset, metric).items()
+            if name in ("CMAP50", "mAP", "mAP50") or name.startswith("AP50/")
+        }
 
     def _backbone(self, example: Example) -> Tensor:
         """A frozen one runs once for each picture, while there is room."""
@@ -126,7 +133,7 @@ class DqDetrRecipe(Recipe):
             return self._features[example.key].to(device)
         with torch.no_grad():
             features = backbone(example.pixels.to(device))[0]
-        if self.settings.image_size and (len(self._features) + 1) * features.nbytes <= _CACHE_BYTES:
+        if self._size and (len(self._features) + 1) * features.nbytes <= _CACHE_BYTES:
             self._features[example.key] = features.cpu()
         return features
 
@@ -140,6 +147,10 @@ class DqDetrRecipe(Recipe):
                 boxes.append(torch.cat([(low + high) / 2, high - low], 1))
                 tokens.append(_tokens_of(instance, caption)[None])
         return Targets(torch.cat(boxes), torch.cat(tokens))
+
+
+def _metrics_of(dataset: Dataset) -> tuple[str, ...]:
+    return ("cmap", "box") if all(sample.caption is None for sample in dataset.samples) else ("cmap",)
 
 
 def _tokens_of(instance: Instance, caption: Caption) -> Tensor:

@@ -19,7 +19,7 @@ from ..data.dataset import Dataset
 from .batches import batches
 from .recipe import Recipe
 from .settings import PRECISIONS
-from .state import read_state, write_log, write_state
+from .state import read_state, write_log, write_state, writing_alone
 
 Record = dict[str, float]
 
@@ -36,9 +36,7 @@ class Routine:
 
 def accelerator_for(precision: str, on_cpu: bool) -> Accelerator:
     """Joins the other processes, if `torchrun` started several."""
-    patience = InitProcessGroupKwargs(
-        timeout=timedelta(hours=12)
-    )  # the others wait while the first validates
+    patience = InitProcessGroupKwargs(timeout=timedelta(hours=12))  # all wait while the first validates
     return Accelerator(cpu=on_cpu, mixed_precision=PRECISIONS[precision], kwargs_handlers=[patience])
 
 
@@ -69,6 +67,10 @@ class Trainer:
 
     def run(self, validation: Dataset | None, report: Callable[[Record], None]) -> None:
         """Only the first process reports, validates and saves."""
+        with writing_alone(self.out) if self.accelerator.is_main_process else nullcontext():
+            self._run(validation, report)
+
+    def _run(self, validation: Dataset | None, report: Callable[[Record], None]) -> None:
         accelerator, routine, steps = self.accelerator, self.routine, self.recipe.settings.steps
         accelerator.wait_for_everyone()  # all have read the folder before one writes it
         if accelerator.is_main_process:
@@ -94,9 +96,8 @@ class Trainer:
                 self._save()
                 saved = time.monotonic()
         if accelerator.is_main_process:
-            if validation and not (
-                self.history and self.history[-1]["step"] == steps
-            ):  # killed in the last one
+            # A run may have been killed in its last validation.
+            if validation and not (self.history and self.history[-1]["step"] == steps):
                 report(self._record(self.recipe.validate(validation), time.monotonic() - start))
             self._save()
         accelerator.wait_for_everyone()
@@ -149,13 +150,12 @@ class Trainer:
 
     def _save_state(self) -> None:
         module, scaler = self.recipe.module, self.accelerator.scaler
-        frozen = {name for name, x in module.named_parameters() if not x.requires_grad}
         state = {
             "identity": self._identity,
             "step": self.step,
             "history": self.history,
             "sums": dict(self._sums),
-            "weights": {name: x for name, x in module.state_dict().items() if name not in frozen},
+            "weights": module.state_dict(),  # the frozen ones too, since their source may change
             "optimizer": self._optimizer.state_dict(),
             "scaler": scaler and scaler.state_dict(),
         }
@@ -163,7 +163,7 @@ class Trainer:
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.step, self.history, self._sums = state["step"], state["history"], Counter(state["sums"])
-        self.recipe.module.load_state_dict(state["weights"], strict=False)
+        self.recipe.module.load_state_dict(state["weights"])
         self._optimizer.load_state_dict(state["optimizer"])
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])

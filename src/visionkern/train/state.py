@@ -2,15 +2,32 @@
 
 import json
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
-from ..data.checkpoint import CheckpointError, first_line
+from ..data.checkpoint import SCRATCH_PREFIX, CheckpointError, first_line
 
 STATE_FILE, LOG_FILE = "training_state.pt", "training_log.jsonl"
 _VERSION = 1
+
+
+@contextmanager
+def writing_alone(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of the folder, and clears what a killed one was saving."""
+    try:
+        held = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"another run is writing to {folder}; stop it, or choose another folder") from None
+    with held:
+        for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
+            shutil.rmtree(scratch)
+        yield
 
 
 def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:

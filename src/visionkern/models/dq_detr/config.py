@@ -46,6 +46,8 @@ class DqDetrConfig:
     def __post_init__(self) -> None:
         if min(self.decoder_layers, self.num_queries, self.num_heads) < 1 or not self.temperature > 0:
             raise ValueError("decoder_layers, num_queries, num_heads and temperature must be above 0")
+        if not (0 <= self.dropout <= 1 and 0 <= self.text.hidden_dropout_prob <= 1):
+            raise ValueError("dropout and hidden_dropout_prob must be from 0 to 1")
         if self.d_model % (8 * self.num_heads):
             raise ValueError(
                 f"d_model {self.d_model} must give each of {self.num_heads} heads a multiple of 8"

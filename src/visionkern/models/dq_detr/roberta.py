@@ -1,5 +1,6 @@
 """RoBERTa on packed captions, and its tokens."""
 
+import unicodedata
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -113,7 +114,15 @@ class Captions:
         words = [
             _trimmed(text, *((i is not None and found.word_to_chars(i)) or (0, 0))) for i in found.word_ids
         ]
+        # Scripts of wide characters put no spaces between words.
+        words = [
+            own if _is_wide(text[slice(*word)]) else word for own, word in zip(offsets, words, strict=True)
+        ]
         return Caption(text, torch.tensor(found.ids), torch.tensor(offsets), torch.tensor(words))
+
+
+def _is_wide(word: str) -> bool:
+    return any(unicodedata.east_asian_width(character) == "W" for character in word)
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
