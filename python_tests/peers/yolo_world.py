@@ -123,6 +123,18 @@ def forward(path, images, text_embeddings=None):
     return torch.cat([centres - sides / 2, centres + sides / 2], 2), output[..., 4:].contiguous()
 
 
+def loss(path, images, texts, boxes, text_ids, owners):
+    """Its training loss, and the gradient of its first convolution. Boxes are x1, y1, x2, y2 in pixels."""
+    model = _module(path).train().requires_grad_()
+    model.args, model.model[-1].nc = peer().cfg.get_cfg(), texts.shape[1]
+    low, high = (boxes / torch.tensor(images.shape[:1:-1] * 2)).chunk(2, 1)
+    batch = {"img": images, "txt_feats": texts, "cls": text_ids[:, None].float(), "batch_idx": owners.float()}
+    parts = model.loss(batch | {"bboxes": torch.cat([(low + high) / 2, high - low], 1)})[0]
+    parts.sum().backward()
+    named = dict(zip(("ciou", "region_text", "dfl"), parts.detach(), strict=True))
+    return named, model.model[0].conv.weight.grad
+
+
 def predict(path, image_path, **options):
     """Boxes, scores and class ids. The options are Ultralytics' own, such as `conf`, `iou` and `imgsz`."""
     found = load(path).predict(str(image_path), **{"device": "cpu", "verbose": False} | options)[0].boxes
@@ -255,6 +267,7 @@ class Oracle:
 
     make = functools.partialmethod(_call, "make")
     forward = functools.partialmethod(_call, "forward")
+    loss = functools.partialmethod(_call, "loss")
     predict = functools.partialmethod(_call, "predict")
     state_dict = functools.partialmethod(_call, "state_dict")
     save_fused = functools.partialmethod(_call, "save_fused")

@@ -49,6 +49,11 @@ class Checkpoint:
                 f"its format version is {version!r}, and this visionkern reads {FORMAT_VERSION}; upgrade"
             )
 
+    @property
+    def location(self) -> str:
+        """What another library loads it by."""
+        return self.source if self._remote else str(self.folder)
+
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: {cause}")
 

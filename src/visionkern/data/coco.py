@@ -106,7 +106,9 @@ def _category(record: dict[str, Any], id_: Id) -> Category:
     frequency = frequency if frequency in ("r", "c", "f") else None
     # LVIS writes aerosol_can.
     phrase = record.get("phrase") or (name.replace("_", " ") if frequency else name)
-    return Category(fields.whole(id_, "id"), name, fields.name(phrase, "phrase"), frequency)
+    others = record["synonyms"] if isinstance(record.get("synonyms"), list) else []
+    synonyms = tuple(x.replace("_", " ") for x in others if isinstance(x, str) and x.strip() and x != name)
+    return Category(fields.whole(id_, "id"), name, fields.name(phrase, "phrase"), frequency, synonyms)
 
 
 def _sample(record: dict[str, Any], id_: Id, images: ImageFolder, class_ids: dict[Id, int]) -> Sample:
@@ -132,6 +134,7 @@ def _sample(record: dict[str, Any], id_: Id, images: ImageFolder, class_ids: dic
         absent=None if record.get("neg_category_ids") is None else classes("neg_category_ids"),
         incomplete=classes("not_exhaustive_category_ids"),
         exhaustive=fields.flag(record.get("is_instance_exhaustive", 1), "is_instance_exhaustive"),
+        model_labelled=fields.flag(record.get("model_labelled"), "model_labelled"),
     )
 
 

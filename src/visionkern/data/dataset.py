@@ -15,6 +15,7 @@ class Category:
     name: str
     phrase: str  # what a model is asked for: the file's `phrase`, or else the name
     frequency: str | None = None  # LVIS's r, c or f
+    synonyms: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Sample:
     absent: frozenset[int] | None = None  # LVIS: the classes known not to be there
     incomplete: frozenset[int] = frozenset()  # LVIS: the classes of which not every instance is labelled
     exhaustive: bool = True  # SA-Co: whether all that the caption names is labelled
+    model_labelled: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from ..data.annotations import check_images, read_dataset
 from ..data.dataset import Category, Dataset, Instance, Sample
 from ..data.predictions import read_predictions
+from .counts import f1
 from .detection import box_map, lvis_ap, mask_map
 from .evaluation import METRICS, Model, evaluate, predict, prepare, score
 from .grounding import average_precision, cmap, recall_at_k, referring_accuracy
@@ -25,6 +26,7 @@ __all__ = [
     "cmap",
     "dual_iou",
     "evaluate",
+    "f1",
     "lvis_ap",
     "mask_iou",
     "mask_map",

@@ -10,6 +10,7 @@ from ..data.captions import with_captions
 from ..data.dataset import Dataset, Sample, folded
 from ..data.result import Result
 from . import needs
+from .counts import f1
 from .detection import box_map, lvis_ap, mask_map
 from .grounding import cmap, recall_at_k, referring_accuracy
 from .segmentation import pbench, saco
@@ -39,6 +40,8 @@ _LVIS = _RANKED | {"max_detections": 1000}
 _METRICS = {
     "box": _Metric("detect", (needs.classes,), box_map, _RANKED),
     "mask": _Metric("segment", (needs.classes, needs.masks), mask_map, _RANKED),
+    "f1": _Metric("detect", (needs.classes,), f1),
+    "mask-f1": _Metric("segment", (needs.classes, needs.masks), partial(f1, masks=True)),
     "lvis": _Metric("detect", (needs.classes, needs.federated), lvis_ap, _LVIS),
     "lvis-mask": _Metric(
         "segment", (needs.classes, needs.federated, needs.masks), partial(lvis_ap, masks=True), _LVIS

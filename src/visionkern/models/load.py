@@ -86,7 +86,7 @@ def load(
                 model = _FAMILIES[kind](checkpoint, *where)
             else:
                 loaded = load_released(name, *where) if checkpoint is None else load_saved(checkpoint, *where)
-                model = YoloWorldPredictor(loaded, _folder_or_id(text_encoder) if text_encoder else None)
+                model = YoloWorldPredictor(loaded, folder_or_id(text_encoder) if text_encoder else None)
     except CheckpointError:
         raise
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -124,7 +124,7 @@ def _kind(checkpoint: Checkpoint) -> str:
     return next((ours for name, ours in _ARCHITECTURES.items() if name in named), kind)
 
 
-def _folder_or_id(source: str | os.PathLike[str]) -> str:
+def folder_or_id(source: str | os.PathLike[str]) -> str:
     """A folder is read later, perhaps from another working directory."""
     path = os.path.expanduser(source)
     return os.path.abspath(path) if os.path.exists(path) else path

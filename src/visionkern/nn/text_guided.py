@@ -85,11 +85,11 @@ class TextGuidedCSPLayer(SplitLayer):
         if num_heads < 1 or out_channels % (2 * num_heads):
             raise ValueError(f"half of the {out_channels} output channels must divide into {num_heads} heads")
         super().__init__(in_channels, out_channels, depth, residual=False, extra=1)
-        self.text_dim = text_dim
+        self.in_channels, self.text_dim = in_channels, text_dim
         self.attn = MaxSigmoidAttention(self.half_width, num_heads, text_dim)
 
     def forward(self, x: Tensor, texts: Tensor) -> Tensor:
-        expect_map(x, self.cv1.conv.in_channels)
+        expect_map(x, self.in_channels)
         texts = batched_texts(texts, len(x), self.text_dim)
         if glue.inferring_on_cpu(x) and is_writable(self):
             return self.write(x, self.attn.guide_for(texts), x.new_empty(self.shape_for(x)), Scratch(x))

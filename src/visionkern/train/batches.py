@@ -20,7 +20,9 @@ def _order(seed: int, epoch: int, count: int) -> list[int]:
 def _example(recipe: Recipe, place: int) -> Any:
     seed, samples = recipe.settings.seed, recipe.dataset.samples
     epoch, index = divmod(place, len(samples))
-    return recipe.example(samples[_order(seed, epoch, len(samples))[index]], random.Random(f"{seed} {place}"))
+    progress = place // recipe.settings.batch_size / recipe.settings.steps
+    sample = samples[_order(seed, epoch, len(samples))[index]]
+    return recipe.example(sample, random.Random(f"{seed} {place}"), progress)
 
 
 def batches(recipe: Recipe, first_step: int, rank: int, processes: int, ahead: int) -> Iterator[list[Any]]:

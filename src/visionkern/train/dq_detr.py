@@ -37,6 +37,7 @@ class Example(NamedTuple):
 
 
 class DqDetrRecipe(Recipe):
+    options = "dropout", "text_encoder"
     rates: ClassVar = {"backbone": 0.1, "text": 0.5, "encoder": 1.0, "decoder": 1.0, "heads": 5.0}
     weight_decay, max_gradient_norm = 1e-4, 0.1
 
@@ -66,12 +67,19 @@ class DqDetrRecipe(Recipe):
         settled = (1 - progress) / (1 - _WARM_UP) if part == "text" else 1 if progress <= _DROP else 0.1
         return min(progress / _WARM_UP, settled)
 
+    def optimizer(self) -> torch.optim.Optimizer:
+        parts = {part: [x for _, x in self.learning(part)] for part in self.rates}
+        groups = [{"part": part, "params": chosen} for part, chosen in parts.items() if chosen]
+        return torch.optim.AdamW(groups, weight_decay=self.weight_decay, fused=True)
+
     def check(self, training: Dataset, validation: Dataset | None) -> None:
         if self.settings.flips != "none" and any(sample.caption is not None for sample in training.samples):
             raise ValueError(
                 f"{training.source} has captions, which a flip would falsify; train without flips"
             )
         for dataset in filter(None, (training, validation)):
+            if not any(sample.instances for sample in dataset.samples):
+                raise ValueError(f"{dataset.source} has no boxes")
             problems = Problems(dataset.source)
             for sample in dataset.samples:
                 with problems.of(f"image {sample.id}"):
@@ -84,7 +92,7 @@ class DqDetrRecipe(Recipe):
             for metric in _metrics_of(validation):
                 metrics.prepare(validation, metric)
 
-    def example(self, sample: Sample, chance: random.Random) -> Example:
+    def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
         if sample.caption is None:
             sample = captioned(sample, self.dataset.categories, chance)
         caption = self.model.captions(sample.caption or "")
@@ -97,8 +105,8 @@ class DqDetrRecipe(Recipe):
         noised = noised_anchors(targets.boxes, torch.Generator().manual_seed(chance.getrandbits(63)))
         return Example((sample.path, *axes), pixels, caption.ids, targets, noised)
 
-    def weight(self, example: Example) -> float:
-        return len(example.targets.boxes)
+    def weights(self, example: Example) -> dict[str, float]:
+        return dict.fromkeys(WEIGHTS, len(example.targets.boxes))
 
     def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         module, device = self.model.module, self.model.device

@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
 from ..data.dataset import Dataset
+from . import lora
 from .batches import batches
 from .recipe import Recipe
 from .settings import PRECISIONS
@@ -37,7 +38,8 @@ class Routine:
 def accelerator_for(precision: str, on_cpu: bool) -> Accelerator:
     """Joins the other processes, if `torchrun` started several."""
     patience = InitProcessGroupKwargs(timeout=timedelta(hours=12))  # all wait while the first validates
-    return Accelerator(cpu=on_cpu, mixed_precision=PRECISIONS[precision], kwargs_handlers=[patience])
+    sharing = DistributedDataParallelKwargs(find_unused_parameters=True)  # a batch may have no mask, say
+    return Accelerator(cpu=on_cpu, mixed_precision=PRECISIONS[precision], kwargs_handlers=[patience, sharing])
 
 
 class Trainer:
@@ -52,14 +54,7 @@ class Trainer:
         state = read_state(out, self._identity)
         out.mkdir(parents=True, exist_ok=True)
         recipe.to(accelerator.device)
-        learning = [(name, x) for name, x in recipe.module.named_parameters() if x.requires_grad]
-        groups = [
-            {"part": part, "params": parameters}
-            for part in recipe.rates
-            if (parameters := [x for name, x in learning if recipe.part_of(name) == part])
-        ]
-        optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
-        self._wrapped, self._optimizer = accelerator.prepare(recipe, optimizer)
+        self._wrapped, self._optimizer = accelerator.prepare(recipe, recipe.optimizer())
         self.step, self.history = 0, list[Record]()
         self._sums: Counter[str] = Counter()  # of the losses since the last record
         if state is not None:
@@ -90,7 +85,7 @@ class Trainer:
             if validating and validation:
                 self._save_state()  # a failure in validation must not lose the training
             if validating or self.step % routine.log_every == 0:
-                scores = self.recipe.validate(validation) if validating and validation else {}
+                scores = self._validate(validation) if validating and validation else {}
                 report(self._record(scores, time.monotonic() - start))
             if self.step < steps and (validating or time.monotonic() - saved >= 60 * routine.save_minutes):
                 self._save()
@@ -98,7 +93,7 @@ class Trainer:
         if accelerator.is_main_process:
             # A run may have been killed in its last validation.
             if validation and not (self.history and self.history[-1]["step"] == steps):
-                report(self._record(self.recipe.validate(validation), time.monotonic() - start))
+                report(self._record(self._validate(validation), time.monotonic() - start))
             self._save()
         accelerator.wait_for_everyone()
 
@@ -107,17 +102,21 @@ class Trainer:
         accelerator = self.accelerator
         chance = random.Random(f"{self.recipe.settings.seed} dropout {self.step} {accelerator.process_index}")
         torch.manual_seed(chance.getrandbits(63))
-        weight = torch.tensor(float(sum(map(self.recipe.weight, examples))), device=accelerator.device)
+        weights = [self.recipe.weights(example) for example in examples]
+        names = list(weights[0])
+        weight = torch.tensor(
+            [float(sum(x[name] for x in weights)) for name in names], device=accelerator.device
+        )
         divisor = accelerator.reduce(weight, "sum").clamp(min=1)
         size, total = self.routine.micro_batch_size or len(examples), 0
         for first in range(0, len(examples), size):
             with nullcontext() if first + size >= len(examples) else accelerator.no_sync(self._wrapped):
                 found = self._wrapped(examples[first : first + size])
-                losses = torch.stack(list(found.values())) / divisor
+                losses = torch.stack([found[name] for name in names]) / divisor
                 accelerator.backward(losses.sum() * accelerator.num_processes)  # the processes average
             total += losses.detach()
         values = accelerator.reduce(total, "sum").tolist()
-        return {"loss": sum(values)} | dict(zip(found, values, strict=True))
+        return {"loss": sum(values)} | dict(zip(names, values, strict=True))
 
     def _update(self) -> None:
         recipe, settings = self.recipe, self.recipe.settings
@@ -146,7 +145,14 @@ class Trainer:
 
     def _save(self) -> None:
         self._save_state()
-        self.recipe.model.save(self.out)
+        with lora.merged(self.recipe.module):
+            self.recipe.model.save(self.out)
+
+    def _validate(self, dataset: Dataset) -> Record:
+        with lora.merged(self.recipe.module):
+            scores = self.recipe.validate(dataset)
+        self.recipe.model.clear_cache()
+        return scores
 
     def _save_state(self) -> None:
         module, scaler = self.recipe.module, self.accelerator.scaler
@@ -156,6 +162,7 @@ class Trainer:
             "history": self.history,
             "sums": dict(self._sums),
             "weights": module.state_dict(),  # the frozen ones too, since their source may change
+            "aids": self.recipe.aids.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "scaler": scaler and scaler.state_dict(),
         }
@@ -164,6 +171,7 @@ class Trainer:
     def _restore(self, state: dict[str, Any]) -> None:
         self.step, self.history, self._sums = state["step"], state["history"], Counter(state["sums"])
         self.recipe.module.load_state_dict(state["weights"])
+        self.recipe.aids.load_state_dict(state.get("aids", {}))
         self._optimizer.load_state_dict(state["optimizer"])
         if self.accelerator.scaler and state["scaler"]:
             self.accelerator.scaler.load_state_dict(state["scaler"])

@@ -2,52 +2,59 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from ..data.dataset import Dataset, Sample
 from ..models.predictor import Predictor
+from . import lora
 from .settings import Settings
+
+_WARM_UP, _LAST_SHARE = 0.04, 0.01
 
 
 class Recipe(nn.Module, ABC):
     """Its `forward` gives a batch's losses, so it is what the processes keep in step."""
 
+    options: ClassVar[tuple[str, ...]]  # the settings that it reads, beside those that all do
+    defaults: ClassVar[dict[str, Any]] = {}  # where they are not those of `Settings`
+    scratch_defaults: ClassVar[dict[str, Any]] = {}  # and where they differ again for random weights
     rates: ClassVar[dict[str, float]]  # of each part of the module, as a share of the learning rate
+    unadapted: ClassVar[tuple[str, ...]] = ()  # layers that get no LoRA, by a piece of their names
     weight_decay: ClassVar[float]
     max_gradient_norm: ClassVar[float]
 
     def __init__(self, model: Predictor, dataset: Dataset, settings: Settings) -> None:
         super().__init__()
         self.model, self.module, self.dataset, self.settings = model, model.module, dataset, settings
+        self.aids = nn.ModuleDict()  # weights that the run's state keeps, and the model does not
         if unknown := set(settings.frozen) - self.rates.keys():
             raise ValueError(f"{model.family} has no part {min(unknown)!r}; it has {', '.join(self.rates)}")
         for name, parameter in self.module.named_parameters():
             parameter.requires_grad_(self.part_of(name) not in (None, *settings.frozen))
         if not any(parameter.requires_grad for parameter in self.parameters()):
             raise ValueError("every part is frozen, so there is nothing to train")
+        if settings.lora:
+            lora.adapt(self.module, settings.lora, self.unadapted)
 
     @abstractmethod
     def part_of(self, name: str) -> str | None:
         """For a parameter's name, a key of `rates`, or None if it is never trained."""
 
     @abstractmethod
-    def schedule(self, part: str, progress: float) -> float:
-        """The share of its rate that a part has, as progress goes from 0 to 1."""
-
-    @abstractmethod
     def check(self, training: Dataset, validation: Dataset | None) -> None:
         """Names what this family cannot learn from or be tested on."""
 
     @abstractmethod
-    def example(self, sample: Sample, chance: random.Random) -> Any:
+    def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Any:
         """Reads and augments a sample, with no other randomness. It may run on another thread."""
 
     @abstractmethod
-    def weight(self, example: Any) -> float:
-        """Its share of what the losses are divided by, such as its number of boxes."""
+    def weights(self, example: Any) -> Mapping[str, float]:
+        """Its share of what each loss is divided by, such as its number of boxes. The keys never change."""
 
     @abstractmethod
     def forward(self, examples: Sequence[Any]) -> dict[str, Tensor]:
@@ -55,6 +62,28 @@ class Recipe(nn.Module, ABC):
 
     @abstractmethod
     def validate(self, dataset: Dataset) -> dict[str, float]: ...
+
+    def schedule(self, part: str, progress: float) -> float:
+        """The share of its rate that a part has, as progress goes from 0 to 1."""
+        return min(progress / _WARM_UP, _LAST_SHARE + (1 - _LAST_SHARE) * (1 - progress) / (1 - _WARM_UP))
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Each of its groups names its `part`."""
+        return torch.optim.AdamW(self.groups(), betas=(0.9, 0.98), fused=True)
+
+    def learning(self, part: str) -> list[tuple[str, nn.Parameter]]:
+        own = ((name, x) for name, x in self.module.named_parameters() if self.part_of(name) == part)
+        aids = self.aids.named_parameters("aids") if part == "heads" else ()
+        return [(name, x) for name, x in (*own, *aids) if x.requires_grad]
+
+    def groups(self) -> list[dict[str, Any]]:
+        """Biases and the gains of norms do not decay."""
+        return [
+            {"part": part, "params": chosen, "weight_decay": self.weight_decay * matrices}
+            for part in self.rates
+            for matrices in (True, False)
+            if (chosen := [x for _, x in self.learning(part) if (x.ndim > 1) == matrices])
+        ]
 
     def train(self, mode: bool = True) -> "Recipe":
         """A layer whose weights are all frozen neither drops out nor gathers statistics."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from ...data.result import Result
 from ...engine.settings import expect_number
@@ -61,6 +62,11 @@ class YoloWorldPredictor(Predictor):
         with defaulting_to_cpu():
             stored = self._vocabulary(read_prompt(names), text_embeddings, background)
         self._vocabularies = Vocabularies(self._vocabularies.encoder, self.module.config.text_dim, stored)
+
+    def embed(self, names: Sequence[str]) -> Tensor:
+        """The unit embeddings [names, dim] that `predict` would use, on the CPU."""
+        with defaulting_to_cpu():
+            return self._vocabularies.embed(names)
 
     def reparameterize(
         self,

@@ -1,9 +1,9 @@
-"""Class names as CLIP embeddings, through transformers, which is imported at the first name."""
+"""Class names as embeddings of CLIP or a sentence encoder, through transformers, which is imported at the first name."""
 
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.checkpoint import Checkpoint, CheckpointError, first_line
+from ..sentences import SentenceEncoder, is_sentence_encoder
 from ..weights import without_storage
 
 DEFAULT_SOURCES = {512: "openai/clip-vit-base-patch32", 768: "openai/clip-vit-large-patch14-336"}
@@ -24,7 +25,7 @@ _HEAD_DIM = 64  # in every CLIP, and the one size that the tensors do not show
 
 
 class TextEncoder:
-    """`source` is a CLIP folder or hub id. Given a `tower` of weights, it supplies only the tokenizer."""
+    """`source` is a folder or hub id. Given a `tower` of CLIP's weights, it supplies only the tokenizer."""
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class TextEncoder:
     ) -> None:
         self.source = DEFAULT_SOURCES.get(dim) if source is None else source
         self.dim, self.tower, self.device = dim, tower, torch.device(device)
-        self._clip: _Clip | None = None
+        self._embed: Callable[[list[str]], Tensor] | None = None
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -50,8 +51,11 @@ class TextEncoder:
             return torch.empty(0, self.dim, dtype=torch.float32, device="cpu")
         with self._lock:
             if new := [name for name in dict.fromkeys(names) if name not in self._cache]:
-                self._clip = self._clip or self._load()
-                self._cache.update(self._clip.embed(new))
+                if broken := [name for name in new if re.search(r"[\ud800-\udfff]", name)]:
+                    raise ValueError(f"the name {broken[0]!r:.60} is not valid Unicode")
+                self._embed = self._embed or self._load()
+                # Copies, so that one cached row does not keep its batch alive.
+                self._cache.update(zip(new, map(Tensor.clone, self._embed(new)), strict=True))
             rows = torch.stack([self._cache[name] for name in names])
             for name in names:
                 self._cache.move_to_end(name)
@@ -59,7 +63,7 @@ class TextEncoder:
                 self._cache.popitem(last=False)
         return rows
 
-    def _load(self) -> "_Clip":
+    def _load(self) -> Callable[[list[str]], Tensor]:
         if self.source is None:
             raise CheckpointError(f"no CLIP is known to give embeddings of {self.dim} values; {_ADVICE}")
         try:
@@ -67,7 +71,11 @@ class TextEncoder:
         except ImportError:
             raise ImportError("encoding names needs transformers: pip install 'visionkern[text]'") from None
         try:
-            return _Clip(self.source, self.dim, self.tower, self.device)
+            if self.tower is not None or not is_sentence_encoder(checkpoint := Checkpoint(self.source)):
+                return _Clip(self.source, self.dim, self.tower, self.device)
+            if (encoder := SentenceEncoder(checkpoint, self.device)).dim != self.dim:
+                raise ValueError(f"its embeddings have {encoder.dim} values, not {self.dim}")
+            return encoder
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # neither the hub's errors nor the tokenizers' share a base
@@ -94,10 +102,7 @@ class _Clip:
         self._model.load_state_dict({k: x.to(device, torch.float32) for k, x in tower.items()}, assign=True)
         self._device, self._limit = device, settings["max_position_embeddings"]
 
-    def embed(self, names: list[str]) -> dict[str, Tensor]:
-        for name in names:
-            if re.search(r"[\ud800-\udfff]", name):
-                raise ValueError(f"the name {name!r:.60} is not valid Unicode")
+    def __call__(self, names: list[str]) -> Tensor:
         encoded = self._tokenizer(names, split_special_tokens=True, verbose=False)["input_ids"]
         ids = dict(zip(names, encoded, strict=True))
         names = sorted(names, key=lambda name: -len(ids[name]))
@@ -107,7 +112,8 @@ class _Clip:
                 f"{self._limit}; shorten it"
             )
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            return dict(zip(names, self._rows([ids[name] for name in names]), strict=True))
+            rows = dict(zip(names, self._rows([ids[name] for name in names]), strict=True))
+        return torch.stack([rows[name] for name in ids])
 
     def _rows(self, longest_first: list[list[int]]) -> Iterator[Tensor]:
         start = 0
@@ -120,8 +126,7 @@ class _Clip:
                 [ids + ids[-1:] * (length - len(ids)) for ids in batch], device=self._device
             )
             found = self._model(padded, position_ids=torch.arange(length, device=self._device)[None])
-            # Copies, so that one cached row does not keep its batch alive.
-            yield from (row.clone() for row in F.normalize(found.text_embeds, dim=1).cpu())
+            yield from F.normalize(found.text_embeds, dim=1).cpu()
 
 
 def _tokenizer(source: str) -> Any:

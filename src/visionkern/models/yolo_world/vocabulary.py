@@ -62,7 +62,7 @@ class Vocabularies:
         known = (
             stored.embeddings[-len(names) :] if stored and own else None if given is None else _unit(given)
         )
-        vocabulary = Vocabulary(key[0], self._embed(names, known, key[1]))
+        vocabulary = Vocabulary(key[0], self.embed(names, known, key[1]))
         self._recent = (
             (key, None if given is None else given.clone(), vocabulary),
             *self._recent[: _CACHED - 1],
@@ -83,7 +83,7 @@ class Vocabularies:
             )
         return rows
 
-    def _embed(self, names: Sequence[str], given: Tensor | None, background: bool) -> Tensor:
+    def embed(self, names: Sequence[str], given: Tensor | None = None, background: bool = False) -> Tensor:
         wanted = [BACKGROUND] * background + ([] if given is not None else list(names))
         rows = self.stored.rows() if self.stored and wanted else {}
         if missing := [name for name in dict.fromkeys(wanted) if name not in rows]:

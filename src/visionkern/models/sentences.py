@@ -1,0 +1,54 @@
+"""Embeddings from a sentence-transformers checkpoint, through transformers."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.checkpoint import Checkpoint
+from .borrowed import borrowing
+
+DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
+
+_BATCH = 64
+
+
+def is_sentence_encoder(checkpoint: Checkpoint) -> bool:
+    return checkpoint.text("modules.json") is not None
+
+
+class SentenceEncoder:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device | str = "cpu") -> None:
+        pooling = checkpoint.json("1_Pooling/config.json")
+        modes = {name for name, used in pooling.items() if name.startswith("pooling_mode_") and used}
+        if modes not in ({"pooling_mode_mean_tokens"}, {"pooling_mode_cls_token"}) or "Dense" in (
+            checkpoint.text("modules.json") or ""
+        ):
+            raise checkpoint.error(
+                f"it is not a sentence-transformers model that only takes the mean or the first of its "
+                f"tokens, as {DEFAULT_SOURCE} is"
+            )
+        self._first = "pooling_mode_cls_token" in modes
+        with borrowing(checkpoint) as transformers:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.location)
+            self._model = transformers.AutoModel.from_pretrained(checkpoint.location, dtype=torch.float32)
+        self._model.to(device)
+        self.dim: int = self._model.config.hidden_size
+
+    @torch.no_grad()
+    def __call__(self, names: Sequence[str]) -> Tensor:
+        """Unit rows, float32 [names, dim], on the CPU."""
+        rows = []
+        for start in range(0, len(names), _BATCH):
+            inputs = self._tokenizer(
+                list(names[start : start + _BATCH]),
+                padding=True,
+                truncation=True,
+                split_special_tokens=True,
+                return_tensors="pt",
+            ).to(self._model.device)
+            with torch.autocast(self._model.device.type, enabled=False):
+                states = self._model(**inputs).last_hidden_state
+            rows.append(states[:, 0] if self._first else (states * inputs.attention_mask[..., None]).sum(1))
+        return F.normalize(torch.cat(rows), dim=1).cpu()

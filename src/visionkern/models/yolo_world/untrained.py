@@ -1,0 +1,42 @@
+"""A YOLO-World with random weights."""
+
+import math
+
+import torch
+
+from ...data.checkpoint import Checkpoint
+from ..sentences import is_sentence_encoder
+from .config import STRIDES, YoloWorldConfig
+from .modules import Head, YoloWorld
+from .predictor import YoloWorldPredictor
+from .weights import Loaded
+
+_SIZES = {  # the widths, and the depth
+    "n": ([16, 32, 64, 128, 256], 1),
+    "s": ([32, 64, 128, 256, 512], 1),
+    "m": ([48, 96, 192, 384, 576], 2),
+    "l": ([64, 128, 256, 512, 512], 3),
+    "x": ([80, 160, 320, 640, 640], 3),
+}
+NAMES = tuple(f"yolo-world-{size}" for size in _SIZES)
+
+
+def untrained(name: str, text_encoder: str | None) -> YoloWorldPredictor:
+    """Version 2, for the embeddings of a CLIP or a sentence encoder."""
+    (widths, depth), dim = _SIZES[name[-1]], YoloWorldConfig.text_dim
+    if text_encoder is not None:
+        checkpoint = Checkpoint(text_encoder)
+        dim = checkpoint.config.get(
+            "hidden_size" if is_sentence_encoder(checkpoint) else "projection_dim", dim
+        )
+    box_width, class_width = max(64, widths[2] // 4), max(80, widths[2])
+    module = YoloWorld(YoloWorldConfig(widths, depth, 2, dim, box_width, class_width))
+    for head, stride in zip(module.heads, STRIDES, strict=True):
+        assert isinstance(head, Head) and head.contrast is not None
+        # Scores start at an object's chance of being at an anchor, and can reach 1 in a short run.
+        torch.nn.init.constant_(head.contrast.bias, 2 * math.log(stride / 640))
+        torch.nn.init.zeros_(head.contrast.logit_scale)
+        # Boxes start small, so that they overlap small objects enough to be assigned to them.
+        head.box[2].bias.data.copy_(-0.4 * torch.arange(16).repeat(4))  # type: ignore[operator]
+    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return YoloWorldPredictor(Loaded(module.eval(), None, None, text_encoder))

@@ -1,0 +1,38 @@
+"""Scores a model that is asked for one phrase at a time."""
+
+import random
+from dataclasses import replace
+from typing import Any
+
+from .. import metrics
+from ..data.dataset import Category, Dataset
+from ..models.predictor import Predictor
+from .phrases import Phrases
+
+_ALL_ASKED = 16  # with more classes than this, an image is asked for only some of those that it lacks
+
+
+def finding(model: Predictor, dataset: Dataset, masks: bool = False, **options: Any) -> dict[str, float]:
+    """The figures of the metric f1 or mask-f1, over each image's own phrases and some absent ones."""
+    phrases, ids, samples, prompts = Phrases(dataset), dict[str, int](), [], []
+    for index, sample in enumerate(dataset.samples):
+        present = phrases.present(sample)
+        few = sample.caption is None and len(phrases.classes) <= _ALL_ASKED
+        absent = phrases.absent([sample], _ALL_ASKED if few else max(1, len(present)), random.Random(index))
+        if asked := [*present, *absent]:
+            for text in asked:
+                ids.setdefault(text, len(ids))
+            instances = (replace(x, class_id=ids[text], spans=()) for text in present for x in present[text])
+            lacking = frozenset(ids[text] for text in absent)
+            samples.append(replace(sample, caption=None, instances=tuple(instances), absent=lacking))
+            prompts.append(asked)
+    classes = Dataset(dataset.source, tuple(samples), tuple(Category(i, x, x) for x, i in ids.items()))
+    task, metric = ("segment", "mask-f1") if masks else ("detect", "f1")
+    results = model.predict_many([each.path for each in samples], prompts=prompts, task=task, **options)
+    return metrics.score(classes, results, metric)
+
+
+def expect_phrases(dataset: Dataset) -> None:
+    phrases = Phrases(dataset)
+    if not any(map(phrases.present, dataset.samples)):
+        raise ValueError(f"{dataset.source} has no boxes with a category or with words of a caption")

@@ -1,0 +1,129 @@
+"""How YOLO-World is trained."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import metrics
+from ..data.dataset import Dataset, Sample, folded
+from ..data.images import load_image
+from ..models.yolo_world.framing import Letterbox
+from ..models.yolo_world.predictor import YoloWorldPredictor
+from ..models.yolo_world.vocabulary import BACKGROUND
+from .detection_loss import WEIGHTS, Truths, losses
+from .flips import Flip
+from .mosaic import composed
+from .phrases import Phrases
+from .recipe import Recipe
+from .settings import Settings
+from .validation import expect_phrases, finding
+
+_MOSAIC_ENDS = 0.85  # of the run, so that it ends on whole images
+
+
+class Example(NamedTuple):
+    pixels: Tensor  # [height, width, 3]
+    texts: list[str]
+    truths: Truths
+
+
+class YoloWorldRecipe(Recipe):
+    options = "queries", "text_encoder", "mosaic", "scale", "model_box_weight"
+    defaults: ClassVar = {"learning_rate": 2e-4, "flips": "horizontal", "queries": 80}
+    scratch_defaults: ClassVar = {"learning_rate": 2e-3}
+    rates: ClassVar = {"backbone": 1.0, "neck": 1.0, "heads": 1.0}
+    weight_decay, max_gradient_norm = 0.05, 10
+
+    model: YoloWorldPredictor
+
+    def __init__(self, model: YoloWorldPredictor, dataset: Dataset, settings: Settings) -> None:
+        module = model.module
+        if module.texts is not None:
+            raise ValueError("this model's vocabulary is folded in; train the model that it was made from")
+        super().__init__(model, dataset, settings)
+        bounds = settings.image_size or (module.config.image_size,) * 2
+        self._size = Letterbox.around(bounds, bounds, "full").canvas
+        module.config = replace(module.config, image_size=max(self._size))
+        self._phrases = Phrases(dataset)
+        self._synonyms = {folded(each.phrase): each.synonyms for each in dataset.categories if each.synonyms}
+        texts = {*self._phrases.of_captions}
+        if any(sample.caption is None for sample in dataset.samples) and self._phrases.classes:
+            model.set_vocabulary(self._phrases.classes)
+            texts.update(self._phrases.classes)
+        self._count = min(settings.queries, len(texts))
+
+    def part_of(self, name: str) -> str:
+        return part if (part := name.partition(".")[0]) in self.rates else "neck"
+
+    def check(self, training: Dataset, validation: Dataset | None) -> None:
+        for dataset in filter(None, (training, validation)):
+            expect_phrases(dataset)
+            phrases = Phrases(dataset)
+            # The longest are those that the encoder may refuse.
+            self.model.embed(sorted(phrases.of_captions or phrases.classes, key=len)[-64:])
+        if validation and _has_classes(validation):
+            metrics.prepare(validation, "box")
+
+    def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
+        settings, samples = self.settings, [sample]
+        if progress < _MOSAIC_ENDS and chance.random() < settings.mosaic:
+            samples += chance.choices(self.dataset.samples, k=3)
+            chance.shuffle(samples)
+        images, boxes, rows = [], [], []
+        for index, each in enumerate(samples):
+            flip, present = Flip.drawn(settings.flips, each, chance), self._phrases.present(each)
+            images.append(flip.image(load_image(each.path)))
+            boxes.append(flip.boxes([instance for group in present.values() for instance in group]))
+            trust = settings.model_box_weight if each.model_labelled else 1.0
+            rows += [(index, text, trust) for text, group in present.items() for _ in group]
+        owners = torch.tensor([index for index, _, _ in rows], dtype=torch.int64)
+        pixels, placed, seen = composed(images, torch.cat(boxes), owners, self._size, settings.scale, chance)
+        shown = [i for i in range(len(rows)) if seen[i]]
+        texts = self._vocabulary(samples, [rows[i][1] for i in shown], chance)
+        places = {text: place for place, text in enumerate(texts)}
+        kept = [i for i in shown if rows[i][1] in places]
+        truths = Truths(
+            placed[kept],
+            torch.tensor([places[rows[i][1]] for i in kept], dtype=torch.int64),
+            torch.tensor([rows[i][2] for i in kept]),
+        )
+        texts = [chance.choice((text, *self._synonyms.get(folded(text), ()))) for text in texts]
+        return Example(pixels, texts, truths)
+
+    def weights(self, example: Example) -> dict[str, float]:
+        return dict.fromkeys(WEIGHTS, 1)
+
+    def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        module, device = self.model.module, self.model.device
+        texts = self.model.embed([text for example in examples for text in example.texts]).to(device)
+        pixels = torch.stack([example.pixels for example in examples]).to(device)
+        levels = module.levels(module.features(pixels), texts.unflatten(0, (len(examples), -1)))
+        with torch.autocast(device.type, enabled=False):
+            return losses(levels, [Truths(*(x.to(device) for x in each.truths)) for each in examples])
+
+    def validate(self, dataset: Dataset) -> dict[str, float]:
+        if not _has_classes(dataset):
+            return finding(self.model, dataset)
+        figures = metrics.evaluate(self.model, dataset, "box").items()
+        return {name: x for name, x in figures if name in ("mAP", "mAP50") or name.startswith("AP50/")}
+
+    def _vocabulary(self, samples: list[Sample], shown: list[str], chance: random.Random) -> list[str]:
+        """The online vocabulary: what the canvas shows, then what it lacks, then blanks."""
+        texts = list(dict.fromkeys(shown))
+        texts = chance.sample(texts, min(len(texts), self._count))
+        # A class that was cropped away is as absent as any.
+        cropped = {
+            text: None for each in samples for text in self._phrases.present(each) if text not in shown
+        }
+        texts += [*cropped, *self._phrases.absent(samples, self._count - len(texts), chance)]
+        texts = texts[: self._count]
+        chance.shuffle(texts)
+        return texts + [BACKGROUND] * (self._count - len(texts))
+
+
+def _has_classes(dataset: Dataset) -> bool:
+    return all(sample.caption is None for sample in dataset.samples)
