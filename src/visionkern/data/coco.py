@@ -30,14 +30,18 @@ def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
     class_ids = {id_: index for index, id_ in enumerate(categories)}
     samples = _by_id(records["images"], "image", problems, lambda r, id_: _sample(r, id_, images, class_ids))
     instances: dict[Id, list[Instance]] = {id_: [] for id_ in samples}
+    captions: dict[Id, list[Sample]] = {id_: [] for id_ in samples}  # of COCO's caption files
 
     saco = any(isinstance(record, dict) and "text_input" in record for record in records["images"])
 
-    def add(record: dict[str, Any], _: Id) -> None:
+    def add(record: dict[str, Any], id_: Id) -> None:
         image_id = fields.identifier(required(record, "image_id"), "image_id")
         if image_id not in samples:
             raise ValueError(f"its image_id {image_id!r} is not the id of any of the {len(samples)} images")
-        if sample := samples[image_id]:  # a bad image has been named already
+        sample = samples[image_id]  # if it is bad, it has been named already
+        if sample and "caption" in record and not (record.get("bbox") or record.get("segmentation")):
+            captions[image_id].append(replace(sample, id=id_, caption=_caption(record["caption"])))
+        elif sample:
             # SA-Co's boxes and areas are fractions of the image, so they are taken from the mask.
             masked = saco and record.get("segmentation")
             instance = _instance(
@@ -54,6 +58,8 @@ def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
             known = ", ".join(sorted(set(splits) - {""})) or "no 'split' field, so give that file, unsplit"
             raise ValueError(f"{path}: no image is of the split {split!r}; they have {known}")
         kept = [sample for sample, its in zip(kept, splits, strict=True) if its == split]
+    if any(captions.values()) and not any(instances.values()):
+        kept = [each for sample in kept for each in captions[sample.id]]
     return Dataset(str(path), tuple(kept), tuple(filter(None, categories.values())))
 
 
@@ -118,10 +124,7 @@ def _sample(record: dict[str, Any], id_: Id, images: ImageFolder, class_ids: dic
     # LVIS names its images by URL alone.
     file_name = record.get("file_name") or record.get("coco_url") or required(record, "file_name")
     caption = record.get("caption", record.get("text_input"))
-    if caption is not None:
-        caption = fields.string(caption, "caption")  # as it is, since spans count its characters
-        if not caption.strip():
-            raise ValueError("its caption is empty; write one, or leave the field out")
+    caption = None if caption is None else _caption(caption)
     phrases = fields.listed(record.get("tokens_positive_eval") or [], "tokens_positive_eval")
     return Sample(
         id_,
@@ -136,6 +139,13 @@ def _sample(record: dict[str, Any], id_: Id, images: ImageFolder, class_ids: dic
         exhaustive=fields.flag(record.get("is_instance_exhaustive", 1), "is_instance_exhaustive"),
         model_labelled=fields.flag(record.get("model_labelled"), "model_labelled"),
     )
+
+
+def _caption(value: Any) -> str:
+    """As it is, since spans count its characters."""
+    if not (caption := fields.string(value, "caption")).strip():
+        raise ValueError("its caption is empty; write one, or leave the field out")
+    return caption
 
 
 def _instance(record: dict[str, Any], sample: Sample, class_ids: dict[Id, int]) -> Instance:

@@ -4,6 +4,7 @@ import hashlib
 import math
 import random
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -149,7 +150,8 @@ class Trainer:
             self.recipe.model.save(self.out)
 
     def _validate(self, dataset: Dataset) -> Record:
-        with lora.merged(self.recipe.module):
+        with lora.merged(self.recipe.module), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* were cut off")  # the scores count them
             scores = self.recipe.validate(dataset)
         self.recipe.model.clear_cache()
         return scores

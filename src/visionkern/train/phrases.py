@@ -32,7 +32,7 @@ class Phrases:
         self.classes = list(dict.fromkeys(self._of_class))
         instances = [each for sample in dataset.samples if sample.caption for each in sample.instances]
         # In SA-Co and PBench a caption is a query, which names all its boxes, or nothing in the image.
-        self._captions_ask = bool(instances) and not any(each.spans for each in instances)
+        self.captions_ask = bool(instances) and not any(each.spans for each in instances)
         self.of_captions = list(
             dict.fromkeys(text for each in dataset.samples if each.caption for text in self._named(each))
         )
@@ -49,14 +49,14 @@ class Phrases:
     def of(self, instance: Instance, sample: Sample) -> str | None:
         if sample.caption is None:
             return None if instance.class_id is None else self._of_class[instance.class_id]
-        if self._captions_ask:
+        if self.captions_ask:
             return self._spelled(sample.caption)
         return self._spelled(" ".join(sample.caption[start:end] for start, end in instance.spans))
 
     def absent(self, samples: Sequence[Sample], count: int, chance: random.Random) -> list[str]:
         """Up to `count` phrases that name nothing in any of the samples."""
         first, named = samples[0], {text for sample in samples for text in self._named(sample)}
-        if first.caption is not None and self._captions_ask and not first.instances:
+        if first.caption is not None and self.captions_ask and not first.instances:
             pool = [self._spelled(first.caption)]
         else:
             pool = self._candidates(first)

@@ -1,13 +1,18 @@
-"""Scores a model that is asked for one phrase at a time."""
+"""The figures of held-out data that several families share."""
 
 import random
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from .. import metrics
-from ..data.dataset import Category, Dataset
+from ..data.dataset import Category, Dataset, Sample
 from ..models.predictor import Predictor
 from .phrases import Phrases
+from .recipe import Recipe
 
 _ALL_ASKED = 16  # with more classes than this, an image is asked for only some of those that it lacks
 
@@ -30,6 +35,24 @@ def finding(model: Predictor, dataset: Dataset, masks: bool = False, **options: 
     task, metric = ("segment", "mask-f1") if masks else ("detect", "f1")
     results = model.predict_many([each.path for each in samples], prompts=prompts, task=task, **options)
     return metrics.score(classes, results, metric)
+
+
+@torch.no_grad()
+def mean_losses(
+    recipe: Recipe, dataset: Dataset, example: Callable[[Sample, random.Random], Any]
+) -> dict[str, float]:
+    """`val_loss`, over examples that are the same every time."""
+    sums, weights = Counter[str](), Counter[str]()
+    recipe.eval()
+    try:
+        for index, sample in enumerate(dataset.samples):
+            made = example(sample, random.Random(index))
+            weights.update(recipe.weights(made))
+            # Not the instance's own, which mixed precision has wrapped.
+            sums.update({name: float(x) for name, x in type(recipe).forward(recipe, [made]).items()})
+    finally:
+        recipe.train()
+    return {"val_loss": sum(sums[name] / max(weights[name], 1) for name in sums)}
 
 
 def expect_phrases(dataset: Dataset) -> None:

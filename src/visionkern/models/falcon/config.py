@@ -34,6 +34,7 @@ class FalconConfig:
     do_segmentation: bool = True
     segm_out_dim: int = 256
     num_segm_layers: int = 3
+    max_image_size: int = 1024  # the default of the option image_size
 
     def __post_init__(self) -> None:
         if self.head_dim % 4 or not 4 <= self.head_dim <= 256:
@@ -42,6 +43,8 @@ class FalconConfig:
             raise ValueError(f"its {self.n_kv_heads} key heads do not divide its {self.n_heads} query heads")
         if not (1 <= self.max_seq_len <= 1 << 20 and self.rope_theta > 0 and self.norm_eps >= 0):
             raise ValueError("max_seq_len must be 1 to 2^20, rope_theta above 0, and norm_eps at least 0")
+        if not 32 <= self.max_image_size <= 8192:
+            raise ValueError(f"max_image_size must be 32 to 8192, not {self.max_image_size}")
 
     @classmethod
     def of(cls, stored: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "FalconConfig":

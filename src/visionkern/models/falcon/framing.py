@@ -31,8 +31,8 @@ class Framing:
     max_pixels: int
 
     @classmethod
-    def of(cls, options: Options, shortest: int) -> "Framing":
-        longest, other = options.get("image_size", (1024, 1024))
+    def of(cls, options: Options, shortest: int, longest: int = 1024) -> "Framing":
+        longest, other = options.get("image_size", (longest, longest))
         if longest != other:
             raise ValueError("Falcon keeps an image's shape, so image_size is one number: its longest side")
         shortest = options.get("min_image_size", min(shortest, longest))

@@ -1,7 +1,8 @@
 """The trainable Falcon, under upstream's parameter names."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -69,11 +70,11 @@ class BinHead(nn.Module):
 
     def __init__(self, dim: int, hidden: int, outputs: int) -> None:
         super().__init__()
-        self.w1, self.w2 = _linear(dim, hidden), _linear(hidden, outputs)
+        self.w1, self.w2, self.bins = _linear(dim, hidden), _linear(hidden, outputs), outputs // 2
 
     def forward(self, x: Tensor) -> Tensor:
         x = glue.linear(self.w1, x, "relu")
-        return glue.linear(self.w2, repeatable(torch.mul, x, x)).unflatten(1, (2, -1))
+        return glue.linear(self.w2, repeatable(torch.mul, x, x)).unflatten(1, (2, self.bins))
 
 
 class Falcon(nn.Module):
@@ -110,19 +111,19 @@ class Falcon(nn.Module):
         """The embeddings and turns of the opening tokens and the patches, of [height, width, 3] in -1..1."""
         weight, opening = self.tok_embeddings.weight, self.specials.opening
         rows, columns = (side // PATCH for side in pixels.shape[:2])
-        patches = (
-            pixels.to(weight).reshape(rows, PATCH, columns, -1).transpose(1, 2).reshape(rows * columns, -1)
-        )
         first = self.tok_embeddings(torch.tensor(opening, device=weight.device))
+        patches = glue.linear(self.img_projector, _patches(pixels.to(weight)))
+        return torch.cat([first, patches.to(first)]), self._image_turns(rows, columns)
+
+    def _image_turns(self, rows: int, columns: int) -> Tensor:
         axes = (
             torch.linspace(-1, 1, n, dtype=torch.float64, device="cpu") * math.sqrt(n / other)
             for n, other in ((rows, columns), (columns, rows))
         )
-        places = nn.functional.pad(torch.cartesian_prod(*axes).float(), (0, 0, len(opening), 0))
-        y, x = places.to(weight.device)[:, None, None].unbind(3)
+        places = nn.functional.pad(torch.cartesian_prod(*axes).float(), (0, 0, len(self.specials.opening), 0))
+        y, x = places.to(self.freqs_cis_golden.device)[:, None, None].unbind(3)
         angles = y * self.freqs_cis_golden[..., 0] + x * self.freqs_cis_golden[..., 1]
-        embeddings = torch.cat([first, glue.linear(self.img_projector, patches).to(first)])
-        return embeddings, _turns(torch.zeros_like(angles), angles)
+        return _turns(torch.zeros_like(angles), angles)
 
     def text_turns(self, count: int) -> Tensor:
         """Those of the first tokens after an image, [count, 1, head_dim]."""
@@ -162,15 +163,45 @@ class Falcon(nn.Module):
         image, turns = self.image_inputs(pixels)
         x, heads = torch.cat([image, self.embed(token_ids, boxes).to(image)]), self.config.n_heads
         turns = torch.cat([turns, self.text_turns(len(token_ids)).expand(-1, heads, -1)])
-        key_ranges = masks.hybrid(torch.arange(len(x), device=x.device) < len(image))
-
-        def attend(_: int, qkv: Tensor, sinks: Tensor) -> Tensor:
-            return ops.hybrid_attention(*rotated(qkv, turns, heads, INNER_EPS), key_ranges, sinks=sinks)
-
-        patches, hidden = self.states(x, attend).tensor_split([len(self.specials.opening), len(image)])[1:]
+        states = self._attended(x, turns, masks.hybrid(torch.arange(len(x), device=x.device) < len(image)))
+        patches, hidden = states.tensor_split([len(self.specials.opening), len(image)])[1:]
         return Outputs(
             glue.linear(self.output, hidden), hidden, patches.unflatten(0, (len(pixels) // PATCH, -1))
         )
+
+    def packed_states(
+        self,
+        images: Sequence[Tensor],
+        lengths: Sequence[int],
+        token_ids: Tensor,
+        boxes: Tensor | None,
+        times: Tensor,
+        key_ranges: Tensor,
+    ) -> Tensor:
+        """Of documents of these lengths, each led by the opening tokens and any ids in its patches' places."""
+        x, opening = self.embed(token_ids, boxes), len(self.specials.opening)
+        turns = self.text_turns(int(times.max()) + 1)[times].repeat(1, self.config.n_heads, 1)
+        is_patch, image_turns = torch.zeros(len(x), 1, dtype=torch.bool), functools.cache(self._image_turns)
+        for pixels, its_turns, marks in zip(
+            images, turns.split(lengths), is_patch.split(lengths), strict=True
+        ):
+            found = image_turns(len(pixels) // PATCH, pixels.shape[1] // PATCH)
+            its_turns[: len(found)], marks[opening : len(found)] = found, True
+        patches = torch.cat([_patches(pixels) for pixels in images]).to(self.tok_embeddings.weight)
+        x = x.masked_scatter(is_patch.to(x.device), glue.linear(self.img_projector, patches).to(x))
+        return self._attended(x, turns, key_ranges)
+
+    def _attended(self, x: Tensor, turns: Tensor, key_ranges: Tensor) -> Tensor:
+        def attend(_: int, qkv: Tensor, sinks: Tensor) -> Tensor:
+            q, k, v = rotated(qkv, turns, self.config.n_heads, INNER_EPS)
+            return ops.hybrid_attention(q, k, v, key_ranges, sinks=sinks)
+
+        return self.states(x, attend)
+
+
+def _patches(pixels: Tensor) -> Tensor:
+    rows, columns = (side // PATCH for side in pixels.shape[:2])
+    return pixels.reshape(rows, PATCH, columns, -1).transpose(1, 2).reshape(rows * columns, -1)
 
 
 def _turns(by_time: Tensor, by_place: Tensor) -> Tensor:

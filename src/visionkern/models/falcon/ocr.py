@@ -56,7 +56,7 @@ class OcrPredictor(FalconPredictor):
         if layout is False and "threshold" in options:
             raise ValueError("threshold is the lowest score of a region, so it needs layout=True")
         region, threshold = read_region(options.get("region")), options.get("threshold", 0.3)
-        framing, search = self._framing(options), self._search(options)
+        framing, search = self.framing(options), self._search(options)
         return _Plan(kind, region, self._detector(layout), threshold, framing, search)
 
     def _detector(self, layout: Any) -> Detector | None:
@@ -93,8 +93,7 @@ class OcrPredictor(FalconPredictor):
         return self._submit(requests, partial(self._page_result, regions))
 
     def _reading(self, source: Encoded | Framed, kind: str | None, plan: _Plan) -> Request:
-        prompt = self.vocabulary.encode(f"Extract the {kind} content from this image.\n")
-        return self._request(self._context(source), [*prompt, self.vocabulary["OCR_PLAIN"]], plan.search)
+        return self._request(self._context(source), instruction(self.vocabulary, kind), plan.search)
 
     def _result(self, answers: Sequence[Answer]) -> Result:
         generations = [
@@ -112,6 +111,10 @@ class OcrPredictor(FalconPredictor):
 
     def _text(self, answer: Answer) -> str:
         return self.vocabulary.decode(answer.best.tokens[1 : None if answer.best.truncated else -1])
+
+
+def instruction(words: Vocabulary, kind: str | None) -> list[int]:
+    return [*words.encode(f"Extract the {kind} content from this image.\n"), words["OCR_PLAIN"]]
 
 
 def _touches(box: Box, size: Size) -> bool:

@@ -18,7 +18,7 @@ from .framing import FRAMING_OPTIONS, Framed
 from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
 from .segmenter import LONGEST_CANVAS, MASK_OPTIONS, Masking, Segmenter
 
-_INSTRUCTION = "Segment these expressions in the image:"
+INSTRUCTION = "Segment these expressions in the image:"
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,13 @@ class DetectionPredictor(FalconPredictor):
         if task == "ground" and len(texts) > 1:
             raise ValueError(f"ground takes one sentence, not {len(texts)}; detect takes several")
         expect_number("duplicate_distance", distance := options.get("duplicate_distance", 0), 0, 1)
-        masking = Masking.of(options, self._framing(options).longest)
+        masking = Masking.of(options, self.framing(options).longest)
         if task != "segment" and masking.iou_threshold is not None:
             raise ValueError("iou_threshold compares masks, so it needs task='segment'")
         if task == "segment" and masking.longest > LONGEST_CANVAS:
             raise ValueError(f"masks need an image_size of at most {LONGEST_CANVAS}, not {masking.longest}")
         words = self.vocabulary
-        opening = [*words.encode(_INSTRUCTION), words["start_of_query"]]
+        opening = [*words.encode(INSTRUCTION), words["start_of_query"]]
         prompts = [[*opening, *words.encode(text.strip()), words["REF_SEG"]] for text in texts]
         search = replace(self._search(options), duplicate_distance=float(distance))
         return _Plan(task, texts, prompts, search, options.get("threshold", 0.0), masking)

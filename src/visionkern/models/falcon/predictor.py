@@ -56,11 +56,11 @@ class FalconPredictor(Generative):
         names = ("presence", "absence") if self.module.config.perception_heads else ()
         return FalconDecoder(self.module, [self.vocabulary[name] for name in names])
 
-    def _framing(self, options: Options) -> Framing:
-        return Framing.of(options, self.shortest_side)
+    def framing(self, options: Options) -> Framing:
+        return Framing.of(options, self.shortest_side, self.module.config.max_image_size)
 
     def _frame(self, image: Image.Image, options: Options) -> Framed:
-        return self._framing(options).frame(image)
+        return self.framing(options).frame(image)
 
     def _encode(self, framed: Framed) -> Context:
         context = self._context(framed)

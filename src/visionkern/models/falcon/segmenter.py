@@ -110,15 +110,19 @@ class Segmenter:
 
     def _features(self) -> Features:
         """The canvas's features and, unless they are used as they are, the upsampler's queries and keys."""
-        padded = _on_canvas(self._states, self._cells)
-        features = glue.conv(self._module.conv_segm, padded[None].movedim(3, 1))[0].movedim(0, 2).contiguous()
+        features = canvas_features(self._module, on_canvas(self._states, self._cells))
         if self._masking.ratio == 1:
             return (features,)
-        image = _on_canvas(normalised(self._context.inputs, features.device), self._cells * PATCH)
+        image = on_canvas(normalised(self._context.inputs, features.device), self._cells * PATCH)
         if self._masking.pooled:
             image = image.view(self._side, -1, self._side, PATCH // self._masking.ratio, 3).mean((1, 3))
         return features, *self._module.itok_upsampler.guide(image, features, self._side, self._crop)
 
 
-def _on_canvas(x: Tensor, side: int) -> Tensor:
+def canvas_features(module: Falcon, states: Tensor) -> Tensor:
+    """From patch states [rows, columns, dim] to what seg tokens are multiplied with."""
+    return glue.conv(module.conv_segm, states[None].movedim(3, 1))[0].movedim(0, 2).contiguous()
+
+
+def on_canvas(x: Tensor, side: int) -> Tensor:
     return F.pad(x, (0, 0, 0, side - x.shape[1], 0, side - x.shape[0]))

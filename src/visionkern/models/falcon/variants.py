@@ -19,7 +19,11 @@ def load_falcon(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
     with weights.without_storage():
         module = Falcon(config, vocabulary.specials(config.perception_heads))
     weights.assign(module, tensors, checkpoint)
-    if not config.perception_heads:
+    return predictor_for(module, vocabulary)
+
+
+def predictor_for(module: Falcon, vocabulary: Vocabulary) -> Predictor:
+    if not (config := module.config).perception_heads:
         return OcrPredictor(module, vocabulary)
     return (SegmentationPredictor if config.do_segmentation else DetectionPredictor)(module, vocabulary)
 

@@ -21,9 +21,10 @@ from ..predictor import Encoded, Options, Predictor, Size
 from ..region import Box, expect_inside, read_region
 from .bart import BartDecoder
 from .modules import Florence2
+from .processor import image_token, processor_files
 from .results import gather
 from .tasks import COMMON_NAMES, TASKS, Task, find_task
-from .vocabulary import IMAGE_TOKEN, Vocabulary
+from .vocabulary import Vocabulary
 from .weights import load_module, native_layout
 
 _STRIDE = 32  # pixels to an image token
@@ -84,7 +85,7 @@ class Florence2Predictor(Generative):
         )
         size = preprocessing.size
         self.image_size: Size = (size, size) if isinstance(size, int) else (size["width"], size["height"])
-        self._image_tokens(None)
+        self.image_tokens(None)
 
     @classmethod
     def from_checkpoint(
@@ -97,16 +98,12 @@ class Florence2Predictor(Generative):
         return cls(module, vocabulary, preprocessing, _read_search(checkpoint, module))
 
     def _save(self, folder: Path) -> None:
-        size = {"width": self.image_size[0], "height": self.image_size[1]}
         search = {name: value for name, value in asdict(self.search).items() if name != "seed"}
-        texts = {
-            "tokenizer.json": self.vocabulary.tokenizer.to_str(),
-            "generation_config.json": files.as_json(search | {"pad_token_id": self.vocabulary.pad}),
-            "preprocessor_config.json": files.as_json(asdict(self.preprocessing) | {"size": size}),
-        }
-        image_token = self.vocabulary.tokenizer.token_to_id(IMAGE_TOKEN) or self.vocabulary.size
-        config, tensors = native_layout(self.module)
-        files.save(folder, tensors, config.to_json() | {"image_token_id": image_token}, texts)
+        words, (config, tensors) = self.vocabulary, native_layout(self.module)
+        marker, marker_id = image_token(words, config.text.vocab_size)
+        texts = processor_files(words, marker, self.preprocessing, self.image_size, self.image_tokens(None))
+        texts["generation_config.json"] = files.as_json(search | {"pad_token_id": words.pad})
+        files.save(folder, tensors, config.to_json() | {"image_token_id": marker_id}, texts)
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         region = read_region(options.get("region"))
@@ -122,7 +119,7 @@ class Florence2Predictor(Generative):
                 f"max_new_tokens can be at most {positions} for this model, not {search.max_new_tokens}"
             )
 
-        room = positions - self._image_tokens(options.get("image_size"))
+        room = positions - self.image_tokens(options.get("image_size"))
         before, _, after = found.template.partition("{}")
         encode = self.vocabulary.encode
         if region is not None:
@@ -145,7 +142,7 @@ class Florence2Predictor(Generative):
             found, texts, queries, region, search, options.get("threshold", 0.0), options["batch_size"]
         )
 
-    def _image_tokens(self, image_size: Size | None) -> int:
+    def image_tokens(self, image_size: Size | None) -> int:
         width, height = image_size or self.image_size
         columns, rows = math.ceil(width / _STRIDE), math.ceil(height / _STRIDE)
         side, positions = (
@@ -161,7 +158,7 @@ class Florence2Predictor(Generative):
         return 1 + columns * rows
 
     def _frame(self, image: Image.Image, options: Options) -> _Framed:
-        self._image_tokens(image_size := options.get("image_size"))
+        self.image_tokens(image_size := options.get("image_size"))
         resized = self.preprocessing.resize(image, image_size or self.image_size)
         return _Framed(resized, content_key(resized))
 
@@ -187,7 +184,7 @@ class Florence2Predictor(Generative):
         if plan.region is not None:
             expect_inside(plan.region, size)
         image_tokens = (
-            len(source.features) if isinstance(source, Encoded) else self._image_tokens(source.image.size)
+            len(source.features) if isinstance(source, Encoded) else self.image_tokens(source.image.size)
         )
         requests = []
         for query in plan.queries:

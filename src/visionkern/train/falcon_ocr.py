@@ -1,0 +1,38 @@
+"""How Falcon OCR learns to read: by the next token alone."""
+
+import random
+
+from torch import Tensor
+
+from .. import metrics
+from ..data.dataset import Dataset, Sample
+from ..metrics import needs
+from ..models.falcon.ocr import instruction
+from .falcon import Example, FalconRecipe, patches_in
+from .falcon_sequences import reading
+from .flips import Flip
+
+
+class FalconOcrRecipe(FalconRecipe):
+    options = "teachers", "gram"
+
+    def check(self, training: Dataset, validation: Dataset | None) -> None:
+        super().check(training, validation)
+        for dataset in filter(None, (training, validation)):
+            needs.texts(dataset)
+
+    def taught(
+        self, sample: Sample, pixels: Tensor, flip: Flip, chance: random.Random, progress: float
+    ) -> Example:
+        words, positions = self.model.vocabulary, self.model.module.config.max_seq_len
+        return Example(
+            pixels, reading(words, patches_in(pixels), instruction(words, "text"), _text(sample), positions)
+        )
+
+    def validate(self, dataset: Dataset) -> dict[str, float]:
+        longest = max(len(self.model.vocabulary.encode(_text(sample))) for sample in dataset.samples)
+        return metrics.evaluate(self.model, dataset, "ocr", max_new_tokens=2 * longest + 16)
+
+
+def _text(sample: Sample) -> str:
+    return "\n".join(text for each in sample.instances if (text := (each.text or "").strip()))

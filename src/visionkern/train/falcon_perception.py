@@ -1,0 +1,128 @@
+"""How Falcon Perception learns boxes and masks."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..data.checkpoint import Checkpoint
+from ..data.coco import mask_of
+from ..data.dataset import Dataset, Instance, Sample
+from ..data.rle import Masks
+from ..models import sentences
+from ..models.falcon.config import PATCH
+from ..models.falcon.predictor import FalconPredictor
+from ..models.falcon.segmenter import canvas_features, on_canvas
+from .bins import bin_loss
+from .falcon import Example, FalconRecipe, patches_in
+from .falcon_losses import as_decoded, centre_bins, mask_loss, size_bins
+from .falcon_sequences import STAGES, perception, raster_order
+from .flips import Flip
+from .phrases import Phrases, targets
+from .settings import Settings
+from .validation import expect_phrases, finding
+
+_STAGE_ENDS = 450 / 685, 675 / 685  # the first two stages' share of the published tokens
+
+
+class FalconPerceptionRecipe(FalconRecipe):
+    options = "queries", "text_encoder", "blur", "stage", "teachers", "gram", "upsample_ratio", "upsampled"
+
+    def __init__(self, model: FalconPredictor, dataset: Dataset, settings: Settings) -> None:
+        super().__init__(model, dataset, settings)
+        self._phrases, source = Phrases(dataset), settings.text_encoder or sentences.DEFAULT_SOURCE
+        if source != "none" and settings.stage != "distil" and len(self._phrases.classes) > 2:
+            self._phrases.learn_likeness(sentences.SentenceEncoder(Checkpoint(source)))
+
+    def check(self, training: Dataset, validation: Dataset | None) -> None:
+        super().check(training, validation)
+        if self.settings.stage != "distil":
+            for dataset in filter(None, (training, validation)):
+                expect_phrases(dataset)
+
+    def taught(
+        self, sample: Sample, pixels: Tensor, flip: Flip, chance: random.Random, progress: float
+    ) -> Example:
+        settings, config, present = self.settings, self.model.module.config, self._phrases.present(sample)
+        positives = chance.sample(list(present), min(len(present), -(-settings.queries // 2)))
+        texts = positives + self._phrases.negatives(sample, positives, chance)
+        instances = [each for text in positives for each in present[text]]
+        low, high = (flip.boxes(instances) / torch.tensor(sample.size * 2)).chunk(2, 1)
+        boxes = torch.cat([(low + high) / 2, (high - low).flip(1)], 1)
+        boxes = as_decoded(boxes, config.coord_out_dim // 2, config.size_out_dim // 2)
+        owners, order = [text for text in positives for _ in present[text]], raster_order(boxes)
+        asked = chance.sample(texts, min(len(texts), settings.queries))
+        queries = [(text, [i for i in order if owners[i] == text]) for text in asked]
+        reached = 1 + sum(progress >= end for end in _STAGE_ENDS)
+        stage, words = (
+            STAGES[str(reached) if settings.stage == "all" else settings.stage],
+            self.model.vocabulary,
+        )
+        document = perception(
+            words, patches_in(pixels), queries, stage, config.do_segmentation, config.max_seq_len
+        )
+        example = Example(pixels, document, boxes[document.instances])
+        shown = [instances[i] for i in document.instances]
+        example.masked = [i for i, each in enumerate(shown) if config.do_segmentation and each.segmentation]
+        if example.masked:
+            shape = [side * settings.upsample_ratio for side in example.grid]
+            example.masks = flip.maps(torch.cat([_shrunk(shown[i], sample, shape) for i in example.masked]))
+            example.upsampled = chance.random() < settings.upsampled
+        return example
+
+    def weights(self, example: Example) -> dict[str, float]:
+        masks = {"mask": len(example.masked)} if self.model.module.config.do_segmentation else {}
+        return super().weights(example) | dict.fromkeys(("coord", "size"), len(example.boxes)) | masks
+
+    def head_losses(self, examples: Sequence[Example], states: Sequence[Tensor]) -> dict[str, Tensor]:
+        """A head reads the state that predicts its token."""
+        module, losses = self.model.module, {}
+        centres = [torch.tensor(each.document.centres, dtype=torch.int64) for each in examples]
+        steps = torch.arange(-1, 2)
+        read = torch.cat([its[at[:, None] + steps] for its, at in zip(states, centres, strict=True)])
+        boxes = torch.cat([each.boxes for each in examples]).to(read.device)
+        for name, logits, binned, values in (
+            ("coord", module.coord_decoder(read[:, 0]), centre_bins, boxes[:, :2]),
+            ("size", module.size_decoder(read[:, 1]), size_bins, boxes[:, 2:]),
+        ):
+            bins = binned(values, logits.shape[2])
+            losses[name] = bin_loss(logits.float().log_softmax(2), bins, self.settings.blur) / 2
+        if module.config.do_segmentation:
+            tokens = module.proj_segm(read[:, 2]).split([len(each.boxes) for each in examples])
+            found = [
+                mask_loss(self._mask_logits(each, its, own[each.masked]), each.masks.to(read.device) / 255)
+                for each, its, own in zip(examples, states, tokens, strict=True)
+                if each.masked
+            ]
+            losses["mask"] = torch.stack([read.new_zeros((), dtype=torch.float32), *found]).sum()
+        return losses
+
+    def validate(self, dataset: Dataset) -> dict[str, float]:
+        if self.settings.stage == "distil":
+            return {}
+        truths = [targets(sample) for sample in dataset.samples]
+        masks = "segment" in self.model.tasks and all(x.segmentation for each in truths for x in each)
+        # A model that has yet to learn to stop would go on for thousands of tokens.
+        return finding(self.model, dataset, masks, max_new_tokens=6 * max(map(len, truths)) + 8)
+
+    def _mask_logits(self, example: Example, states: Tensor, tokens: Tensor) -> Tensor:
+        module, ratio, (rows, columns) = self.model.module, self.settings.upsample_ratio, example.grid
+        patches = self.patch_states(example, states).unflatten(0, example.grid)
+        if not example.upsampled:
+            coarse = torch.einsum("yxc,nc->nyx", canvas_features(module, patches), tokens)
+            return F.interpolate(coarse[None].float(), scale_factor=ratio, mode="bilinear")[0]
+        cells = max(rows, columns, -(-self.framing.longest // PATCH))
+        features, side = canvas_features(module, on_canvas(patches, cells)), cells * ratio
+        # Pooled first, which spares most of the upsampler's work.
+        image = on_canvas(example.pixels.to(states.device), cells * PATCH)
+        image = image.view(side, -1, side, PATCH // ratio, 3).mean((1, 3))
+        guide = module.itok_upsampler.guide(image, features, side, (columns * ratio, rows * ratio))
+        return torch.einsum("yxc,nc->nyx", module.itok_upsampler(guide, features, side), tokens)
+
+
+def _shrunk(instance: Instance, sample: Sample, shape: list[int]) -> Tensor:
+    """uint8 [1, height, width]: how much of each pixel the mask covers."""
+    mask = Masks(sample.size, (mask_of(instance.segmentation, sample.size)["counts"],))[0]
+    return F.adaptive_avg_pool2d(mask[None].float(), shape).mul_(255).round_().byte()  # type: ignore[arg-type]
