@@ -27,6 +27,7 @@ TESTS = [
     "ops/test_channel_attention",
     "ops/test_hybrid_attention",
     "ops/test_paged_attention",
+    "ops/test_attention_backward",
     "ops/test_cache",
     "ops/test_coords",
     "ops/test_fused",

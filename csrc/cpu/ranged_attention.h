@@ -48,12 +48,13 @@ class StripMask {
            (all_[1].begin <= begin && end <= all_[1].end - masked);
   }
 
-  void hide_outside(float* scores, int64_t tile, int64_t keys) const {
+  // `stride` is between the scores of neighbouring keys.
+  void hide_outside(float* scores, int64_t tile, int64_t keys, int64_t stride = kStrip) const {
     for (int64_t i = 0; i < count_; i += kLanes) {
       const Ints begin0 = load_raw<Ints>(begin_[0] + i), end0 = load_raw<Ints>(end_[0] + i);
       const Ints begin1 = load_raw<Ints>(begin_[1] + i), end1 = load_raw<Ints>(end_[1] + i);
       Ints key = Ints{} + static_cast<int32_t>(tile);
-      for (float* at = scores + i; at < scores + keys * kStrip; at += kStrip, key += 1) {
+      for (float* at = scores + i; at < scores + keys * stride; at += stride, key += 1) {
         // A difference is negative, and so sets the sign bit, where the key is outside that bound.
         const Ints outside = ((key - begin0) | (end0 - 1 - key)) & ((key - begin1) | (end1 - 1 - key));
         store(at, outside < 0 ? splat(-kInfinity) : VK_ISA::load(at));
@@ -62,11 +63,12 @@ class StripMask {
   }
 
   // The columns of key_mask are the last keys of each query's second range.
-  void hide_masked(float* scores, int64_t tile, int64_t keys, const Tensor& key_mask, int64_t first) const {
+  void hide_masked(float* scores, int64_t tile, int64_t keys, const Tensor& key_mask, int64_t first,
+                   int64_t stride = kStrip) const {
     for (int64_t i = 0; i < count_; ++i) {
       const int64_t origin = end_[1][i] - key_mask.shape[1], end = min(end_[1][i], tile + keys);
       for (int64_t key = max(max(origin, begin_[1][i]), tile); key < end; ++key)
-        if (!*key_mask.at<uint8_t>(first + i, key - origin)) scores[(key - tile) * kStrip + i] = -kInfinity;
+        if (!*key_mask.at<uint8_t>(first + i, key - origin)) scores[(key - tile) * stride + i] = -kInfinity;
     }
   }
 
@@ -79,6 +81,21 @@ class StripMask {
   Span some_[2], all_[2];  // for each range, the hull and the intersection over the queries
   int64_t count_;
 };
+
+struct KeyTile {
+  int64_t first, count;
+};
+
+// The first tile from key `from` on that any strip sees, counted from `origin`. Its count is 0 if there is
+// none.
+inline KeyTile next_tile(const StripMask* masks, int64_t strips, int64_t origin, int64_t from) {
+  int64_t key = INT32_MAX;
+  for (int64_t s = 0; s < strips; ++s) key = min(key, masks[s].next_key(from));
+  KeyTile tile{key - (key - origin) % kTileKeys, 0};
+  for (int64_t s = 0; key != INT32_MAX && s < strips; ++s)
+    tile.count = max(tile.count, masks[s].reach(tile.first));
+  return tile;
+}
 
 // Params has threads, q, out, lse, sinks, scale, and ranges for every query.
 // find_keys(sequence, head, first, count, keys, values) lists the rows of `count` keys from `first` on.
@@ -94,24 +111,19 @@ void attend_block(AttentionBlock<T>& block, const Params& p, const Tensor& key_m
   for (int64_t s = 0; s < strips; ++s)
     masks[s].load(p.ranges + queries.first + s * kStrip, min(kStrip, queries.count - s * kStrip));
 
-  // Lists the next tile that any query sees, keys first and then values. Its count is 0 if there is none.
+  // Lists the next tile that any query sees, keys first and then values.
   const T* listed[2 * kTileKeys];
-  int64_t next_tile = 0, next_count = 0;
+  KeyTile next{};
   const auto list_from = [&](int64_t from) {
-    int64_t key = INT32_MAX;
-    for (int64_t s = 0; s < strips; ++s) key = min(key, masks[s].next_key(from));
-    next_count = 0;
-    if (key == INT32_MAX) return;
-    next_tile = key - (key - queries.origin) % kTileKeys;
-    for (int64_t s = 0; s < strips; ++s) next_count = max(next_count, masks[s].reach(next_tile));
-    find_keys(queries.sequence, head, next_tile, next_count, listed, listed + next_count);
+    next = next_tile(masks, strips, queries.origin, from);
+    if (next.count) find_keys(queries.sequence, head, next.first, next.count, listed, listed + next.count);
   };
 
-  for (list_from(queries.origin); next_count;) {
-    const int64_t tile = next_tile, count = next_count;
+  for (list_from(queries.origin); next.count;) {
+    const int64_t tile = next.first, count = next.count;
     block.load_keys(listed, listed + count, count);
     list_from(tile + kTileKeys);
-    block.lookahead.aim(listed, 2 * next_count, min(q.shape[2], out.shape[2]), block.products());
+    block.lookahead.aim(listed, 2 * next.count, min(q.shape[2], out.shape[2]), block.products());
     for (int64_t s = 0; s < strips; ++s) {
       const StripMask& mask = masks[s];
       if (mask.sees_all(tile, tile + count, key_mask.shape[1])) {

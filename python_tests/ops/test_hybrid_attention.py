@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from python_tests.accuracy import assert_accurate, assert_same_gradients, narrow_dtypes, randn, tuned_sizes
 from visionkern import masks, ops, reference
-from visionkern.ops import attention_backward
+from visionkern.reference.attention_backward import hybrid_attention_backward
 
 
 def inputs(queries, keys, heads=(2, 2, 2), dims=(32, 32), dtype=torch.float32):
@@ -124,7 +124,7 @@ def test_gradients(queries):
     )
 
 
-def test_the_gradient_stores_no_square_matrix():
+def test_the_gradients_reference_stores_no_square_matrix():
     sizes = []
 
     class Watch(TorchDispatchMode):
@@ -135,7 +135,7 @@ def test_the_gradient_stores_no_square_matrix():
 
     q, k, v = inputs(4096, 4096, (1, 1, 1), (4, 4))
     with Watch():
-        attention_backward._hybrid(q, q[..., 0], q, k, v, masks.full([0, 4096], [0, 4096]), None, None, None)
+        hybrid_attention_backward(q, q[..., 0], q, k, v, masks.full([0, 4096], [0, 4096]), None, None, None)
     assert 4096 < max(sizes) < 4096**2 / 10
 
 

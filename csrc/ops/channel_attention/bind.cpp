@@ -7,6 +7,14 @@ static void channel_attention(int threads, Tensor out, Tensor q, Tensor k, Tenso
   cpu::channel_attention({threads, out, q, k, v, scale_or_default(scale, q.shape[1])});
 }
 
+static void channel_attention_backward(int threads, Tensor dq, Tensor dk, Tensor dv, Tensor grad, Tensor q,
+                                       Tensor k, Tensor v, Scale scale) {
+  cpu::channel_attention_backward(
+      {{threads, grad, q, k, v, scale_or_default(scale, q.shape[1])}, dq, dk, dv});
+}
+
 static const Binding channel_attention_binding("channel_attention", channel_attention);
+static const Binding channel_attention_backward_binding("channel_attention_backward",
+                                                        channel_attention_backward);
 
 }  // namespace vk

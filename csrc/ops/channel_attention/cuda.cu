@@ -1,4 +1,5 @@
 // Three passes: QᵀK over each split of the tokens, the softmax of the splits' sum, and its product with V.
+// The gradient is made of the same passes.
 #include "cuda/divisor.h"
 #include "cuda/launch.h"
 #include "cuda/plain_product.h"
@@ -13,9 +14,10 @@ constexpr int kSplitTokens = 512;
 constexpr int kThreads = 128, kStages = 4, kStageValues = 2048, kAppliedValues = 8192;
 
 struct Params {
-  Tensor out, q, k, v;  // in bytes
-  float* logits;        // [batch, splits, groups, dim, dim]
-  void* weights;        // [batch, groups, dim, dim]
+  Tensor out, q, k, v;    // in bytes
+  float* logits;          // [batch, splits, groups, dim, dim]
+  const float* products;  // likewise dOᵀV, for the gradient
+  void* weights;          // [batch, groups, dim, dim]
   DType weight_dtype;
   float scale;
   int dim, splits;
@@ -98,28 +100,39 @@ VK_KERNEL(kPlainThreads, 2) plain_logits_kernel(const Params p) {
 }
 
 // A block for each row of weights, and a thread for each column. Where the row is short, several groups of
-// threads share the splits.
+// threads share the splits. Given `products`, it writes the three matrices of the gradient.
 VK_KERNEL(kPlainThreads, 4) softmax_kernel(const Params p) {
   const int64_t matrix = p.dim * p.dim, group = block_index() / p.dim, image = p.groups.quotient(group);
   const int row = block_index() % p.dim, width = 32 * p.tiles.value(), teams = kPlainThreads / width;
   const int team = thread_index() / width, column = thread_index() % width;
-  const float* const first =
-      p.logits + (image * (p.splits - 1) * p.groups.value() + group) * matrix + row * p.dim + column;
+  const int64_t first = (image * (p.splits - 1) * p.groups.value() + group) * matrix + row * p.dim + column;
   float* const shares = shared_memory<float>();
-  float logit = 0;
-  if (team < teams && column < p.dim) {
-#pragma unroll 8
-    for (int split = team; split < p.splits; split += teams)
-      logit += load(first + split * matrix * p.groups.value());
-  }
-  store(shares + thread_index(), logit);
-  sync_block();
   const bool real = team == 0 && column < p.dim;
-  for (int other = 1; real && other < teams; ++other) logit += load(shares + other * width + column);
-  logit = real ? logit * p.scale : -kInfinity;
-  const float weight = expf(logit - block_reduce<Max, kPlainThreads>(logit, shares));
-  const float total = block_reduce<Sum, kPlainThreads>(weight, shares);
-  if (real) store_float(p.weights, p.weight_dtype, group * matrix + row * p.dim + column, weight / total);
+  const auto sum_splits = [&](const float* parts) {
+    float sum = 0;
+    if (team < teams && column < p.dim) {
+#pragma unroll 8
+      for (int split = team; split < p.splits; split += teams)
+        sum += load(parts + first + split * matrix * p.groups.value());
+    }
+    store(shares + thread_index(), sum);
+    sync_block();
+    for (int other = 1; real && other < teams; ++other) sum += load(shares + other * width + column);
+    return sum;
+  };
+  const float sum = sum_splits(p.logits), logit = real ? sum * p.scale : -kInfinity;
+  float weight = expf(logit - block_reduce<Max, kPlainThreads>(logit, shares));
+  weight /= block_reduce<Sum, kPlainThreads>(weight, shares);
+  const auto write = [&](int which, int i, int j, float value) {
+    float* const all = static_cast<float*>(p.weights) + int64_t{block_count()} * p.dim * which;
+    if (real) store_float(all, p.weight_dtype, group * matrix + i * p.dim + j, value);
+  };
+  if (!p.products) return write(0, row, column, weight);
+  sync_block();
+  const float product = sum_splits(p.products);
+  const float slope =
+      weight * p.scale * (product - block_reduce<Sum, kPlainThreads>(real ? weight * product : 0, shares));
+  write(0, row, column, slope), write(1, column, row, slope), write(2, column, row, weight);
 }
 
 template <class T, int kDim>
@@ -156,49 +169,104 @@ VK_KERNEL(kPlainThreads, 2) plain_apply_kernel(const Params p) {
   });
 }
 
-void channel_attention(Context& context, Tensor out, Tensor q, Tensor k, Tensor v, Scale scale) {
-  const int64_t tokens = q.shape[1], matrices = q.shape[0] * q.shape[2];
-  const int dim = q.shape[3], splits = ceil_div(tokens, kSplitTokens), tiles = ceil_div(dim, 32);
-  float* const weights = context.workspace<float>(matrices * (1 + splits) * dim * dim);
-  if (!weights) return;
-  const bool tuned = is_tuned_for(context, q, k, v);
-  Params p{in_bytes(out),
-           in_bytes(q),
-           in_bytes(k),
-           in_bytes(v),
-           weights + matrices * dim * dim,
-           weights,
-           tuned ? q.dtype : DType::float32,
-           scale_or_default(scale, tokens),
-           dim,
-           splits,
+// The passes of one call, whose tensors all have the shape of the first.
+class Passes {
+ public:
+  template <class... Others>
+  Passes(Context& context, Scale scale, const Tensor& q, const Others&... others)
+      : context_(context),
+        dtype_(q.dtype),
+        tokens_(q.shape[1]),
+        matrices_(q.shape[0] * q.shape[2]),
+        tuned_(is_tuned_for(context, q, q, q) && all_aligned(8, others...)),
+        p_{{},
+           {},
+           {},
+           {},
+           nullptr,
+           nullptr,
+           nullptr,
+           tuned_ ? q.dtype : DType::float32,
+           scale_or_default(scale, tokens_),
+           static_cast<int>(q.shape[3]),
+           static_cast<int>(ceil_div(tokens_, kSplitTokens)),
            Divisor(q.shape[2]),
-           Divisor(splits),
-           Divisor(tiles)};
-  // Runs a kernel with `each` blocks for every span of tokens and group.
-  const auto pass = [&](auto kernel, int span_tokens, int each, int threads, int shared_bytes) {
-    p.spans = Divisor(ceil_div(tokens, span_tokens));
-    launch(context, kernel, matrices * ceil_div(tokens, span_tokens) * each, threads, shared_bytes, p);
-  };
-  const auto softmax = [&] {
-    launch(context, softmax_kernel, matrices * dim, kPlainThreads, kPlainThreads * sizeof(float), p);
-  };
-  if (!tuned) {
-    pass(plain_logits_kernel, kSplitTokens, tiles * tiles, kPlainThreads, sizeof(Panels<2, 2>));
-    softmax();
-    return pass(plain_apply_kernel, 64, tiles, kPlainThreads, sizeof(Panels<4, 2>));
+           Divisor(1),
+           Divisor(ceil_div(q.shape[3], 32))} {}
+
+  // The floats of a matrix for every group, and of one for every split.
+  int64_t whole() const { return matrices_ * p_.dim * p_.dim; }
+  int64_t split() const { return whole() * p_.splits; }
+
+  void multiply(float* products, const Tensor& left, const Tensor& right) {
+    p_.logits = products, p_.q = in_bytes(left), p_.k = in_bytes(right);
+    const int tiles = p_.tiles.value();
+    if (!tuned_)
+      return pass(plain_logits_kernel, kSplitTokens, tiles * tiles, kPlainThreads, sizeof(Panels<2, 2>));
+    dispatch_tuned(dtype_, p_.dim, [&](auto type, auto size) {
+      using T = decltype(type);
+      pass(logits_kernel<T, decltype(size)::value>, kSplitTokens, 1, kThreads,
+           2 * kStages * kStageValues * sizeof(T));
+    });
   }
-  dispatch_tuned(q.dtype, dim, [&](auto type, auto size) {
-    using T = decltype(type);
-    constexpr int kDim = decltype(size)::value;
-    pass(logits_kernel<T, kDim>, kSplitTokens, 1, kThreads, 2 * kStages * kStageValues * sizeof(T));
-    softmax();
-    pass(apply_kernel<T, kDim>, kAppliedValues / kDim, 1, kThreads,
-         (kAppliedValues + kDim * kDim) * sizeof(T));
-  });
+
+  void softmax(float* weights, float* logits, const float* products = nullptr) {
+    p_.weights = weights, p_.logits = logits, p_.products = products;
+    launch(context_, softmax_kernel, matrices_ * p_.dim, kPlainThreads, kPlainThreads * sizeof(float), p_);
+  }
+
+  void apply(const Tensor& out, const Tensor& x, float* weights) {
+    p_.out = in_bytes(out), p_.v = in_bytes(x), p_.weights = weights;
+    if (!tuned_) return pass(plain_apply_kernel, 64, p_.tiles.value(), kPlainThreads, sizeof(Panels<4, 2>));
+    dispatch_tuned(dtype_, p_.dim, [&](auto type, auto size) {
+      using T = decltype(type);
+      constexpr int kDim = decltype(size)::value;
+      pass(apply_kernel<T, kDim>, kAppliedValues / kDim, 1, kThreads,
+           (kAppliedValues + kDim * kDim) * sizeof(T));
+    });
+  }
+
+ private:
+  // Runs a kernel with `each` blocks for every span of tokens and group.
+  void pass(void (*kernel)(Params), int span_tokens, int each, int threads, int shared_bytes) {
+    p_.spans = Divisor(ceil_div(tokens_, span_tokens));
+    launch(context_, kernel, matrices_ * ceil_div(tokens_, span_tokens) * each, threads, shared_bytes, p_);
+  }
+
+  Context& context_;
+  DType dtype_;
+  int64_t tokens_, matrices_;
+  bool tuned_;
+  Params p_;
+};
+
+void channel_attention(Context& context, Tensor out, Tensor q, Tensor k, Tensor v, Scale scale) {
+  Passes passes(context, scale, q, k, v);
+  float* const weights = context.workspace<float>(passes.whole() + passes.split());
+  if (!weights) return;
+  float* const logits = weights + passes.whole();
+  passes.multiply(logits, q, k);
+  passes.softmax(weights, logits);
+  passes.apply(out, v, weights);
+}
+
+// With A the softmax and S the gradient of QᵀK: dV = dO A, dK = Q S and dQ = K Sᵀ.
+void channel_attention_backward(Context& context, Tensor dq, Tensor dk, Tensor dv, Tensor grad, Tensor q,
+                                Tensor k, Tensor v, Scale scale) {
+  Passes passes(context, scale, q, k, v, grad);
+  float* const weights = context.workspace<float>(3 * passes.whole() + 2 * passes.split());
+  if (!weights) return;
+  float *const logits = weights + 3 * passes.whole(), *const products = logits + passes.split();
+  passes.multiply(logits, q, k);
+  passes.multiply(products, grad, v);
+  passes.softmax(weights, logits, products);
+  passes.apply(dq, k, weights);
+  passes.apply(dk, q, weights + passes.whole());
+  passes.apply(dv, grad, weights + 2 * passes.whole());
 }
 
 const Export exported("channel_attention", channel_attention);
+const Export exported_backward("channel_attention_backward", channel_attention_backward);
 
 }  // namespace
 }  // namespace vk::cuda

@@ -10,6 +10,12 @@ struct ChannelAttentionParams {
   float scale;
 };
 
+struct ChannelAttentionBackwardParams {
+  ChannelAttentionParams forward;  // whose `out` is the gradient of the output
+  Tensor dq, dk, dv;
+};
+
 VK_CPU_KERNEL(channel_attention, ChannelAttentionParams)
+VK_CPU_KERNEL(channel_attention_backward, ChannelAttentionBackwardParams)
 
 }  // namespace vk

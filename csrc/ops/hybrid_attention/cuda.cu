@@ -2,6 +2,7 @@
 // key, so its place in the batch does not change how sums are rounded.
 #include "cuda/attention.h"
 #include "cuda/divisor.h"
+#include "ops/hybrid_attention/cuda_ranges.h"
 
 namespace vk::cuda {
 namespace {
@@ -17,33 +18,13 @@ struct Params {
   int* runs;  // their number, the first query of each, and then the number of queries
 };
 
-// The last range is the one that key_mask applies to. A query with a bad range has two empty ones at -1.
-struct Ranges {
-  int begin, end, last_begin, last_end;
-
-  VK_DEVICE bool is_bad() const { return begin < 0; }
-  VK_DEVICE int low() const {
-    return min(begin < end ? begin : INT32_MAX, last_begin < last_end ? last_begin : INT32_MAX);
-  }
-  VK_DEVICE int high() const { return max(begin < end ? end : 0, last_begin < last_end ? last_end : 0); }
-};
-
-VK_DEVICE Ranges read_ranges(const Params& p, int query) {
-  const bool two = p.key_ranges.shape[1] == 2;
-  const int64_t begin = two ? load_integer(p.key_ranges, query, 0, 0) : 0,
-                end = two ? load_integer(p.key_ranges, query, 0, 1) : 0;
-  const int64_t last_begin = load_integer(p.key_ranges, query, two, 0),
-                last_end = load_integer(p.key_ranges, query, two, 1);
-  if (min(begin, last_begin) < 0 || begin > end || last_begin > last_end ||
-      max(end, last_end) > p.k.shape[0] || max(begin, last_begin) < min(end, last_end))
-    return {-1, -1, -1, -1};
-  return {static_cast<int>(begin), static_cast<int>(end), static_cast<int>(last_begin),
-          static_cast<int>(last_end)};
+VK_DEVICE Ranges ranges_of(const Params& p, int query) {
+  return read_ranges(p.key_ranges, p.k.shape[0], query);
 }
 
 // The ranges do not name sequences. One starts at a query whose keys lie apart from its neighbour's.
 VK_DEVICE bool starts_sequence(const Params& p, int query) {
-  const Ranges mine = read_ranges(p, query), before = read_ranges(p, max(query - 1, 0));
+  const Ranges mine = ranges_of(p, query), before = ranges_of(p, max(query - 1, 0));
   return !query ||
          ((mine.high() || before.high()) && (mine.low() >= before.high() || mine.high() <= before.low()));
 }
@@ -92,7 +73,7 @@ struct Run {
     keys = p.k.at<char>(0, p.key_group.quotient(head));
     values = p.v.at<char>(0, p.value_group.quotient(head));
     if (const int row = thread_index(); row < rows)
-      store(shared->ranges + row, read_ranges(p, first_query + row));
+      store(shared->ranges + row, ranges_of(p, first_query + row));
     sync_block();
 
     Ranges clear{0, INT32_MAX, 0, INT32_MAX};

@@ -1,38 +1,10 @@
 #include "cpu/attention.h"
 #include "cpu/parallel.h"
+#include "ops/window_attention/cpu_window.h"
 #include "ops/window_attention/params.h"
 
 namespace vk::VK_ISA {
 namespace {
-
-// One head of one window. Its tokens are numbered row by row, and the padding comes after them.
-struct Window {
-  int64_t image, top, left, head, width, tokens;
-
-  // Heads are innermost, as they share cache lines and memory pages.
-  Window(const WindowAttentionParams& p, int64_t index) {
-    const int64_t* shape = p.q.shape;
-    const int64_t down = ceil_div(shape[1], p.window), across = ceil_div(shape[2], p.window);
-    head = index % shape[3], index /= shape[3];
-    left = index % across * p.window, index /= across;
-    top = index % down * p.window;
-    image = index / down;
-    width = min(p.window, shape[2] - left);
-    tokens = width * min(p.window, shape[1] - top);
-  }
-
-  template <class T>
-  T** list(T** rows, const Tensor& x, int64_t first, int64_t count, const Tensor& pad = {}) const {
-    T* const corner = x.at<T>(image, top, left, head);
-    const int64_t real = min(count, tokens - first), down = x.strides[1], across = x.strides[2];
-    int64_t i = 0;
-    for (int64_t row = first / width, column = first % width; i < real; ++row, column = 0)
-      for (const int64_t end = min(real, i + width - column); i < end; ++i, ++column)
-        rows[i] = corner + row * down + column * across;
-    for (; i < count; ++i) rows[i] = pad.at<T>(head);
-    return rows + count;
-  }
-};
 
 template <class T>
 void attend_window(AttentionBlock<T>& block, const WindowAttentionParams& p, const Window& window,
@@ -79,13 +51,12 @@ void attend_window(AttentionBlock<T>& block, const WindowAttentionParams& p, con
 void window_attention(const WindowAttentionParams& p) {
   dispatch_float(p.q.dtype, [&](auto type) {
     using Block = AttentionBlock<decltype(type)>;
-    const int64_t *shape = p.q.shape, dim = shape[4];
-    const int64_t items = shape[0] * ceil_div(shape[1], p.window) * ceil_div(shape[2], p.window) * shape[3];
+    const int64_t dim = p.q.shape[4], items = Window::count(p.q, p.window);
     const cpu::Buffer workspace(Block::workspace_floats(dim, dim), p.threads);
     parallel_for(p.threads, items, 1, [&](int64_t begin, int64_t end, int thread) {
       Block block(workspace.part(thread), dim, dim, p.scale);
       for (int64_t item = begin; item < end; ++item)
-        attend_window(block, p, Window(p, item), Window(p, min(item + 1, end - 1)));
+        attend_window(block, p, Window(p.q, p.window, item), Window(p.q, p.window, min(item + 1, end - 1)));
     });
   });
 }

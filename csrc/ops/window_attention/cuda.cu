@@ -1,5 +1,5 @@
 #include "cuda/attention.h"
-#include "cuda/divisor.h"
+#include "ops/window_attention/cuda_window.h"
 
 namespace vk::cuda {
 namespace {
@@ -9,28 +9,15 @@ constexpr int kDavitTokens = 144;
 struct Params {
   Tensor out, q, k, v, pad_key, pad_value;  // in bytes
   Heads heads;
-  int window, height, width;
-  Divisor head_count, runs, across, down;  // the axes of the grid, innermost first
-  Divisor columns, last_columns;           // of a whole window, and of one at the right edge
+  WindowGrid grid;
 };
 
-// A run of one head's queries in one window. Its tokens are numbered row by row, and the padding follows.
-struct Window {
-  VK_DEVICE Window(const Params& p, int most_rows) : p(p), columns(p.columns) {
-    image = block_index();
-    head = p.head_count.take(image);
-    first_query = p.runs.take(image) * most_rows;
-    left = p.across.take(image) * p.window;
-    top = p.down.take(image) * p.window;
-    if (p.width - left < p.window) columns = p.last_columns;
-    tokens = columns.value() * min(p.window, p.height - top);
+// A run of one head's queries in one window. The padding's tokens follow the window's own.
+struct Window : WindowPlace {
+  VK_DEVICE Window(const Params& p, int most_rows) : WindowPlace(p.grid), p(p) {
+    first_query = run * most_rows;
     rows = min(most_rows, tokens - first_query);
-    end = p.pad_key.ndim ? p.window * p.window : tokens;
-  }
-
-  VK_DEVICE char* find(const Tensor& x, int token) const {
-    const int column = columns.take(token);
-    return row_at(x, image, top + token, left + column, head);
+    end = p.pad_key.ndim ? p.grid.window * p.grid.window : tokens;
   }
 
   VK_DEVICE const void* query(int row) const { return find(p.q, first_query + row); }
@@ -45,8 +32,7 @@ struct Window {
   static constexpr bool kScattered = true;
   static constexpr int begin = 0;
   const Params& p;
-  Divisor columns;
-  int image, top, left, head, tokens, first_query, rows, end;
+  int first_query, rows, end;
 };
 
 template <class Core>
@@ -57,20 +43,13 @@ VK_KERNEL(Core::kThreads, Core::kBlocks) window_kernel(const Params p) {
 
 void window_attention(Context& context, Tensor out, Tensor q, Tensor k, Tensor v, int64_t window, Scale scale,
                       Tensor pad_key, Tensor pad_value) {
-  const int64_t height = q.shape[1], width = q.shape[2], dim = q.shape[4];
-  if (max(height, width) > kMaxKeys - window)
-    fail("the sides of an image must be below 2^31 - 2^13 on a GPU");
-  const int64_t tokens = min(window, height) * min(window, width);
+  const int64_t dim = q.shape[4];
   const auto run = [&](auto core) {
     using Core = decltype(core);
-    const int64_t runs = ceil_div(tokens, Core::kRows), across = ceil_div(width, window),
-                  down = ceil_div(height, window);
-    launch(context, window_kernel<Core>, q.shape[0] * down * across * runs * q.shape[3], Core::kThreads,
-           Core::kSharedBytes,
+    const WindowGrid grid(q, window, Core::kRows, 0);
+    launch(context, window_kernel<Core>, grid.blocks, Core::kThreads, Core::kSharedBytes,
            {in_bytes(out), in_bytes(q), in_bytes(k), in_bytes(v), in_bytes(pad_key), in_bytes(pad_value),
-            heads_of(q, v, out, scale_or_default(scale, dim)), static_cast<int>(window),
-            static_cast<int>(height), static_cast<int>(width), Divisor(q.shape[3]), Divisor(runs),
-            Divisor(across), Divisor(down), Divisor(window), Divisor(width % window)});
+            heads_of(q, v, out, scale_or_default(scale, dim)), grid});
   };
   if (!suits_tensor_cores(context, q, k, v, pad_key, pad_value)) return run(PlainCore<4>{});
   if (dim != 32 || window * window <= 64 || window * window > kDavitTokens)

@@ -9,7 +9,7 @@ from ..bench.measure import DTYPES, Machine, Timing, measure_machine, time_case
 from ..models.load import read_device
 from ..ops import backend
 
-_ROW = "{:<21} {:<19} {:<8} {:>8} {:>9} {:>7} {:>8}  {}"
+_ROW = "{:<26} {:<19} {:<8} {:>8} {:>9} {:>7} {:>8}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,44 +10,60 @@ from torch import Tensor
 from .. import masks, ops
 from ..ops import fused
 from . import detection_cases, falcon_cases, mask_cases, nms_cases, upsampler_cases
-from .case import Case, Work
+from .case import Case, Work, with_backward
 
 
 def _window(side: int, heads: int, dtype: torch.dtype, batch: int = 1, dim: int = 32, size: int = 12) -> Work:
-    qkv = torch.randn(batch, side, side, 3, heads, dim).to(dtype)
-    q, k, v = qkv.unbind(3)
+    qkv = torch.randn(batch, side, side, 3, heads, dim).to(dtype).requires_grad_()
     count = side // size
 
     def peer() -> Tensor:
         windows = qkv.view(-1, size, count, size, 3, heads, dim).transpose(1, 2)
         wq, wk, wv = windows.reshape(-1, size * size, 3, heads, dim).permute(2, 0, 3, 1, 4)
         out = F.scaled_dot_product_attention(wq, wk, wv).transpose(1, 2)
-        return out.reshape(-1, count, size, size, heads, dim).transpose(1, 2).reshape(q.shape)
+        return (
+            out.reshape(-1, count, size, size, heads, dim)
+            .transpose(1, 2)
+            .reshape(batch, side, side, heads, dim)
+        )
 
-    return Work(lambda: ops.window_attention(q, k, v, size), peer, 4 * q.numel() * size * size, 4 * q.nbytes)
+    def ours() -> Tensor:
+        q, k, v = qkv.unbind(3)
+        return ops.window_attention(q, k, v, size)
+
+    return Work(ours, peer, 4 * qkv.numel() // 3 * size * size, 4 * qkv.nbytes // 3, ((qkv,), (qkv,)))
 
 
 def _channel(side: int, groups: int, dtype: torch.dtype, batch: int = 1, dim: int = 32) -> Work:
-    q, k, v = torch.randn(batch, side * side, 3, groups, dim).to(dtype).unbind(2)
+    qkv = torch.randn(batch, side * side, 3, groups, dim).to(dtype).requires_grad_()
 
     def peer() -> Tensor:
+        q, k, v = qkv.unbind(2)
         weights = (q.permute(0, 2, 3, 1) @ k.transpose(1, 2) / side).softmax(-1)
         return (v.transpose(1, 2) @ weights.mT).transpose(1, 2).contiguous()
 
-    return Work(lambda: ops.channel_attention(q, k, v), peer, 4 * q.numel() * dim, 4 * q.nbytes)
+    flops, size = 4 * qkv.numel() // 3 * dim, 4 * qkv.nbytes // 3
+    return Work(lambda: ops.channel_attention(*qkv.unbind(2)), peer, flops, size, ((qkv,), (qkv,)))
 
 
 def _hybrid(tokens: int, image: int, heads: int, dim: int, dtype: torch.dtype) -> Work:
     q, k, v = (torch.randn(tokens, heads, dim).to(dtype) for _ in range(3))
     ranges = masks.hybrid(torch.arange(tokens) < image)
     visible = torch.arange(tokens) < ranges[:, :, 1]
-    hq, hk, hv = (x.transpose(0, 1)[None].contiguous() for x in (q, k, v))
+    # The peer's heads come first in memory.
+    theirs = tuple(x.transpose(0, 1).contiguous().transpose(0, 1).requires_grad_() for x in (q, k, v))
     mask = None if image == tokens else visible
+
+    def peer() -> Tensor:
+        hq, hk, hv = (x.transpose(0, 1)[None] for x in theirs)
+        return F.scaled_dot_product_attention(hq, hk, hv, mask)[0].transpose(0, 1)
+
     return Work(
         lambda: ops.hybrid_attention(q, k, v, ranges),
-        lambda: F.scaled_dot_product_attention(hq, hk, hv, mask)[0].transpose(0, 1),
+        peer,
         4 * int(visible.sum()) * heads * dim,
         4 * q.nbytes,
+        (tuple(x.requires_grad_() for x in (q, k, v)), theirs),
     )
 
 
@@ -195,7 +211,7 @@ def _top_tokens(rows: int, vocabulary: int, dtype: torch.dtype, count: int = 6) 
     )
 
 
-CASES = (
+CASES: tuple[Case, ...] = (
     Case("window_attention", "192x192x4x32", "partition + SDPA", partial(_window, 192, 4)),
     Case("window_attention", "48x48x16x32", "partition + SDPA", partial(_window, 48, 16), quick=True),
     Case("channel_attention", "192x192x4x32", "matmul + softmax", partial(_channel, 192, 4), quick=True),
@@ -221,10 +237,23 @@ CASES = (
     *detection_cases.CASES,
 )
 
+
+def _both_passes(cases: tuple[Case, ...]) -> tuple[Case, ...]:
+    # Attention over keys must make its logits again, and a channel's are small enough to keep.
+    products = {"window_attention": 2.5, "channel_attention": 2, "hybrid_attention": 2.5}
+    return tuple(
+        Case(f"{case.op}_backward", case.shape, case.peer, with_backward(case.make, products[case.op]))
+        for case in cases
+        if case.op in products and not case.must_compile
+    )
+
+
+CASES += _both_passes(CASES)
+
 # Sizes that fill a GPU.
 _WINDOWS, _GROUPS = "partition + SDPA", "matmul + softmax"
 _PAGE, _PREFILL = "3865(3838)x16x128", (3865, 3838, 16, 128)
-GPU_CASES = (
+GPU_CASES: tuple[Case, ...] = (
     Case("window_attention", "16x192x192x4x32", _WINDOWS, partial(_window, 192, 4, batch=16), quick=True),
     Case("window_attention", "16x48x48x16x32", _WINDOWS, partial(_window, 48, 16, batch=16)),
     Case("channel_attention", "16x192x192x4x32", _GROUPS, partial(_channel, 192, 4, batch=16), quick=True),
@@ -237,6 +266,7 @@ GPU_CASES = (
         "hybrid_attention", _PAGE, "FlexAttention", partial(_flex, *_PREFILL), quick=True, must_compile=True
     ),
 )
+GPU_CASES += _both_passes(GPU_CASES)
 
 
 def cases_for(device: torch.device) -> tuple[Case, ...]:

@@ -27,12 +27,7 @@ def read_dataset(path: PathLike, images: PathLike | None = None, split: str | No
     One ValueError names every bad annotation. No image is opened: `check_images` does that.
     """
     path = Path(path).expanduser()
-    folder = path if path.is_dir() else path.parent
-    if images is None:
-        roots = [*(folder / name for name in _IMAGE_FOLDERS if (folder / name).is_dir()), folder]
-    elif not (roots := [Path(images).expanduser()])[0].is_dir():
-        raise ValueError(f"{images} is not a folder; give the folder that holds the images")
-    finder = ImageFolder(*roots)
+    finder = ImageFolder(*image_roots(path if path.is_dir() else path.parent, images))
     if not path.is_dir():
         dataset = read_coco(path, finder, split)
     elif (path / "Sentences").is_dir():
@@ -44,6 +39,15 @@ def read_dataset(path: PathLike, images: PathLike | None = None, split: str | No
     if not dataset.samples:
         raise ValueError(f"{dataset.source} lists no images")
     return dataset
+
+
+def image_roots(folder: Path, images: PathLike | None) -> list[Path]:
+    """Where the images of the annotations in `folder` may be."""
+    if images is None:
+        return [*(folder / name for name in _IMAGE_FOLDERS if (folder / name).is_dir()), folder]
+    if not (root := Path(images).expanduser()).is_dir():
+        raise ValueError(f"{images} is not a folder; give the folder that holds the images")
+    return [root]
 
 
 def check_images(dataset: Dataset) -> None:

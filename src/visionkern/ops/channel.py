@@ -1,7 +1,12 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from .. import reference
-from .checks import autocast, expect_same_qkv
+from ..reference import attention_backward
+from .checks import autocast, expect, expect_same_qkv
 from .registry import define, recomputed
 
 
@@ -18,9 +23,27 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tens
     return (q.new_empty(q.shape),)
 
 
+def _backward_outputs(grad: Tensor, q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    (dq,) = _outputs(q, *rest)
+    expect("grad", grad, q.shape, (q.dtype,))
+    return dq, q.new_empty(q.shape), q.new_empty(q.shape)
+
+
+def _gradient(grads: Sequence[Tensor], args: dict[str, Any]) -> dict[str, Tensor | None]:
+    if torch.is_grad_enabled():  # a second derivative is wanted
+        return recomputed(reference.channel_attention)(grads, args)
+    return dict(zip("qkv", _backward(*grads, **args), strict=True))
+
+
 _op = define(
     "channel_attention(Tensor q, Tensor k, Tensor v, float? softmax_scale) -> Tensor",
     _outputs,
     reference.channel_attention,
-    recomputed(reference.channel_attention),
+    _gradient,
+)
+_backward = define(
+    "channel_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, float? softmax_scale) "
+    "-> (Tensor, Tensor, Tensor)",
+    _backward_outputs,
+    attention_backward.channel_attention_backward,
 )

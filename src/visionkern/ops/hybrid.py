@@ -1,12 +1,13 @@
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal, overload
+from typing import Any, Literal, NoReturn, overload
 
 import torch
 from torch import Tensor
 
 from .. import reference
-from .attention_backward import hybrid_attention_backward
+from ..reference import attention_backward
+from ..reference.attention_backward import Gradients
 from .checks import FLOATS, INDICES, as_float32, autocast, expect, packed_outputs
 from .registry import define
 
@@ -73,8 +74,33 @@ def _outputs(
     return packed_outputs(q, k, v, scale, sinks)
 
 
+def hybrid_gradients(
+    grad_out: Tensor, grad_lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> Gradients:
+    """Of q, k, v and the sinks."""
+    if not q.shape[0]:  # no kernel runs for an empty first result
+        return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v), grad_lse.sum(0)
+    dq, dk, dv, shares = _backward(grad_out, grad_lse, q, k, v, *rest)
+    return dq, dk, dv, shares.sum(0)
+
+
+def _backward_outputs(
+    grad_out: Tensor, grad_lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any
+) -> Gradients:
+    _outputs(q, k, v, *rest)
+    expect("grad_out", grad_out, (*q.shape[:2], v.shape[2]), (q.dtype,))
+    expect("grad_lse", grad_lse, q.shape[:2], (torch.float32,))
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), grad_lse.new_empty(q.shape[:2])
+
+
+def no_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "hybrid and paged attention have no second derivative; visionkern.reference's do"
+    )
+
+
 def _gradient(grads: Sequence[Tensor], args: dict[str, Any]) -> dict[str, Tensor | None]:
-    return dict(zip(("q", "k", "v", "sinks"), hybrid_attention_backward(*grads, **args), strict=True))
+    return dict(zip(("q", "k", "v", "sinks"), hybrid_gradients(*grads, *args.values()), strict=True))
 
 
 _op = define(
@@ -83,4 +109,12 @@ _op = define(
     _outputs,
     partial(reference.hybrid_attention, return_lse=True),
     _gradient,
+)
+_backward = define(
+    "hybrid_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor q, Tensor k, Tensor v, "
+    "Tensor key_ranges, float? softmax_scale, Tensor? sinks, Tensor? key_mask) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    _backward_outputs,
+    attention_backward.hybrid_attention_backward,
+    no_second_derivative,
 )

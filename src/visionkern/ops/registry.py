@@ -12,7 +12,7 @@ from .processors import Gpu
 from .selfcheck import trusted
 from .tape import recording
 
-# Gradients of the tensor arguments by name, from the outputs' gradients and the arguments by name.
+# Gradients of the tensor arguments by name, from the outputs' gradients and the arguments in order.
 Gradient = Callable[[Sequence[Tensor], dict[str, Any]], dict[str, Tensor | None]]
 
 KERNELS: dict[str, Kernel] = {}  # of the native ops
@@ -90,7 +90,7 @@ def _register_gradient(op: Any, names: list[str], tensors: list[int], gradient: 
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         saved = {names[i]: tensor for i, tensor in zip(tensors, ctx.saved_tensors, strict=True)}
-        found = gradient(grads, saved | ctx.others)
+        found = gradient(grads, {name: saved[name] if name in saved else ctx.others[name] for name in names})
         return tuple(
             found.get(name) if need else None for name, need in zip(names, ctx.needs_input_grad, strict=True)
         )

@@ -17,30 +17,35 @@ def window_attention(
     pad_key: Tensor | None = None,
     pad_value: Tensor | None = None,
 ) -> Tensor:
-    batch, height, width, heads, dim = q.shape
     if not q.numel():  # older torch cannot pad an empty tensor
         return q + k + v
-    size = window_size
-    down, across = (height + size - 1) // size, (width + size - 1) // size
-    padding = (0, 0, 0, 0, 0, across * size - width, 0, down * size - height)
-    real = F.pad(q.new_ones(1, height, width, 1, 1), padding) > 0
+    cut, scale = Windows(q, window_size), q.shape[4] ** -0.5 if softmax_scale is None else softmax_scale
+    weights = cut.weights(cut(q), cut(k, pad_key), scale, pad_key is None)
+    return cut.undo(einsum("byxhij,byxjhd->byxihd", weights, cut(v, pad_value))).to(q.dtype)
 
-    def windows(x: Tensor) -> Tensor:
-        """From a padded image to [batch, down, across, tokens, heads, dim]."""
-        return x.unflatten(2, (across, size)).unflatten(1, (down, size)).transpose(2, 3).flatten(3, 4)
 
-    def padded(x: Tensor, filler: Tensor | None) -> Tensor:
-        return F.pad(x, padding) if filler is None else torch.where(real, F.pad(x, padding), filler)
+class Windows:
+    """Cuts images like q into [batch, down, across, tokens, heads, dim]."""
 
-    logits = einsum("byxihd,byxjhd->byxhij", windows(padded(q, None)), windows(padded(k, pad_key)))
-    logits = logits * (dim**-0.5 if softmax_scale is None else softmax_scale)
-    if pad_key is None:
-        logits = logits.masked_fill(~windows(real).movedim(3, -1), -math.inf)
-    out = einsum("byxhij,byxjhd->byxihd", logits.softmax(-1), windows(padded(v, pad_value)))
-    out = (
-        out.unflatten(3, (size, size)).transpose(2, 3).reshape(batch, down * size, across * size, heads, dim)
-    )
-    return out[:, :height, :width].to(q.dtype)
+    def __init__(self, q: Tensor, size: int) -> None:
+        self._size, (self._height, self._width) = size, q.shape[1:3]
+        self._padding = 0, 0, 0, 0, 0, -self._width % size, 0, -self._height % size
+        self.real = self(q.new_ones(1, self._height, self._width, 1, 1)) > 0
+
+    def __call__(self, x: Tensor, filler: Tensor | None = None) -> Tensor:
+        x = F.pad(x, self._padding).unflatten(2, (-1, self._size)).unflatten(1, (-1, self._size))
+        x = x.transpose(2, 3).flatten(3, 4)
+        return x if filler is None else torch.where(self.real, x, filler)
+
+    def undo(self, x: Tensor) -> Tensor:
+        x = x.unflatten(3, (self._size, self._size)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return x[:, : self._height, : self._width]
+
+    def weights(self, q: Tensor, k: Tensor, scale: float, hide_padding: bool) -> Tensor:
+        logits = einsum("byxihd,byxjhd->byxhij", q, k) * scale
+        return (logits.masked_fill(~self.real.movedim(3, -1), -math.inf) if hide_padding else logits).softmax(
+            -1
+        )
 
 
 def channel_attention(q: Tensor, k: Tensor, v: Tensor, *, softmax_scale: float | None = None) -> Tensor:

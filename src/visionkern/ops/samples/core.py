@@ -1,5 +1,6 @@
 """Attention, the cache, Florence-2's glue and the search."""
 
+from itertools import islice
 from typing import ClassVar
 
 import torch
@@ -31,6 +32,18 @@ class CoreSamples(Source):
         for dim, width in *zip(_HEAD_SIZES, _HEAD_SIZES, strict=True), (64, 32):
             qkv = self._x(41, 2, dim), self._x(125, 1, dim), self._x(125, 1, width)
             yield *qkv, ranges, None, self._floats(2), self._floats(41, 3) > 0
+
+    def window_attention_backward(self) -> Cases:
+        for q, *rest in islice(self.window_attention(), 1, None):
+            yield self._x(*q.shape), q, *rest
+
+    def channel_attention_backward(self) -> Cases:
+        for q, *rest in self.channel_attention():
+            yield self._x(*q.shape), q, *rest
+
+    def hybrid_attention_backward(self) -> Cases:
+        for q, k, v, *rest in islice(self.hybrid_attention(), len(_HEAD_SIZES)):
+            yield self._x(*q.shape[:2], v.shape[2]), self._floats(*q.shape[:2]), q, k, v, *rest
 
     def paged_attention(self) -> Cases:
         tables = ints([2, 0], [1, 0]), ints(270, 70), ints(0, 3, 23), ints(270, 60)

@@ -1,17 +1,12 @@
-"""Gradients of hybrid and paged attention, recomputed with torch ops a block of queries at a time.
-
-They are ops themselves, since their loops depend on the data and so cannot be traced.
-"""
+"""The gradients of attention, written out: an op cannot call autograd."""
 
 from collections.abc import Iterator
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ..reference.attention import share_heads, visible_keys
-from ..reference.paged import unpage
-from .registry import define
+from .attention import Windows, share_heads, visible_keys
+from .precision import einsum
 
 _FEWEST_QUERIES, _BLOCK_QUERIES = 64, 384
 _BLOCK_LOGITS = 1 << 23
@@ -19,7 +14,44 @@ _BLOCK_LOGITS = 1 << 23
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _hybrid(
+def _through_softmax(weights: Tensor, grad: Tensor) -> Tensor:
+    return weights * (grad - (weights * grad).sum(-1, keepdim=True))
+
+
+def window_attention_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window_size: int,
+    softmax_scale: float | None,
+    pad_key: Tensor | None,
+    pad_value: Tensor | None,
+) -> Gradients:
+    """The last result is each window's share of the gradients of `pad_key` and `pad_value`, if given."""
+    if not q.numel():
+        return q, k, v, q.new_zeros(0, 2, *q.shape[3:])
+    cut, scale = Windows(q, window_size), q.shape[4] ** -0.5 if softmax_scale is None else softmax_scale
+    grad, q, k, v = cut(grad), cut(q), cut(k, pad_key), cut(v, pad_value)
+    weights = cut.weights(q, k, scale, pad_key is None)
+    slopes = _through_softmax(weights, einsum("byxihd,byxjhd->byxhij", grad, v)) * scale
+    dq = einsum("byxhij,byxjhd->byxihd", slopes, k)
+    dk, dv = einsum("byxhij,byxihd->byxjhd", slopes, q), einsum("byxhij,byxihd->byxjhd", weights, grad)
+    pads = torch.stack([(x * ~cut.real).sum(3).flatten(0, 2) for x in (dk, dv)], 1)
+    return cut.undo(dq), cut.undo(dk), cut.undo(dv), pads[:0] if pad_key is None else pads
+
+
+def channel_attention_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    scale = max(q.shape[1], 1) ** -0.5 if softmax_scale is None else softmax_scale
+    weights = (einsum("btgi,btgj->bgij", q, k) * scale).softmax(-1)
+    slopes = _through_softmax(weights, einsum("btgi,btgj->bgij", grad, v)) * scale
+    dq = einsum("bgij,btgj->btgi", slopes, k)
+    return dq, einsum("bgij,btgi->btgj", slopes, q), einsum("bgij,btgi->btgj", weights, grad)
+
+
+def hybrid_attention_backward(
     grad_out: Tensor,
     grad_lse: Tensor,
     q: Tensor,
@@ -30,9 +62,11 @@ def _hybrid(
     sinks: Tensor | None,
     key_mask: Tensor | None,
 ) -> Gradients:
+    """A block of queries at a time. The last result is each query's share of the sinks' gradient."""
     heads, scale = q.shape[1], q.shape[2] ** -0.5 if softmax_scale is None else softmax_scale
     dq, dk, dv = (torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))
-    dsinks = dq.new_zeros(heads)
+    # Where no key is seen, the sink is the whole of the log-sum-exp.
+    dsinks = dq.new_zeros(q.shape[:2]) if sinks is None else grad_lse.to(torch.float32, copy=True)
     for rows, keys in _blocks(key_ranges.cpu(), heads):
         numbers = torch.arange(keys.start, keys.stop, device=q.device)
         visible = visible_keys(numbers, key_ranges[rows], None if key_mask is None else key_mask[rows])
@@ -45,18 +79,16 @@ def _hybrid(
                 torch.where(visible | ~seeing, 0, -torch.inf), queries, own_keys.mT, alpha=scale
             )
             if sinks is not None:
-                logits = torch.cat([logits, sinks[:, None, None].expand(-1, len(visible), 1)], 2)
+                logits = torch.cat([logits, sinks.float()[:, None, None].expand(-1, len(visible), 1)], 2)
             weights, sunk = logits.softmax(2).tensor_split([len(numbers)], 2)
             dlogits = (douts @ values.mT).mul_(weights)
-            shift = (grad_lse[rows] * seeing).T[..., None] - dlogits.sum(2, keepdim=True)
+            shift = (grad_lse[rows].float() * seeing).T[..., None] - dlogits.sum(2, keepdim=True)
             dlogits.addcmul_(weights, shift)
             dq[rows] = (dlogits @ own_keys).transpose(0, 1) * scale
             dk[keys].add_(_unshared(dlogits.mT @ queries, k.shape[1]), alpha=scale)
             dv[keys].add_(_unshared(weights.mT @ douts, v.shape[1]))
         if sinks is not None:
-            dsinks += (sunk * shift).sum((1, 2)) - (grad_lse[rows] * seeing).sum(0)
-    if sinks is not None:  # where no key is seen, the sink is the whole of the log-sum-exp
-        dsinks += grad_lse.sum(0)
+            dsinks[rows] = torch.where(seeing, (sunk * shift)[..., 0].T, dsinks[rows])
     return dq, dk, dv, dsinks
 
 
@@ -82,52 +114,3 @@ def _blocks(key_ranges: Tensor, heads: int) -> Iterator[tuple[slice, slice]]:
             if high := int(highs[rows].max()):
                 yield rows, slice(int(lows[rows].min()), high)
         first = last
-
-
-def _paged(
-    grad_out: Tensor,
-    grad_lse: Tensor,
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    softmax_scale: float | None,
-    sinks: Tensor | None,
-    **tables: Any,
-) -> Gradients:
-    tokens, key_ranges = unpage(len(q), k_cache, **tables)
-    k, v = k_cache[tokens], v_cache[tokens]
-    dq, dk, dv, dsinks = _hybrid(grad_out, grad_lse, q, k, v, key_ranges, softmax_scale, sinks, None)
-    # Sequences may share pages, so their gradients add up.
-    dk = dk.new_zeros(k_cache.shape).index_put_(tokens, dk, accumulate=True)
-    dv = dv.new_zeros(v_cache.shape).index_put_(tokens, dv, accumulate=True)
-    return dq, dk, dv, dsinks
-
-
-def _outputs(grad_out: Tensor, grad_lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Gradients:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), grad_lse.new_empty(q.shape[1])
-
-
-def _no_second_derivative(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "hybrid and paged attention have no second derivative; visionkern.reference's do"
-    )
-
-
-hybrid_attention_backward = define(
-    "hybrid_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor q, Tensor k, Tensor v, "
-    "Tensor key_ranges, float? softmax_scale, Tensor? sinks, Tensor? key_mask) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
-    _outputs,
-    _hybrid,
-    _no_second_derivative,
-    native=False,
-)
-paged_attention_backward = define(
-    "paged_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor q, Tensor k_cache, Tensor v_cache, "
-    "Tensor block_table, Tensor cache_seqlens, Tensor? cu_seqlens_q, Tensor? prefix_lens, "
-    "float? softmax_scale, Tensor? sinks) -> (Tensor, Tensor, Tensor, Tensor)",
-    _outputs,
-    _paged,
-    _no_second_derivative,
-    native=False,
-)

@@ -1,0 +1,16 @@
+#include "core/binding.h"
+#include "ops/window_attention_backward/params.h"
+
+namespace vk {
+
+static void window_attention_backward(int threads, Tensor dq, Tensor dk, Tensor dv, Tensor dpads, Tensor grad,
+                                      Tensor q, Tensor k, Tensor v, int64_t window, Scale scale,
+                                      Tensor pad_key, Tensor pad_value) {
+  cpu::window_attention_backward({threads, dq, dk, dv, dpads, grad, q, k, v, pad_key, pad_value, window,
+                                  scale_or_default(scale, q.shape[4])});
+}
+
+static const Binding window_attention_backward_binding("window_attention_backward",
+                                                       window_attention_backward);
+
+}  // namespace vk

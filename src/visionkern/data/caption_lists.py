@@ -1,0 +1,67 @@
+"""Lists of images and their captions: CSV, TSV, JSON Lines, or any annotation file that has captions."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from . import fields
+from .annotations import image_roots, read_dataset
+from .dataset import Sample, folded
+from .folders import ImageFolder
+
+_COLUMNS = ("file_name", "filename", "image"), ("caption", "text")
+
+
+def read_captions(path: Path, images: Path | None) -> list[Sample]:
+    """Samples without instances. Those of a list have no size, as no image is opened."""
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl"):
+        samples = [each for each in read_dataset(path, images).samples if each.caption is not None]
+    else:
+        samples, problems, finder = [], fields.Problems(path), ImageFolder(*image_roots(path.parent, images))
+        for line, row in _rows(path):
+            with problems.of(f"line {line}"):
+                name, caption = _fields(fields.parse_json(row) if isinstance(row, str) else row)
+                if name.strip() or caption.strip():
+                    samples.append(
+                        Sample(line, finder.find(fields.name(name, "its file name")), (0, 0), (), caption)
+                    )
+        problems.raise_any()
+    if not samples:
+        raise ValueError(f"{path} has no captions")
+    return samples
+
+
+def _rows(path: Path) -> list[tuple[int, Any]]:
+    text = fields.read_text(path)
+    if path.suffix.lower() == ".jsonl":
+        return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    header = text.lstrip().partition("\n")[0]
+    delimiter = max(",;\t|", key=header.count)
+    # A tab never needs quotes, and captions may open one that they never close.
+    quoting = csv.QUOTE_NONE if delimiter == "\t" and not header.startswith('"') else csv.QUOTE_MINIMAL
+    reader = csv.DictReader(
+        io.StringIO(text.lstrip(), newline=""),
+        delimiter=delimiter,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=True,
+        restval="",
+    )
+    try:
+        _fields(dict.fromkeys(reader.fieldnames or (), ""))
+        return [(reader.line_num, row) for row in reader]
+    except (csv.Error, ValueError) as error:
+        raise ValueError(f"{path}: line {reader.line_num}: {error}") from None
+
+
+def _fields(row: Any) -> tuple[str, str]:
+    if not isinstance(row, dict):
+        raise ValueError(f"must be an object, not {row!r:.60}")
+    if any(row.get(None, ())):
+        raise ValueError("it has more fields than the header; put quotes around a caption that has a comma")
+    named = {folded(name).replace(" ", "_"): value for name, value in row.items() if name is not None}
+    found = [next((named[name] for name in names if name in named), None) for names in _COLUMNS]
+    if None in found:
+        raise ValueError(f"it needs a file_name and a caption, but has {', '.join(named):.200}")
+    return fields.string(found[0], "its file name"), fields.string(found[1], "its caption")

@@ -1,0 +1,1 @@
+"""Training data from captions: phrases, boxes, rescoring and agreement."""

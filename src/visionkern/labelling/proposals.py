@@ -1,0 +1,75 @@
+"""The phrases of a caption, and a detector's boxes for them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..data.dataset import Box, Sample, Spans, folded
+from ..models.detr.predictor import DetrPredictor
+from ..models.phrases import noun_phrases
+from ..models.predictor import Predictor
+
+_ARTICLE = re.compile(r"(an?|the)\s+", re.IGNORECASE)
+_NOT_THINGS = {"image", "photo", "photograph", "picture", "view", "close up", "left", "right", "front", "top"}
+_SINGULARS = (
+    (r"\b(people|(wo)?m[ae]n|boys?|girls?|child(ren)?)$", "person"),
+    (r"(?<=[a-z])(?<=ch|sh|ss|us)es$|(?<=[a-z])(?<![su])s$", ""),
+)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    phrase: str
+    box: Box
+    score: float
+    models: tuple[int, ...]  # those that found it
+    likeness: float = 1  # of its crop and its phrase
+
+
+def phrases_of(caption: str) -> dict[str, Spans]:
+    """Each noun phrase once, in lower case and without its article, with every place where it stands."""
+    found: dict[str, Spans] = {}
+    for start, end in noun_phrases(caption):
+        start = article.end() if (article := _ARTICLE.match(caption, start, end)) else start
+        if (text := folded(caption[start:end])) not in _NOT_THINGS:
+            found[text] = (*found.get(text, ()), (start, end))
+    return found
+
+
+def proposals(
+    model: Predictor,
+    number: int,
+    samples: Sequence[Sample],
+    phrases: Sequence[list[str]],
+    options: dict[str, Any],
+) -> Iterator[list[Proposal] | str]:
+    """For each sample, its boxes or why there are none."""
+    closed = isinstance(model, DetrPredictor)  # it has its classes, and takes no other name
+    results = model.predict_many(
+        [sample.path for sample in samples],
+        prompts=None if closed else phrases,
+        task="detect",
+        on_error="record",
+        **options,
+    )
+    for result, texts in zip(results, phrases, strict=True):
+        if result.error is not None:
+            yield result.error
+            continue
+        assert result.boxes is not None and result.scores is not None and result.size is not None
+        boxes = result.boxes.clamp(min=0).minimum(result.boxes.new_tensor(result.size * 2)).tolist()
+        yield [
+            Proposal(text, tuple(box), score, (number,))
+            for box, score, label in zip(boxes, result.scores.tolist(), result.labels or (), strict=True)
+            if box[2] - box[0] >= 1 and box[3] - box[1] >= 1
+            for text in ([text for text in texts if _is_kind_of(text, label)] if closed else [label])
+        ]
+
+
+def _is_kind_of(phrase: str, name: str) -> bool:
+    """Whether the phrase ends in the class's name, as "brown dogs" does in "dog"."""
+    plain = phrase
+    for pattern, replacement in _SINGULARS:
+        plain = re.sub(pattern, replacement, plain)
+    return any(f" {text}".endswith(f" {folded(name)}") for text in (phrase, plain))
