@@ -235,6 +235,7 @@ def make_clip(folder, projection_dim=512):
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), *map("".join, merges)]
     vocab = {token: i for i, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}
     transformers.CLIPTokenizer(vocab=vocab, merges=merges, model_max_length=77).save_pretrained(folder)
+    transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32).save_pretrained(folder)
     sizes = {"intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
     # Heads are 64 wide in every released CLIP, whose configs also have these stale token ids.
     text = sizes | {"hidden_size": 128, "vocab_size": len(vocab), "bos_token_id": 0, "eos_token_id": 2}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file
 
 import visionkern as vk
 from visionkern.data.annotations import read_dataset
@@ -14,13 +15,19 @@ from visionkern.train.batches import batches
 from visionkern.train.dq_detr import DqDetrRecipe
 from visionkern.train.loop import Routine, Trainer, accelerator_for
 from visionkern.train.settings import Settings
+from visionkern.train.state import LOG_FILE
 
+TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"
+TORCHRUN += ("--local-addr=127.0.0.1",)
 COLOURS = "red", "green", "blue"
 PHRASES = "red square", "green", "blue"  # a tiny random RoBERTa is slow to tell two uses of a word apart
 
 
-def write_dataset(folder, count=6):
-    """Picture i has i % 3 squares, so that shares of a batch differ in their boxes."""
+def write_dataset(folder, count=6, texts=False):
+    """Picture i has i % 3 squares, so that shares of a batch differ in their boxes.
+
+    With `texts`, each square reads as the name of its colour.
+    """
     chance, images, annotations = random.Random(0), [], []
     (folder / "images").mkdir(parents=True)
     for index in range(count):
@@ -30,6 +37,8 @@ def write_dataset(folder, count=6):
             ImageDraw.Draw(picture).rectangle([x, y, x + 31, y + 31], COLOURS[colour])
             annotations.append(
                 {"id": len(annotations), "image_id": index, "category_id": colour, "bbox": [x, y, 32, 32]}
+                | {"segmentation": [[x, y, x + 32, y, x + 32, y + 32, x, y + 32]]}
+                | ({"text": COLOURS[colour]} if texts else {})
             )
         picture.save(folder / "images" / f"{index}.png")
         images.append({"id": index, "file_name": f"{index}.png", "width": 96, "height": 64})
@@ -38,6 +47,15 @@ def write_dataset(folder, count=6):
     for split in "train", "val":
         (folder / f"{split}.json").write_text(content)
     return folder
+
+
+def log_of(folder):
+    records = [json.loads(line) for line in (folder / LOG_FILE).read_text().splitlines()]
+    return [record | {"seconds": None} for record in records]
+
+
+def weights_of(folder):
+    return load_file(folder / "model.safetensors")
 
 
 def gradients(model, data, out, micro_batch_size=None):

@@ -10,43 +10,14 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import visionkern as vk
 from python_tests.train import shapes
+from python_tests.train.shapes import TORCHRUN, log_of, weights_of
 from visionkern.apps.cli import main
-from visionkern.models.dq_detr.predictor import DqDetrPredictor
 from visionkern.train import dq_detr, state
 from visionkern.train.settings import Settings
-
-TORCHRUN = (
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--nproc-per-node=2",
-    "--standalone",
-    "--local-addr=127.0.0.1",
-)
-
-
-@pytest.fixture(autouse=True)
-def as_in_a_new_process():
-    yield
-    AcceleratorState._reset_state(True)
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return shapes.write_dataset(tmp_path_factory.mktemp("shapes"))
-
-
-@pytest.fixture(scope="module")
-def start(detr_peer, roberta_peer, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("start")
-    torch.manual_seed(0)
-    DqDetrPredictor.warm_started(str(detr_peer[0]), str(roberta_peer[0])).save(folder)
-    return folder
 
 
 @pytest.fixture
@@ -56,15 +27,6 @@ def command(data, start, tmp_path):
         return [*map(str, ("train", data, "--model", start, "--out", tmp_path / out, *usual, *options))]
 
     return arguments
-
-
-def log_of(folder):
-    records = [json.loads(line) for line in (folder / state.LOG_FILE).read_text().splitlines()]
-    return [record | {"seconds": None} for record in records]
-
-
-def weights_of(folder):
-    return load_file(folder / "model.safetensors")
 
 
 def test_it_learns_to_box_only_what_is_asked_for(command, data, detr_peer, roberta_peer, tmp_path, capsys):
