@@ -90,7 +90,7 @@ def test_every_adapter_learns_and_merging_changes_no_loss(checkpoints, family):
     adapters = {name: x for name, x in recipe.module.named_parameters() if x.requires_grad}
     assert adapters and all("lora_" in name for name in adapters)
     plain = sum(recipe(examples).values()).detach()
-    for name, x in adapters.items():
+    for x in adapters.values():
         x.data.normal_(0, 0.05)
     (adapted := sum(recipe(examples).values())).backward()
     assert [name for name, x in adapters.items() if x.grad is None] == []

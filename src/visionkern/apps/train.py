@@ -105,7 +105,8 @@ def _settings(args: argparse.Namespace, kind: "type[Recipe]", model: Predictor, 
             own = ", ".join(FAMILY_FLAGS[option] for option in kind.options)
             raise ValueError(f"{model.family} has no {FAMILY_FLAGS[name]}; its own options are {own}")
         chosen[name] = tuple(sorted(set(value))) if isinstance(value, list) else value
-    return Settings(**chosen | {"steps": steps})
+    chosen["steps"] = steps
+    return Settings(**chosen)
 
 
 def _line(record: dict[str, float], steps: int) -> str:

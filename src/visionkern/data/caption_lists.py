@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from .dataset import Sample, folded
 from .folders import ImageFolder
 
 _COLUMNS = ("file_name", "filename", "image"), ("caption", "text")
+_STRAY_QUOTE = re.compile(r'\t"(?!(?:[^"\t]|"")*"(?:[\t\r\n]|$))')  # it opens a field, and does not close it
 
 
 def read_captions(path: Path, images: Path | None) -> list[Sample]:
@@ -38,12 +40,12 @@ def _rows(path: Path) -> list[tuple[int, Any]]:
         return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     header = text.lstrip().partition("\n")[0]
     delimiter = max(",;\t|", key=header.count)
-    # A tab never needs quotes, and captions may open one that they never close.
-    quoting = csv.QUOTE_NONE if delimiter == "\t" and not header.startswith('"') else csv.QUOTE_MINIMAL
+    # Spreadsheets quote between tabs too, and scripts leave a caption's own quotes as they are.
+    bare = delimiter == "\t" and _STRAY_QUOTE.search(text)
     reader = csv.DictReader(
         io.StringIO(text.lstrip(), newline=""),
         delimiter=delimiter,
-        quoting=quoting,
+        quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
         strict=True,
         skipinitialspace=True,
         restval="",

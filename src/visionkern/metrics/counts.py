@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+import numpy as np
+
 from ..data.coco import mask_of
 from ..data.dataset import Dataset, folded
 from ..data.result import Result
@@ -32,7 +34,7 @@ def f1(dataset: Dataset, results: Iterable[Result], masks: bool = False) -> dict
             truths, crowds = ([x for n, x in named if n == name and x.crowd == c] for c in (False, True))
             hits = _matched(box_iou(found.boxes[ours], [each.box for each in truths]))
             on_crowds = box_iou(found.boxes[ours], [each.box for each in crowds], [True] * len(crowds)) >= 0.5
-            spared = sum(row not in hits for row in on_crowds.any(1).nonzero()[0])
+            spared = sum(row not in hits for row in np.flatnonzero(on_crowds.any(1)))
             sums.update(found=len(ours) - spared, truths=len(truths), hits=len(hits))
             if masks:
                 true = [mask_of(each.segmentation, sample.size) for each in truths]

@@ -62,8 +62,8 @@ class FalconRecipe(Recipe):
             raise ValueError("the stage distil needs a --teacher, such as facebook/dinov2-small")
         self.framing = model.framing({"image_size": settings.image_size} if settings.image_size else {})
         module.config = replace(module.config, max_image_size=self.framing.longest)
-        self.teachers = nn.ModuleList(map(Teacher, settings.teachers))
-        self.aids["projections"] = nn.ModuleList(nn.Linear(module.config.dim, x.dim) for x in self.teachers)
+        self.teachers = nn.ModuleList(teachers := [Teacher(source) for source in settings.teachers])
+        self.aids["projections"] = nn.ModuleList(nn.Linear(module.config.dim, x.dim) for x in teachers)
         if anchor is not None:
             self.aids["anchor"] = anchor
 
@@ -100,7 +100,7 @@ class FalconRecipe(Recipe):
                 with problems.of(f"image {sample.id}"):
                     if (patches := width * height // PATCH**2) + _ROOM > positions:
                         raise ValueError(
-                            f"its {patches} patches leave no room in {positions} positions; lower --image-size"
+                            f"its {patches} patches fill the {positions} positions; lower --image-size"
                         )
             problems.raise_any()
 

@@ -23,7 +23,7 @@ def as_decoded(boxes: Tensor, centres: int, sizes: int) -> Tensor:
 
 
 def mask_loss(logits: Tensor, masks: Tensor) -> Tensor:
-    """Cross entropy and Dice, of [instances, height, width]. Dice gives a small mask the weight of a large."""
+    """Cross entropy and Dice, of [instances, height, width]. Dice weighs small masks as large ones."""
     logits, masks = logits.float().flatten(1), masks.float().flatten(1)
     chances = logits.sigmoid()
     dice = 1 - (2 * (chances * masks).sum(1) + 1) / (chances.sum(1) + masks.sum(1) + 1)

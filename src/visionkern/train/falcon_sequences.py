@@ -71,7 +71,7 @@ def perception(
     masks: bool,
     positions: int,
 ) -> Document:
-    """Each query has the numbers of its instances, in order. An answer that is cut off is not taught to end."""
+    """Each query has the numbers of its instances, in order. A cut answer is not taught to end."""
     document = Document.of_image(words, patches, words.encode(INSTRUCTION))
     triple = [words[name] for name in ("coord", "size", "seg")[: 2 + masks]]
     for text, instances in queries:

@@ -42,7 +42,7 @@ class Florence2Scorer(TokenScorer):
         self.image_size = self.image_size or model.image_size
         vocabulary = model.vocabulary
         self._question = [vocabulary.bos, *vocabulary.encode(TASKS["<CAPTION>"].template), vocabulary.eos]
-        model._image_tokens(self.image_size)  # refuses a size that does not fit
+        model.image_tokens(self.image_size)  # refuses a size that does not fit
 
     def encode(self, images: Sequence[Image.Image]) -> Tensor:
         """The encoder never sees the text, so all but the decoder runs once an image."""

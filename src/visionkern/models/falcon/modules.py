@@ -178,7 +178,7 @@ class Falcon(nn.Module):
         times: Tensor,
         key_ranges: Tensor,
     ) -> Tensor:
-        """Of documents of these lengths, each led by the opening tokens and any ids in its patches' places."""
+        """Of documents of these lengths, each led by the opening tokens and any ids for its patches."""
         x, opening = self.embed(token_ids, boxes), len(self.specials.opening)
         turns = self.text_turns(int(times.max()) + 1)[times].repeat(1, self.config.n_heads, 1)
         is_patch, image_turns = torch.zeros(len(x), 1, dtype=torch.bool), functools.cache(self._image_turns)

@@ -79,4 +79,4 @@ def untrained(name: str, texts: Iterable[str]) -> Predictor:
         block.feed_forward.w2.weight /= math.sqrt(config.n_layers)
     for encoder in (module.coord_encoder, module.size_encoder) if config.perception_heads else ():
         encoder.embed.weight.normal_(0, 1.5)
-    return predictor_for(module.to(memory_format=torch.channels_last).eval(), words)  # type: ignore[call-overload]
+    return predictor_for(module.to(memory_format=torch.channels_last).eval(), words)

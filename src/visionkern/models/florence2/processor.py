@@ -12,7 +12,7 @@ _PARSERS = "pure_text", "ocr", "bboxes", "polygons", "description_with_bboxes", 
 
 
 def image_token(vocabulary: Vocabulary, rows: int) -> tuple[str, int]:
-    """What marks an image's slots. Microsoft's weights have no row for <image>, so an idle token stands in."""
+    """What marks an image's slots. Microsoft's weights have no row for <image>, so an idle one stands in."""
     ids = ((token, vocabulary.tokenizer.token_to_id(token)) for token in (IMAGE_TOKEN, "<mask>", "<unk>"))
     return next(((token, id_) for token, id_ in ids if id_ is not None and id_ < rows), (IMAGE_TOKEN, rows))
 

@@ -39,7 +39,7 @@ def untrained(name: str, texts: Iterable[str]) -> Florence2Predictor:
     waves = (2 * math.pi * (turns + torch.rand(dim // 2))).repeat(1, 2)
     waves[:, dim // 2 :] += math.pi / 2
     bart.shared.weight[words.locations.start : words.locations.stop] = waves.sin() * (2 / dim) ** 0.5
-    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module.to(memory_format=torch.channels_last)
     search = SearchSettings(
         words.eos,
         words.eos,

@@ -1,4 +1,4 @@
-"""Class names as embeddings of CLIP or a sentence encoder, through transformers, which is imported at the first name."""
+"""Class names as embeddings of CLIP or a sentence encoder. transformers is imported at the first name."""
 
 import re
 import threading

@@ -38,5 +38,5 @@ def untrained(name: str, text_encoder: str | None) -> YoloWorldPredictor:
         torch.nn.init.zeros_(head.contrast.logit_scale)
         # Boxes start small, so that they overlap small objects enough to be assigned to them.
         head.box[2].bias.data.copy_(-0.4 * torch.arange(16).repeat(4))  # type: ignore[operator]
-    module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    module.to(memory_format=torch.channels_last)
     return YoloWorldPredictor(Loaded(module.eval(), None, None, text_encoder))
