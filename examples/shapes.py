@@ -1,6 +1,7 @@
-"""Draws coloured shapes, with their boxes and polygons, as a data set for `visionkern train`."""
+"""Draws coloured shapes, with their boxes and polygons, as a data set for `train` and `label`."""
 
 import argparse
+import csv
 import json
 import math
 import random
@@ -56,6 +57,17 @@ def write(folder: Path, split: str, count: int) -> None:
     (folder / f"{split}.json").write_text(json.dumps(content))
 
 
+def write_captions(folder: Path, count: int) -> None:
+    """More pictures, which have a caption and no boxes."""
+    chance, rows = random.Random("captions"), [("file_name", "caption")]
+    for index in range(count):
+        image, found = picture(chance)
+        image.save(folder / "images" / (name := f"captioned-{index}.png"))
+        rows.append((name, " and ".join(f"a {NAMES[each['category_id']]}" for each in found)))
+    with (folder / "captions.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -67,3 +79,4 @@ if __name__ == "__main__":
         ("test", min(args.images, 300)),
     ):
         write(args.folder, split, count)
+    write_captions(args.folder, min(args.images, 1000))

@@ -1,15 +1,22 @@
 """`visionkern label --captions`."""
 
 import json
+from functools import partialmethod
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 from accelerate.state import AcceleratorState
 from pycocotools.coco import COCO
 
 from visionkern.apps.cli import main
 from visionkern.data.annotations import read_dataset
+from visionkern.data.dataset import Sample
+from visionkern.labelling.captions import as_coco
 from visionkern.labelling.journal import Journal, journal
+from visionkern.models.florence2.parse import Answer, Instance
+from visionkern.models.florence2.predictor import Florence2Predictor
 
 CAPTIONS = "A person beside a flag", "a cat", "A cup and a spoon on a table.", "so very"
 KEEP_ALL = "--threshold", 0, "--image-threshold", 0
@@ -66,6 +73,28 @@ def test_what_only_one_model_finds_is_listed_for_review(label, yolo, falcon_peer
     doubted = json.loads((tmp_path / "three.review.json").read_text())["annotations"]
     assert {tuple(each["models"]) for each in doubted} == {(falcon_peers["perception-300m"][0].name,)}
     assert str(tmp_path.parent) not in (tmp_path / "three.json").read_text()
+
+
+def test_a_phrase_with_a_disputed_box_is_marked_as_incomplete():
+    cat, dog = ({"phrase": x, "box": [0, 0, 5, 5], "score": 1, "models": [0]} for x in ("cat", "dog"))
+    record = {"size": [9, 9], "phrases": {"cat": [], "dog": []}, "accepted": [cat, dog], "review": [dog]}
+    made = as_coco([Sample(1, Path("a.jpg"), (0, 0), (), "")], [record], "accepted", Path(), ["m"])
+    assert made["images"][0]["not_exhaustive_category_ids"] == [2] and made["categories"][1]["name"] == "dog"
+
+
+def test_florence2s_scores_of_coordinates_drop_no_box(label, florence_peer, tmp_path):
+    model = "--model", florence_peer[0], "--image-size", 64
+    unsure = Instance("", 0.01, torch.tensor([[1.0, 1], [9, 9]]))
+    brief = partialmethod(Florence2Predictor.predict_many, max_new_tokens=4)
+    with (
+        mock.patch.object(Answer, "instances", return_value=[unsure]),
+        mock.patch.object(Florence2Predictor, "predict_many", brief),
+    ):
+        assert label(*model)["boxes"] == 6
+
+
+def test_no_file_is_written_when_nothing_passes(label, yolo, tmp_path):
+    assert "no box" in label(*yolo, "--threshold", 1, status=1) and not list(tmp_path.glob("out.*"))
 
 
 @pytest.mark.hub

@@ -17,6 +17,11 @@ def test_a_box_that_fits_two_is_left_for_the_one_that_needs_it():
     assert metrics.score(data, [result((1, 12, 1, "cat"), (0, 8, 1, "cat"))], "f1")["F1"] == 1
 
 
+def test_a_class_goes_by_its_name_too_and_an_invented_label_is_a_mistake():
+    found = result((0, 10, 1, "k9"), (0, 10, 1, "horse"))
+    assert metrics.score(dataset(sample(truth(0, 10, 1))), [found], "f1")["precision"] == 0.5
+
+
 def test_crowds_and_unknown_classes_are_not_counted():
     data = dataset(sample(truth(0, 10), truth(50, 100, crowd=True), absent=frozenset()))
     found = result((0, 10, 1, "cat"), (60, 70, 1, "cat"), (0, 10, 1, "dog"))

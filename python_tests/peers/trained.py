@@ -8,6 +8,8 @@ import transformers
 from pycocotools import mask as rle
 from torch import Tensor
 
+from visionkern.models.florence2.predictor import Florence2Predictor
+
 from . import falcon
 
 
@@ -19,8 +21,13 @@ class Found(NamedTuple):
     masks: list[Tensor]
 
 
-def florence2(folder):
-    """Gives a function of an image and names. Only the Auto classes and the folder's own files are used."""
+def peer_of(model, folder):
+    """A function of an image and names."""
+    return (_florence2 if isinstance(model, Florence2Predictor) else _falcon)(folder)
+
+
+def _florence2(folder):
+    """Only the Auto classes and the folder's own files are used."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
     processor, task = transformers.AutoProcessor.from_pretrained(folder), "<OPEN_VOCABULARY_DETECTION>"
 
@@ -33,8 +40,8 @@ def florence2(folder):
     return lambda image, names: [find(image, name) for name in names]
 
 
-def falcon_perception(folder):
-    """The same. Its loader assumes the released sizes, so it is told those of the folder."""
+def _falcon(folder):
+    """Its loader assumes the released sizes, so it is told those of the folder."""
     config = json.loads((folder / "config.json").read_text())
     engine = falcon.engine(*falcon.read(folder, "perception", config))
 
@@ -54,7 +61,7 @@ def falcon_perception(folder):
 
 def differences(model, peer, image, names):
     """How many answers differ in their tokens, and over the rest, the pixels by which boxes and masks do."""
-    task = "segment" if model.family.lower().startswith("falcon") else "detect"
+    task = "detect" if isinstance(model, Florence2Predictor) else "segment"
     ours = model.predict(image, names, task=task, max_new_tokens=64)
     counts = {"answers": 0, "box pixels": 0, "mask pixels": 0}
     for index, (answer, theirs) in enumerate(zip(ours.generations, peer(image, names), strict=True)):
@@ -68,4 +75,5 @@ def differences(model, peer, image, names):
             counts["mask pixels"] += sum(
                 int((a != b).sum()) for a, b in zip(masks, theirs.masks, strict=True)
             )
-    return counts | {"boxes": len(ours.boxes)}
+    area = sum(int(mask.sum()) for mask in ours.masks) if task == "segment" else 0
+    return counts | {"boxes": len(ours.boxes), "mask area": area}

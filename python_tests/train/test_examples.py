@@ -47,7 +47,15 @@ def test_a_caption_takes_negatives_from_the_others_but_not_for_a_noun_of_its_own
     samples = [
         sample(Instance(BOX, spans=((0, len(x)),)), caption=x) for x in ("a tall man", "the man", "two kites")
     ]
+    assert phrases(*samples).absent(samples[:1], 9, random.Random(0)) == []  # all are of one picture
+    samples = [replace(each, path=Path(f"{i}.png")) for i, each in enumerate(samples)]
     assert phrases(*samples).absent(samples[:1], 9, random.Random(0)) == ["two kites"]
+
+
+def test_a_phrase_that_is_not_fully_labelled_is_no_whole_answer():
+    each = sample(Instance(BOX, 0), Instance(BOX, 2), incomplete=frozenset({2}))
+    assert list(phrases(each).complete(each)) == ["dog"]
+    assert not phrases(each).complete(replace(each, exhaustive=False))
 
 
 @pytest.mark.hub
@@ -93,7 +101,7 @@ def test_boxes_stay_on_their_pixels(count, width, height, chance):
             assert (placed[index, 2:] - placed[index, :2]).min() <= 2 * blur
 
 
-@pytest.mark.parametrize("weight", [0, 1])
+@pytest.mark.parametrize("weight", [0, 1, None])
 def test_model_labels_teach_boxes_only_as_far_as_they_are_trusted(yolo_files, clip_folder, data, weight):
     dataset = read_dataset(data, split="train")
     dataset = replace(dataset, samples=tuple(replace(each, model_labelled=True) for each in dataset.samples))
@@ -102,4 +110,4 @@ def test_model_labels_teach_boxes_only_as_far_as_they_are_trusted(yolo_files, cl
     examples = [recipe.example(each, random.Random(i)) for i, each in enumerate(dataset.samples)]
     assert all(len(each.texts) == len(set(each.texts)) == 3 for each in examples)
     losses = recipe.train()(examples)
-    assert losses["region_text"] > 0 and (losses["ciou"] > 0) == (losses["dfl"] > 0) == weight
+    assert losses["region_text"] > 0 and (losses["ciou"] > 0) == (losses["dfl"] > 0) == (weight != 0)

@@ -22,8 +22,8 @@ from visionkern.train.settings import Settings
 NO_HARD_NEGATIVES = "--text-encoder", "none"
 
 
-def assert_the_peer_agrees(folder, peer, data, box_pixels):
-    model, peer = vk.load(folder), peer(folder)
+def assert_the_peer_agrees(folder, data, box_pixels):
+    peer = trained.peer_of(model := vk.load(folder), folder)
     for index in range(3):
         found = trained.differences(model, peer, Image.open(data / f"images/{index}.png"), list(PHRASES))
         assert found["boxes"] == index and found["answers"] == 0
@@ -33,14 +33,14 @@ def assert_the_peer_agrees(folder, peer, data, box_pixels):
 def test_florence2_learns_and_transformers_agrees(train, data, tmp_path):
     scores = train("florence-2-tiny", "--from-scratch", "--steps", 150, "--image-size", 64)
     assert scores["F1"] == 1 and scores["absent_found"] == 0
-    assert_the_peer_agrees(tmp_path / "out", trained.florence2, data, 1)  # it cuts them to integers
+    assert_the_peer_agrees(tmp_path / "out", data, 1)  # it cuts them to integers
 
 
 def test_falcon_learns_and_falcon_perception_agrees(train, data, tmp_path):
-    options = "--steps", 150, "--upsampled", 0.1, "--stage", "all", "--learning-rate", 2e-3
+    options = "--steps", 150, "--upsampled", 0.1, "--stage", "all"
     scores = train("falcon-perception-tiny", "--from-scratch", *options, *NO_HARD_NEGATIVES)
     assert scores["F1"] == scores["mask_F1"] == 1 and scores["absent_found"] == 0
-    assert_the_peer_agrees(tmp_path / "out", trained.falcon_perception, data, 1e-3)
+    assert_the_peer_agrees(tmp_path / "out", data, 1e-3)
 
 
 def test_falcon_ocr_learns_to_read(train, pages):
@@ -124,6 +124,35 @@ def test_an_interrupted_run_resumes_to_the_same_bits(train, checkpoints, tmp_pat
     )
     assert log_of(tmp_path / "out") == log_of(tmp_path / "whole")
     assert any(not torch.equal(early[name], x) for name, x in late.items()) and vk.load(tmp_path / "out")
+
+
+@pytest.mark.parametrize("family", ["dq-detr", "florence2", "falcon-300m", "ocr", "yolo-v2"])
+def test_validating_with_lora_changes_no_later_step(train, checkpoints, tmp_path, family):
+    source, data, settings = checkpoints[family]
+    settings = settings | ({"tasks": ("detect",)} if family == "florence2" else {})
+    options = (
+        source,
+        "--steps",
+        2,
+        "--batch-size",
+        3,
+        "--lora",
+        2,
+        "--images",
+        data / "images",
+        *flags(settings),
+    )
+    train(*options, data=data / "train.json")
+    train(*options, "--validate-every", 0.5, data=data, out="validated")
+    torch.testing.assert_close(*(weights_of(tmp_path / out) for out in ("out", "validated")), rtol=0, atol=0)
+
+
+def test_the_upsampler_alone_learns_through_batches_without_masks(train, falcon_peers, data, tmp_path):
+    source, frozen = falcon_peers["perception"][0], ("backbone", "embeddings", "heads")
+    options = "--steps", 6, "--batch-size", 1, *NO_HARD_NEGATIVES, "--images", data / "images"
+    train(source, *options, *(x for part in frozen for x in ("--freeze", part)), data=data / "train.json")
+    before, after = weights_of(source), weights_of(tmp_path / "out")
+    assert {x.partition(".")[0] for x in before if not torch.equal(before[x], after[x])} == {"itok_upsampler"}
 
 
 @pytest.mark.parametrize("family", ["florence2", "falcon", "yolo-v2"])

@@ -166,7 +166,7 @@ def test_a_saved_size_is_kept_and_dropout_reaches_the_text(start, data):
 
 def test_a_failed_validation_loses_no_step(command, tmp_path):
     with mock.patch.object(dq_detr.DqDetrRecipe, "validate", side_effect=KeyboardInterrupt):
-        assert main(command("--steps", 2)) == 130
+        assert main(command("--steps", 2)) == 130 and vk.load(tmp_path / "out")
     with mock.patch.object(dq_detr.DqDetrRecipe, "forward", side_effect=AssertionError):
         assert main(command("--steps", 2)) == 0
     assert "mAP50" in log_of(tmp_path / "out")[-1]

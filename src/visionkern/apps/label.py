@@ -105,14 +105,19 @@ def main(args: argparse.Namespace) -> int:
         # A folder's name alone, since the file may be shared.
         makers = [Path(name).resolve().name if Path(name).exists() else name for name in names]
         accepted, doubted = (as_coco(samples, done.records, x, root, makers) for x in ("accepted", "review"))
-        _write({review: doubted, out: accepted} if doubted["images"] else {out: accepted})
+        files = {path: content for path, content in ((review, doubted), (out, accepted)) if content["images"]}
+        _write(files)
+    if not files:
+        raise ValueError(
+            "no box was found that passes --threshold and --image-threshold; nothing was written"
+        )
     failed = sum("error" in record for record in done.records)
     counts = {
         "captions": len(samples),
         "labelled": len(accepted["images"]),
         "boxes": len(accepted["annotations"]),
     }
-    report(f"wrote {out}" + (f", and {review} for review" if doubted["images"] else ""))
+    report(f"wrote {' and '.join(map(str, files))}, for --images {root}")
     print(json.dumps(counts | {"review": len(doubted["annotations"]), "failed": failed}))
     return int(bool(failed))
 

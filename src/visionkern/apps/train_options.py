@@ -28,11 +28,20 @@ _OF_SOME_FAMILIES: dict[str, tuple[str, dict[str, Any], str]] = {
     ),
     "mosaic": ("--mosaic", _NUMBER, "YOLO-World: the share of examples that join four images (1)"),
     "scale": ("--scale", _NUMBER, "YOLO-World: how far an image is shrunk or enlarged (0.5)"),
-    "model_box_weight": ("--model-box-weight", _NUMBER, "YOLO-World: of the box losses of model labels (0)"),
+    "model_box_weight": (
+        "--model-box-weight",
+        _NUMBER,
+        "YOLO-World: of the box losses of model labels (0, or 1 if there are no others)",
+    ),
     "tasks": ("--task", {"action": "append"}, "Florence-2: a task, a tag or all; repeat it for several"),
     "stage": ("--stage", {"choices": STAGES}, "Falcon (2)"),
     "teachers": ("--teacher", {"action": "append", "metavar": "M"}, "Falcon: a vision encoder to distil"),
     "gram": ("--gram", _NUMBER, "Falcon: the weight of the loss that holds features near the first ones (0)"),
+    "muon": (
+        "--muon",
+        {"action": "append", "choices": ("backbone", "heads", "none")},
+        "Falcon: a part that Muon trains, in place of AdamW (heads; from scratch the backbone too)",
+    ),
     "upsample_ratio": ("--upsample-ratio", {"type": int, "choices": (2, 4, 8, 16)}, "Falcon: of masks (4)"),
     "upsampled": ("--upsampled", _NUMBER, "Falcon: the share of images that train the upsampler (1)"),
 }

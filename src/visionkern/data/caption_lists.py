@@ -63,7 +63,7 @@ def _fields(row: Any) -> tuple[str, str]:
     if any(row.get(None, ())):
         raise ValueError("it has more fields than the header; put quotes around a caption that has a comma")
     named = {folded(name).replace(" ", "_"): value for name, value in row.items() if name is not None}
-    found = [next((named[name] for name in names if name in named), None) for names in _COLUMNS]
-    if None in found:
-        raise ValueError(f"it needs a file_name and a caption, but has {', '.join(named):.200}")
+    found = [named[name] or "" for names in _COLUMNS for name in [x for x in names if x in named][:1]]
+    if len(found) < len(_COLUMNS):
+        raise ValueError(f"it needs a file_name and a caption, but has {', '.join(named) or 'nothing':.200}")
     return fields.string(found[0], "its file name"), fields.string(found[1], "its caption")

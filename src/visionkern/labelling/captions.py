@@ -13,9 +13,8 @@ from .proposals import Proposal, phrases_of, proposals
 from .rescoring import Clip
 from .selection import Rules, select
 
-Record = dict[
-    str, Any
-]  # of one sample, as JSON: an `error`, or its `size`, `phrases`, `accepted` and `review`
+# Of one sample, as JSON: an `error`, or its `size`, `phrases`, `accepted` and `review`.
+Record = dict[str, Any]
 
 _CHUNK = 32  # samples that each model works on before the next has its turn
 
@@ -63,7 +62,7 @@ def as_coco(
             continue
         name, (width, height) = Path(os.path.relpath(sample.path, root)).as_posix(), record["size"]
         image = {"id": number, "file_name": name, "width": width, "height": height, "caption": sample.caption}
-        images.append(image | {"model_labelled": True})
+        images.append(image := image | {"model_labelled": True})
         for each in record[part]:
             left, top, right, bottom = each["box"]
             annotations.append(
@@ -79,6 +78,11 @@ def as_coco(
                     "models": [models[i] for i in each["models"]],
                 }
             )
+        # LVIS's field, for the phrases of which the other file has more boxes.
+        if split := set.intersection(
+            *({x["phrase"] for x in record[name]} for name in ("accepted", "review"))
+        ):
+            image["not_exhaustive_category_ids"] = sorted(categories[text] for text in split)
     info = {"description": "Model-labelled from captions by visionkern; no person checked these boxes."}
     return {
         "info": info | {"models": list(models)},

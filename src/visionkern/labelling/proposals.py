@@ -7,6 +7,7 @@ from typing import Any
 
 from ..data.dataset import Box, Sample, Spans, folded
 from ..models.detr.predictor import DetrPredictor
+from ..models.florence2.predictor import Florence2Predictor
 from ..models.phrases import noun_phrases
 from ..models.predictor import Predictor
 
@@ -46,6 +47,11 @@ def proposals(
 ) -> Iterator[list[Proposal] | str]:
     """For each sample, its boxes or why there are none."""
     closed = isinstance(model, DetrPredictor)  # it has its classes, and takes no other name
+    unscored = isinstance(
+        model, Florence2Predictor
+    )  # its scores rate coordinates, not whether a thing is there
+    if unscored:
+        options = options | {"threshold": 0}
     results = model.predict_many(
         [sample.path for sample in samples],
         prompts=None if closed else phrases,
@@ -60,7 +66,7 @@ def proposals(
         assert result.boxes is not None and result.scores is not None and result.size is not None
         boxes = result.boxes.clamp(min=0).minimum(result.boxes.new_tensor(result.size * 2)).tolist()
         yield [
-            Proposal(text, tuple(box), score, (number,))
+            Proposal(text, tuple(box), 1.0 if unscored else score, (number,))
             for box, score, label in zip(boxes, result.scores.tolist(), result.labels or (), strict=True)
             if box[2] - box[0] >= 1 and box[3] - box[1] >= 1
             for text in ([text for text in texts if _is_kind_of(text, label)] if closed else [label])

@@ -22,13 +22,15 @@ def f1(dataset: Dataset, results: Iterable[Result], masks: bool = False) -> dict
     if masks:
         needs.masks(dataset)
     names, sums = [folded(category.phrase) for category in dataset.categories], Counter[str]()
+    phrases = {folded(category.name): name for category, name in zip(dataset.categories, names, strict=True)}
+    phrases |= {name: name for name in names}
     for sample, found in paired(dataset, results, "boxes", "labels", *["masks"] * masks):
-        labels = [folded(label) for label in found.labels]
+        labels = [phrases.get(folded(label)) for label in found.labels]
         named = [(names[each.class_id or 0], each) for each in sample.instances]
         present = {name for name, _ in named}
         absent = set(names if sample.absent is None else [names[i] for i in sample.absent]) - present
         sums.update(absent=len(absent), absent_found=len(absent.intersection(labels)))
-        sums.update(found=sum(label in absent for label in labels))
+        sums.update(found=sum(label in absent or label is None for label in labels))
         for name in present:
             ours = [i for i, label in enumerate(labels) if label == name]
             truths, crowds = ([x for n, x in named if n == name and x.crowd == c] for c in (False, True))

@@ -47,7 +47,11 @@ class Example:
 
 class FalconRecipe(Recipe):
     defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-5, "queries": 8}
-    scratch_defaults: ClassVar[dict[str, Any]] = {"learning_rate": 1e-3, "blur": 0.01}
+    scratch_defaults: ClassVar[dict[str, Any]] = {
+        "learning_rate": 2e-3,
+        "blur": 0.02,
+        "muon": ("backbone", "heads"),
+    }
     rates: ClassVar = {"backbone": 1.0, "embeddings": 1.0, "heads": 1.0, "upsampler": 1.0}
     unadapted = "_encoder.embed", "itok_upsampler"
     weight_decay, max_gradient_norm = 0.01, 1
@@ -84,11 +88,9 @@ class FalconRecipe(Recipe):
         return "upsampler" if name.startswith("itok_") else "heads" if name.startswith(_HEADS) else "backbone"
 
     def optimizer(self) -> torch.optim.Optimizer:
-        groups = self.groups()
+        groups, parts = self.groups(), () if self.settings.lora else self.settings.muon
         for group in groups:
-            group["muon"] = (
-                group["part"] == "heads" and group["params"][0].ndim > 1 and not self.settings.lora
-            )
+            group["muon"] = group["part"] in parts and group["params"][0].ndim > 1
         return MuonAdamW(groups, betas=(0.9, 0.98))
 
     def check(self, training: Dataset, validation: Dataset | None) -> None:

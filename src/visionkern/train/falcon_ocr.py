@@ -14,7 +14,7 @@ from .flips import Flip
 
 
 class FalconOcrRecipe(FalconRecipe):
-    options = "teachers", "gram"
+    options = "teachers", "gram", "muon"
 
     def check(self, training: Dataset, validation: Dataset | None) -> None:
         super().check(training, validation)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ..data.checkpoint import Checkpoint
 from ..data.coco import mask_of
@@ -20,15 +21,25 @@ from .falcon import Example, FalconRecipe, patches_in
 from .falcon_losses import as_decoded, centre_bins, mask_loss, size_bins
 from .falcon_sequences import STAGES, perception, raster_order
 from .flips import Flip
-from .phrases import Phrases, targets
+from .phrases import Phrases
 from .settings import Settings
-from .validation import expect_phrases, finding
+from .validation import expect_phrases, finding, has_masks
 
 _STAGE_ENDS = 450 / 685, 675 / 685  # the first two stages' share of the published tokens
 
 
 class FalconPerceptionRecipe(FalconRecipe):
-    options = "queries", "text_encoder", "blur", "stage", "teachers", "gram", "upsample_ratio", "upsampled"
+    options = (
+        "queries",
+        "text_encoder",
+        "blur",
+        "stage",
+        "teachers",
+        "gram",
+        "muon",
+        "upsample_ratio",
+        "upsampled",
+    )
 
     def __init__(self, model: FalconPredictor, dataset: Dataset, settings: Settings) -> None:
         super().__init__(model, dataset, settings)
@@ -45,7 +56,7 @@ class FalconPerceptionRecipe(FalconRecipe):
     def taught(
         self, sample: Sample, pixels: Tensor, flip: Flip, chance: random.Random, progress: float
     ) -> Example:
-        settings, config, present = self.settings, self.model.module.config, self._phrases.present(sample)
+        settings, config, present = self.settings, self.model.module.config, self._phrases.complete(sample)
         positives = chance.sample(list(present), min(len(present), -(-settings.queries // 2)))
         texts = positives + self._phrases.negatives(sample, positives, chance)
         instances = [each for text in positives for each in present[text]]
@@ -96,27 +107,34 @@ class FalconPerceptionRecipe(FalconRecipe):
                 for each, its, own in zip(examples, states, tokens, strict=True)
                 if each.masked
             ]
-            losses["mask"] = torch.stack([read.new_zeros((), dtype=torch.float32), *found]).sum()
+            # A batch with no mask still needs a gradient, though the upsampler alone be learning.
+            nothing = next(x for x in self.parameters() if x.requires_grad).sum() * 0
+            losses["mask"] = torch.stack([nothing, *found]).sum()
         return losses
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
         if self.settings.stage == "distil":
             return {}
-        truths = [targets(sample) for sample in dataset.samples]
-        masks = "segment" in self.model.tasks and all(x.segmentation for each in truths for x in each)
+        masks = "segment" in self.model.tasks and has_masks(dataset)
+        most = max(len(sample.instances) for sample in dataset.samples)
         # A model that has yet to learn to stop would go on for thousands of tokens.
-        return finding(self.model, dataset, masks, max_new_tokens=6 * max(map(len, truths)) + 8)
+        return finding(self.model, dataset, masks, max_new_tokens=6 * most + 8)
 
     def _mask_logits(self, example: Example, states: Tensor, tokens: Tensor) -> Tensor:
-        module, ratio, (rows, columns) = self.model.module, self.settings.upsample_ratio, example.grid
         patches = self.patch_states(example, states).unflatten(0, example.grid)
-        if not example.upsampled:
-            coarse = torch.einsum("yxc,nc->nyx", canvas_features(module, patches), tokens)
-            return F.interpolate(coarse[None].float(), scale_factor=ratio, mode="bilinear")[0]
+        if example.upsampled:  # at the released size, each image would hold 1.5 GB until the backward pass
+            return checkpoint(self._upsampled_logits, example, patches, tokens, use_reentrant=False)
+        coarse = torch.einsum("yxc,nc->nyx", canvas_features(self.model.module, patches), tokens)
+        return F.interpolate(
+            coarse[None].float(), scale_factor=self.settings.upsample_ratio, mode="bilinear"
+        )[0]
+
+    def _upsampled_logits(self, example: Example, patches: Tensor, tokens: Tensor) -> Tensor:
+        module, ratio, (rows, columns) = self.model.module, self.settings.upsample_ratio, example.grid
         cells = max(rows, columns, -(-self.framing.longest // PATCH))
         features, side = canvas_features(module, on_canvas(patches, cells)), cells * ratio
         # Pooled first, which spares most of the upsampler's work.
-        image = on_canvas(example.pixels.to(states.device), cells * PATCH)
+        image = on_canvas(example.pixels.to(patches.device), cells * PATCH)
         image = image.view(side, -1, side, PATCH // ratio, 3).mean((1, 3))
         guide = module.itok_upsampler.guide(image, features, side, (columns * ratio, rows * ratio))
         return torch.einsum("yxc,nc->nyx", module.itok_upsampler(guide, features, side), tokens)

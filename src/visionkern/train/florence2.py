@@ -20,7 +20,7 @@ from .flips import Flip
 from .florence2_targets import TAGS, Query, Targets
 from .recipe import Recipe
 from .settings import Settings
-from .validation import finding, mean_losses
+from .validation import finding, has_masks, mean_losses
 
 _PARTS = {"vision_tower": "backbone", "multi_modal_projector": "encoder"}
 _PARTS |= {"language_model.encoder": "encoder", "language_model.decoder": "decoder"}
@@ -122,7 +122,7 @@ class Florence2Recipe(Recipe):
         elif "<OD>" in has:
             results = model.predict_many([sample.path for sample in dataset.samples], task="<OD>", **limit)
             figures |= metrics.score(dataset, results, "f1")
-        if "<REFERRING_EXPRESSION_SEGMENTATION>" in has:
+        if "<REFERRING_EXPRESSION_SEGMENTATION>" in has and has_masks(dataset):
             figures["mask_F1"] = finding(model, dataset, masks=True, **limit)["mask_F1"]
         if "<OCR>" in has:
             figures |= metrics.evaluate(model, dataset, "ocr", **limit)

@@ -88,12 +88,13 @@ class _View:
             yield sample.caption, partial(self.labelled, groups)
 
     def named(self) -> _Asked:
-        for text, group in self.present.items():
+        for text, group in self.source.phrases.complete(self.sample).items():
             yield text, partial(self.labelled, {text: group})
         yield from self.nothing()
 
     def outlined(self) -> _Asked:
-        drawn = {text: group for text, group in self.present.items() if all(map(_has_polygons, group))}
+        groups = self.source.phrases.complete(self.sample)
+        drawn = {text: group for text, group in groups.items() if all(map(_has_polygons, group))}
         for text, group in drawn.items():
             yield text, partial(self.polygons, group)
         if drawn:

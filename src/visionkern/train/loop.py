@@ -51,7 +51,7 @@ class Trainer:
         self.recipe, self.accelerator, self.out, self.routine = recipe, accelerator, out, routine
         if recipe.settings.batch_size < accelerator.num_processes:
             raise ValueError(f"{accelerator.num_processes} processes need a batch size of at least that")
-        self._identity = asdict(recipe.settings) | {"model": origin, "data": _digest(recipe.dataset)}
+        self._identity = asdict(recipe.settings) | {"model": origin} | _digests(recipe.dataset)
         state = read_state(out, self._identity)
         out.mkdir(parents=True, exist_ok=True)
         recipe.to(accelerator.device)
@@ -84,7 +84,7 @@ class Trainer:
                 continue
             validating = self.step == steps or self.step % (routine.validate_every or steps) == 0
             if validating and validation:
-                self._save_state()  # a failure in validation must not lose the training
+                self._save()  # a failure in validation must not lose the training
             if validating or self.step % routine.log_every == 0:
                 scores = self._validate(validation) if validating and validation else {}
                 report(self._record(scores, time.monotonic() - start))
@@ -154,6 +154,7 @@ class Trainer:
             warnings.filterwarnings("ignore", ".* were cut off")  # the scores count them
             scores = self.recipe.validate(dataset)
         self.recipe.model.clear_cache()
+        self.recipe.train()
         return scores
 
     def _save_state(self) -> None:
@@ -179,10 +180,17 @@ class Trainer:
             self.accelerator.scaler.load_state_dict(state["scaler"])
 
 
-def _digest(dataset: Dataset) -> str:
-    """Of the labels, wherever the folder lies."""
+def _digests(dataset: Dataset) -> dict[str, str]:
+    """Of the labels, wherever the folder lies. A state that lacks a key is not checked for it."""
+    rest = hashlib.sha256()
     digest = hashlib.sha256(repr([category.phrase for category in dataset.categories]).encode())
     for sample in dataset.samples:
         labels = [(x.box, x.class_id, x.spans, x.crowd) for x in sample.instances]
         digest.update(repr((sample.path.name, sample.size, sample.caption, labels)).encode())
-    return f"{len(dataset.samples)} samples, {digest.hexdigest()[:12]}"
+        rest.update(
+            repr((sample.model_labelled, [(x.text, x.segmentation) for x in sample.instances])).encode()
+        )
+    return {
+        "data": f"{len(dataset.samples)} samples, {digest.hexdigest()[:12]}",
+        "digest of masks and texts": rest.hexdigest()[:12],
+    }

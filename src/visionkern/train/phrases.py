@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
@@ -36,6 +37,9 @@ class Phrases:
         self.of_captions = list(
             dict.fromkeys(text for each in dataset.samples if each.caption for text in self._named(each))
         )
+        self._captioned: dict[Path, list[Sample]] = {}  # an image may have several captions
+        for sample in (each for each in dataset.samples if each.caption is not None):
+            self._captioned.setdefault(sample.path, []).append(sample)
         self._embeddings: Tensor | None = None
         self._rows = {text: row for row, text in enumerate(self.classes)}
 
@@ -46,6 +50,14 @@ class Phrases:
                 found.setdefault(text, []).append(instance)
         return found
 
+    def complete(self, sample: Sample) -> dict[str, list[Instance]]:
+        """Those whose every instance is labelled. The others would teach an answer to end early."""
+        return {
+            text: group
+            for text, group in self.present(sample).items()
+            if sample.exhaustive and sample.incomplete.isdisjoint(each.class_id for each in group)
+        }
+
     def of(self, instance: Instance, sample: Sample) -> str | None:
         if sample.caption is None:
             return None if instance.class_id is None else self._of_class[instance.class_id]
@@ -55,11 +67,13 @@ class Phrases:
 
     def absent(self, samples: Sequence[Sample], count: int, chance: random.Random) -> list[str]:
         """Up to `count` phrases that name nothing in any of the samples."""
-        first, named = samples[0], {text for sample in samples for text in self._named(sample)}
+        first = samples[0]
         if first.caption is not None and self.captions_ask and not first.instances:
             pool = [self._spelled(first.caption)]
         else:
             pool = self._candidates(first)
+            samples = [*samples, *(other for x in samples for other in self._captioned.get(x.path, ()))]
+        named = {text for sample in samples for text in self._named(sample)}
         drawn = chance.sample(pool, min(len(pool), 2 * count + len(named)))
         # A caption labels only what it names: beside "a tall man", "the man" cannot be called absent.
         words = {word for each in samples if each.instances for word in _words(each.caption or "")}

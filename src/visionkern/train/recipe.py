@@ -88,7 +88,7 @@ class Recipe(nn.Module, ABC):
     def train(self, mode: bool = True) -> "Recipe":
         """A layer whose weights are all frozen neither drops out nor gathers statistics."""
         super().train(mode)
-        for layer in self.modules():
+        for layer in (layer for child in self.children() for layer in child.modules()):
             if {parameter.requires_grad for parameter in layer.parameters()} == {False}:
                 layer.eval()
         return self

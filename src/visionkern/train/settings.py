@@ -27,13 +27,14 @@ class Settings:
     # YOLO-World
     mosaic: float = 1
     scale: float = 0.5
-    model_box_weight: float = 0  # the paper's λ_I, for model-labelled images
+    model_box_weight: float | None = None  # the paper's λ_I, for model-labelled images
     # Florence-2
     tasks: tuple[str, ...] = ()
     # Falcon
     stage: str = "2"
     teachers: tuple[str, ...] = ()
     gram: float = 0
+    muon: tuple[str, ...] = ("heads",)  # the parts whose matrices it trains
     upsample_ratio: int = 4
     upsampled: float = 1  # the share of images whose masks pass through the upsampler
 
@@ -47,6 +48,6 @@ class Settings:
         for name in "dropout", "scale", "blur":
             expect_number(name, getattr(self, name), 0, 0.9)
         for name in "mosaic", "model_box_weight", "upsampled":
-            expect_number(name.replace("_", " "), getattr(self, name), 0, 1)
+            expect_number(name.replace("_", " "), getattr(self, name) or 0, 0, 1)
         for side in self.image_size or ():
             expect_number("each side of the image size", side, 32, 8192, whole=True)

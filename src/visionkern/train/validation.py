@@ -11,7 +11,7 @@ import torch
 from .. import metrics
 from ..data.dataset import Category, Dataset, Sample
 from ..models.predictor import Predictor
-from .phrases import Phrases
+from .phrases import Phrases, targets
 from .recipe import Recipe
 
 _ALL_ASKED = 16  # with more classes than this, an image is asked for only some of those that it lacks
@@ -41,18 +41,19 @@ def finding(model: Predictor, dataset: Dataset, masks: bool = False, **options: 
 def mean_losses(
     recipe: Recipe, dataset: Dataset, example: Callable[[Sample, random.Random], Any]
 ) -> dict[str, float]:
-    """`val_loss`, over examples that are the same every time."""
+    """`val_loss`, over examples that are the same every time. Leaves the recipe in evaluation mode."""
     sums, weights = Counter[str](), Counter[str]()
     recipe.eval()
-    try:
-        for index, sample in enumerate(dataset.samples):
-            made = example(sample, random.Random(index))
-            weights.update(recipe.weights(made))
-            # Not the instance's own, which mixed precision has wrapped.
-            sums.update({name: float(x) for name, x in type(recipe).forward(recipe, [made]).items()})
-    finally:
-        recipe.train()
+    for index, sample in enumerate(dataset.samples):
+        made = example(sample, random.Random(index))
+        weights.update(recipe.weights(made))
+        # Not the instance's own, which mixed precision has wrapped.
+        sums.update({name: float(x) for name, x in type(recipe).forward(recipe, [made]).items()})
     return {"val_loss": sum(sums[name] / max(weights[name], 1) for name in sums)}
+
+
+def has_masks(dataset: Dataset) -> bool:
+    return all(each.segmentation for sample in dataset.samples for each in targets(sample))
 
 
 def expect_phrases(dataset: Dataset) -> None:

@@ -54,6 +54,9 @@ class YoloWorldRecipe(Recipe):
         if any(sample.caption is None for sample in dataset.samples) and self._phrases.classes:
             model.set_vocabulary(self._phrases.classes)
             texts.update(self._phrases.classes)
+        # The paper's 0 counts on other images to teach the boxes.
+        alone = all(sample.model_labelled for sample in dataset.samples)
+        self._trust = float(alone) if settings.model_box_weight is None else settings.model_box_weight
         self._count = min(settings.queries, len(texts))
 
     def part_of(self, name: str) -> str:
@@ -78,7 +81,7 @@ class YoloWorldRecipe(Recipe):
             flip, present = Flip.drawn(settings.flips, each, chance), self._phrases.present(each)
             images.append(flip.image(load_image(each.path)))
             boxes.append(flip.boxes([instance for group in present.values() for instance in group]))
-            trust = settings.model_box_weight if each.model_labelled else 1.0
+            trust = self._trust if each.model_labelled else 1.0
             rows += [(index, text, trust) for text, group in present.items() for _ in group]
         owners = torch.tensor([index for index, _, _ in rows], dtype=torch.int64)
         pixels, placed, seen = composed(images, torch.cat(boxes), owners, self._size, settings.scale, chance)

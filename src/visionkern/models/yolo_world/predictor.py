@@ -65,6 +65,7 @@ class YoloWorldPredictor(Predictor):
 
     def embed(self, names: Sequence[str]) -> Tensor:
         """The unit embeddings [names, dim] that `predict` would use, on the CPU."""
+        self._vocabularies.encoder.move_to(self.device)  # training moves the module
         with defaulting_to_cpu():
             return self._vocabularies.embed(names)
 

@@ -63,6 +63,11 @@ class TextEncoder:
                 self._cache.popitem(last=False)
         return rows
 
+    def move_to(self, device: torch.device) -> None:
+        with self._lock:
+            if device != self.device:
+                self.device, self._embed = device, None
+
     def _load(self) -> Callable[[list[str]], Tensor]:
         if self.source is None:
             raise CheckpointError(f"no CLIP is known to give embeddings of {self.dim} values; {_ADVICE}")
