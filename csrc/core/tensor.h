@@ -49,6 +49,14 @@ struct Tensor {
     return dtype == DType::int32 ? *at<int32_t>(index...) : *at<int64_t>(index...);
   }
 
+  // One of `count` equal parts along an axis.
+  VK_INLINE Tensor part(int axis, int64_t index, int64_t count) const {
+    Tensor view = *this;
+    view.shape[axis] /= count;
+    view.data = static_cast<char*>(data) + index * view.shape[axis] * strides[axis] * element_size();
+    return view;
+  }
+
   VK_ANYWHERE int64_t element_size() const {
     if (dtype == DType::bfloat16 || dtype == DType::float16) return 2;
     return dtype == DType::boolean || dtype == DType::uint8 ? 1 : dtype == DType::int64 ? 8 : 4;

@@ -1,5 +1,7 @@
 """The backward kernels of window, channel and hybrid attention, against autograd through the references."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -64,6 +66,24 @@ def test_any_window(kernels, height, width, size, dim, padded):
 def test_channel(backend, dtype, shape):
     grad, *qkv = (randn(*shape, dtype=dtype) for _ in range(4))
     assert_accurate_gradients("channel_attention", [grad], *qkv)
+
+
+@pytest.mark.parametrize(
+    ("attend", "copied"),
+    [
+        (lambda q, k, v: ops.window_attention(q, k, v, 3), False),
+        (lambda *qkv: ops.channel_attention(*(x[0] for x in qkv)), True),
+        (lambda q, k, v: ops.window_attention(k, q, v, 3), True),
+        (lambda q, k, v: ops.window_attention(q, k, v, 3) * v, True),
+        (lambda q, k, v: ops.window_attention(q, k, k, 3), True),
+    ],
+)
+def test_a_fused_projection_gets_its_gradient_without_a_copy_where_it_can(attend, copied):
+    qkv = torch.randn(1, 4, 5, 3, 2, 8, requires_grad=True)
+    (wanted,) = torch.autograd.grad(attend(*qkv.unbind(3)).square().sum(), qkv)
+    with mock.patch("torch.stack", wraps=torch.stack) as stack:
+        (found,) = torch.autograd.grad(attend(*ops.split_qkv(qkv)).square().sum(), qkv)
+    assert torch.equal(found, wanted) and stack.called == copied
 
 
 def check_hybrid(ranges, keys, heads, dims, dtype=torch.float32, **options):

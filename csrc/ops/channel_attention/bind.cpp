@@ -7,8 +7,9 @@ static void channel_attention(int threads, Tensor out, Tensor q, Tensor k, Tenso
   cpu::channel_attention({threads, out, q, k, v, scale_or_default(scale, q.shape[1])});
 }
 
-static void channel_attention_backward(int threads, Tensor dq, Tensor dk, Tensor dv, Tensor grad, Tensor q,
-                                       Tensor k, Tensor v, Scale scale) {
+static void channel_attention_backward(int threads, Tensor dqkv, Tensor grad, Tensor q, Tensor k, Tensor v,
+                                       Scale scale) {
+  const Tensor dq = dqkv.part(2, 0, 3), dk = dqkv.part(2, 1, 3), dv = dqkv.part(2, 2, 3);
   cpu::channel_attention_backward(
       {{threads, grad, q, k, v, scale_or_default(scale, q.shape[1])}, dq, dk, dv});
 }

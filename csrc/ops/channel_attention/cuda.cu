@@ -251,8 +251,8 @@ void channel_attention(Context& context, Tensor out, Tensor q, Tensor k, Tensor 
 }
 
 // With A the softmax and S the gradient of QᵀK: dV = dO A, dK = Q S and dQ = K Sᵀ.
-void channel_attention_backward(Context& context, Tensor dq, Tensor dk, Tensor dv, Tensor grad, Tensor q,
-                                Tensor k, Tensor v, Scale scale) {
+void channel_attention_backward(Context& context, Tensor dqkv, Tensor grad, Tensor q, Tensor k, Tensor v,
+                                Scale scale) {
   Passes passes(context, scale, q, k, v, grad);
   float* const weights = context.workspace<float>(3 * passes.whole() + 2 * passes.split());
   if (!weights) return;
@@ -260,9 +260,9 @@ void channel_attention_backward(Context& context, Tensor dq, Tensor dk, Tensor d
   passes.multiply(logits, q, k);
   passes.multiply(products, grad, v);
   passes.softmax(weights, logits, products);
-  passes.apply(dq, k, weights);
-  passes.apply(dk, q, weights + passes.whole());
-  passes.apply(dv, grad, weights + 2 * passes.whole());
+  passes.apply(dqkv.part(2, 0, 3), k, weights);
+  passes.apply(dqkv.part(2, 1, 3), q, weights + passes.whole());
+  passes.apply(dqkv.part(2, 2, 3), grad, weights + 2 * passes.whole());
 }
 
 const Export exported("channel_attention", channel_attention);

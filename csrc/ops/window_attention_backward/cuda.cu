@@ -61,9 +61,9 @@ VK_KERNEL(Core::kThreads, Core::kBlocks) window_keys_kernel(const Params p) {
   if (Window window(p, Core::kRows); window.first < window.keys) Core::of_keys(window, p.heads);
 }
 
-void window_attention_backward(Context& context, Tensor dq, Tensor dk, Tensor dv, Tensor dpads, Tensor grad,
-                               Tensor q, Tensor k, Tensor v, int64_t window, Scale scale, Tensor pad_key,
-                               Tensor pad_value) {
+void window_attention_backward(Context& context, Tensor dqkv, Tensor dpads, Tensor grad, Tensor q, Tensor k,
+                               Tensor v, int64_t window, Scale scale, Tensor pad_key, Tensor pad_value) {
+  const Tensor dq = dqkv.part(3, 0, 3), dk = dqkv.part(3, 1, 3), dv = dqkv.part(3, 2, 3);
   Tensor summaries;
   int64_t count = 1;
   for (int axis = 3; axis >= 0; count *= q.shape[axis--]) summaries.strides[axis] = count * sizeof(Summary);

@@ -28,8 +28,7 @@ def _window(side: int, heads: int, dtype: torch.dtype, batch: int = 1, dim: int 
         )
 
     def ours() -> Tensor:
-        q, k, v = qkv.unbind(3)
-        return ops.window_attention(q, k, v, size)
+        return ops.window_attention(*ops.split_qkv(qkv), size)
 
     return Work(ours, peer, 4 * qkv.numel() // 3 * size * size, 4 * qkv.nbytes // 3, ((qkv,), (qkv,)))
 
@@ -43,7 +42,7 @@ def _channel(side: int, groups: int, dtype: torch.dtype, batch: int = 1, dim: in
         return (v.transpose(1, 2) @ weights.mT).transpose(1, 2).contiguous()
 
     flops, size = 4 * qkv.numel() // 3 * dim, 4 * qkv.nbytes // 3
-    return Work(lambda: ops.channel_attention(*qkv.unbind(2)), peer, flops, size, ((qkv,), (qkv,)))
+    return Work(lambda: ops.channel_attention(*ops.split_qkv(qkv)), peer, flops, size, ((qkv,), (qkv,)))
 
 
 def _hybrid(tokens: int, image: int, heads: int, dim: int, dtype: torch.dtype) -> Work:

@@ -36,7 +36,7 @@ class WindowAttention(nn.Module):
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         _expect_input(x, ("batch", "height", "width"), self.dim)
-        q, k, v = glue.linear(self.qkv, x).unflatten(3, self.parts).unbind(3)
+        q, k, v = ops.split_qkv(glue.linear(self.qkv, x).unflatten(3, self.parts))
         pad_key = pad_value = None
         if x.shape[1] % self.window_size or x.shape[2] % self.window_size:
             bias = self.qkv.bias
@@ -68,7 +68,7 @@ class ChannelAttention(nn.Module):
                 glue.is_plain(fc, nn.Linear) and fc.bias is not None for fc in layers
             ):
                 return self._folded(x, residual)
-        q, k, v = glue.linear(self.qkv, x).unflatten(2, self.parts).unbind(2)
+        q, k, v = ops.split_qkv(glue.linear(self.qkv, x).unflatten(2, self.parts))
         out = ops.channel_attention(q, k, v, softmax_scale=self.softmax_scale)
         return glue.linear(self.proj, out.flatten(2), residual=residual)
 

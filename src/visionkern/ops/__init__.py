@@ -7,6 +7,7 @@ from .channel import channel_attention
 from .coords import dequantize_coords, quantize_coords
 from .detection import max_sigmoid_attention
 from .fourier import fourier_encode
+from .fused_qkv import split_qkv
 from .hybrid import hybrid_attention
 from .instance_masks import binarize_masks, decode_masks, mask_logits
 from .mask_suppression import mask_nms
@@ -31,5 +32,6 @@ __all__ = [
     "nms",
     "paged_attention",
     "quantize_coords",
+    "split_qkv",
     "window_attention",
 ]

@@ -24,15 +24,15 @@ def _outputs(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tens
 
 
 def _backward_outputs(grad: Tensor, q: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    (dq,) = _outputs(q, *rest)
+    _outputs(q, *rest)
     expect("grad", grad, q.shape, (q.dtype,))
-    return dq, q.new_empty(q.shape), q.new_empty(q.shape)
+    return (q.new_empty((*q.shape[:2], 3 * q.shape[2], q.shape[3])),)
 
 
 def _gradient(grads: Sequence[Tensor], args: dict[str, Any]) -> dict[str, Tensor | None]:
     if torch.is_grad_enabled():  # a second derivative is wanted
         return recomputed(reference.channel_attention)(grads, args)
-    return dict(zip("qkv", _backward(*grads, **args), strict=True))
+    return dict(zip("qkv", _backward(*grads, **args).tensor_split(3, 2), strict=True))
 
 
 _op = define(
@@ -42,8 +42,7 @@ _op = define(
     _gradient,
 )
 _backward = define(
-    "channel_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, float? softmax_scale) "
-    "-> (Tensor, Tensor, Tensor)",
+    "channel_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, float? softmax_scale) -> Tensor",
     _backward_outputs,
     attention_backward.channel_attention_backward,
 )

@@ -54,19 +54,21 @@ def _outputs(
 def _backward_outputs(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, window_size: int, *rest: Any
 ) -> tuple[Tensor, ...]:
-    (dq,) = _outputs(q, k, v, window_size, *rest)
+    _outputs(q, k, v, window_size, *rest)
     expect("grad", grad, q.shape, (q.dtype,))
     batch, height, width, heads, dim = q.shape
     down, across = ((side + window_size - 1) // window_size for side in (height, width))
     windows = 0 if rest[-1] is None or not heads else batch * down * across
-    return dq, q.new_empty(q.shape), q.new_empty(q.shape), q.new_empty((windows, 2, heads, dim))
+    return q.new_empty((batch, height, width, 3 * heads, dim)), q.new_empty((windows, 2, heads, dim))
 
 
 def _gradient(grads: Sequence[Tensor], args: dict[str, Any]) -> dict[str, Tensor | None]:
     if torch.is_grad_enabled():  # a second derivative is wanted
         return recomputed(reference.window_attention)(grads, args)
-    *found, shares = _backward(*grads, **args)
-    return dict(zip(("q", "k", "v", "pad_key", "pad_value"), (*found, *shares.sum(0)), strict=True))
+    found, shares = _backward(*grads, **args)
+    return dict(
+        zip(("q", "k", "v", "pad_key", "pad_value"), (*found.tensor_split(3, 3), *shares.sum(0)), strict=True)
+    )
 
 
 _op = define(
@@ -78,7 +80,7 @@ _op = define(
 )
 _backward = define(
     "window_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, int window_size, "
-    "float? softmax_scale, Tensor? pad_key, Tensor? pad_value) -> (Tensor, Tensor, Tensor, Tensor)",
+    "float? softmax_scale, Tensor? pad_key, Tensor? pad_value) -> (Tensor, Tensor)",
     _backward_outputs,
     attention_backward.window_attention_backward,
 )

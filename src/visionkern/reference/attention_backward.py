@@ -27,10 +27,10 @@ def window_attention_backward(
     softmax_scale: float | None,
     pad_key: Tensor | None,
     pad_value: Tensor | None,
-) -> Gradients:
-    """The last result is each window's share of the gradients of `pad_key` and `pad_value`, if given."""
+) -> tuple[Tensor, Tensor]:
+    """The gradients of q, k and v, joined along the heads; and each window's share of any padding's."""
     if not q.numel():
-        return q, k, v, q.new_zeros(0, 2, *q.shape[3:])
+        return torch.cat([q, k, v], 3), q.new_zeros(0, 2, *q.shape[3:])
     cut, scale = Windows(q, window_size), q.shape[4] ** -0.5 if softmax_scale is None else softmax_scale
     grad, q, k, v = cut(grad), cut(q), cut(k, pad_key), cut(v, pad_value)
     weights = cut.weights(q, k, scale, pad_key is None)
@@ -38,17 +38,18 @@ def window_attention_backward(
     dq = einsum("byxhij,byxjhd->byxihd", slopes, k)
     dk, dv = einsum("byxhij,byxihd->byxjhd", slopes, q), einsum("byxhij,byxihd->byxjhd", weights, grad)
     pads = torch.stack([(x * ~cut.real).sum(3).flatten(0, 2) for x in (dk, dv)], 1)
-    return cut.undo(dq), cut.undo(dk), cut.undo(dv), pads[:0] if pad_key is None else pads
+    return torch.cat([cut.undo(x) for x in (dq, dk, dv)], 3), pads[:0] if pad_key is None else pads
 
 
 def channel_attention_backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> Tensor:
+    """The gradients of q, k and v, joined along the groups."""
     scale = max(q.shape[1], 1) ** -0.5 if softmax_scale is None else softmax_scale
     weights = (einsum("btgi,btgj->bgij", q, k) * scale).softmax(-1)
     slopes = _through_softmax(weights, einsum("btgi,btgj->bgij", grad, v)) * scale
     dq = einsum("bgij,btgj->btgi", slopes, k)
-    return dq, einsum("bgij,btgi->btgj", slopes, q), einsum("bgij,btgi->btgj", weights, grad)
+    return torch.cat([dq, einsum("bgij,btgi->btgj", slopes, q), einsum("bgij,btgi->btgj", weights, grad)], 2)
 
 
 def hybrid_attention_backward(

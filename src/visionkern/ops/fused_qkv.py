@@ -1,0 +1,32 @@
+"""Parts a fused projection into q, k and v, whose gradients then join without a copy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`qkv.unbind(-3)`, of [..., 3, heads, dim], for window or channel attention."""
+    if qkv.ndim < 3 or qkv.shape[-3] != 3:
+        raise ValueError(f"qkv must have shape [..., 3, heads, dim], not {list(qkv.shape)}")
+    plain = torch.compiler.is_compiling() or not (qkv.requires_grad and torch.is_grad_enabled())
+    q, k, v = qkv.unbind(-3) if plain else _Split.apply(qkv)
+    return q, k, v
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor) -> tuple[Tensor, ...]:
+        ctx.shape = qkv.shape
+        return qkv.unbind(-3)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        # The backward kernels write the three side by side.
+        base = grads[0]._base
+        if base is not None and base.is_contiguous() and base.numel() == ctx.shape.numel():
+            whole = base.view(ctx.shape)
+            if all(grad.is_set_to(part) for grad, part in zip(grads, whole.unbind(-3), strict=True)):
+                return whole
+        return torch.stack(grads, -3)
