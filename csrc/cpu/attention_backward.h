@@ -16,7 +16,7 @@ class AttentionGradient {
 
   // The keys of a call are numbered from 0 to `keys`.
   static int64_t workspace_floats(int64_t dim, int64_t value_dim, int64_t keys) {
-    return (3 * kQueries + kTileKeys + keys) * (stride_for(dim) + stride_for(value_dim)) +
+    return (3 * kQueries + kTileRows + 2 * keys) * (stride_for(dim) + stride_for(value_dim)) +
            2 * (keys + kSumRows) * kQueries;
   }
 
@@ -26,9 +26,9 @@ class AttentionGradient {
     slopes_ = weights_ + (keys + kSumRows) * kQueries;
   }
 
-  // The gradients of the keys and of the values add up over blocks, until they are cleared.
-  void clear_keys(int64_t count) { keys_.clear(count); }
-  void clear_values(int64_t count) { values_.clear(count); }
+  // A head's keys and values are gathered once. Their gradients start at zero, and add up over blocks.
+  void load_key(const T* row, int64_t key) { keys_.load_key(row, key); }
+  void load_value(const T* row, int64_t key) { values_.load_key(row, key); }
   void store_key(T* row, int64_t key) const { keys_.store_sum(row, key); }
   void store_value(T* row, int64_t key) const { values_.store_sum(row, key); }
 
@@ -41,16 +41,14 @@ class AttentionGradient {
     memset(keys_.query_sums, 0, ceil_div(count, kStrip) * kStrip * keys_.stride * sizeof(float));
   }
 
-  // Takes the next 1 to kTileKeys keys. edit(strip, scores) may change scores[key * kQueries + query], which
+  // Takes a tile of 1 to kTileKeys keys. edit(strip, scores) may change scores[key * kQueries + query], which
   // counts from the start of the tile and of the strip.
   template <class Edit>
-  void score(const T* const* keys, const T* const* values, int64_t count, Edit edit) {
-    keys_.load_tile(keys, count);
-    values_.load_tile(values, count);
+  void score(int64_t first, int64_t count, Edit edit) {
     for (int64_t strip = 0; strip * kStrip < count_; ++strip) {
       const int64_t corner = scored_ * kQueries + strip * kStrip;
       with_count<kTileVectors>(vectors() - strip * kTileVectors, [&](auto vectors) {
-        keys_.template multiply<vectors>(weights_ + corner, strip, count, scale_ * kLog2E);
+        keys_.template multiply<vectors>(weights_ + corner, strip, first, count, scale_ * kLog2E);
         edit(strip, weights_ + corner);
         Vec tops[vectors];
         for (int v = 0; v < vectors; ++v) tops[v] = softmax_[strip * kTileVectors + v].peak;
@@ -58,7 +56,7 @@ class AttentionGradient {
              row += kQueries)
           for (int v = 0; v < vectors; ++v) tops[v] = maximum(load(row + v * kLanes), tops[v]);
         for (int v = 0; v < vectors; ++v) softmax_[strip * kTileVectors + v].peak = tops[v];
-        values_.template multiply<vectors>(slopes_ + corner, strip, count, 1);
+        values_.template multiply<vectors>(slopes_ + corner, strip, first, count, 1);
       });
     }
     scored_ += count;
@@ -83,18 +81,17 @@ class AttentionGradient {
     }
   }
 
-  // Takes the same tiles again, in order. `first` is the number of the tile's first key.
-  void propagate(const T* const* keys, int64_t first, int64_t count) {
-    if (count != scored_) keys_.load_tile(keys, count);
-    float *const weights = weights_ + propagated_ * kQueries, *const slopes =
-                                                                  slopes_ + propagated_ * kQueries;
+  // Takes the same tiles again, in order.
+  void propagate(int64_t first, int64_t count) {
+    const float* const weights = weights_ + propagated_ * kQueries;
+    const float* const slopes = slopes_ + propagated_ * kQueries;
     for (int v = 0; v < vectors(); v += kTileVectors)
       with_count<kTileVectors>(vectors() - v, [&](auto vectors) { normalise<vectors>(v, count); });
     values_.add_to_sums(weights, first, count, count_);
     keys_.add_to_sums(slopes, first, count, count_);
     for (int64_t strip = 0; strip * kStrip < count_; ++strip) {
       with_count<kTileVectors>(vectors() - strip * kTileVectors, [&](auto vectors) {
-        keys_.template add_to_query_sums<vectors>(slopes + strip * kStrip, strip, count);
+        keys_.template add_to_query_sums<vectors>(slopes + strip * kStrip, strip, first, count);
       });
     }
     propagated_ += count;
@@ -127,7 +124,7 @@ class AttentionGradient {
     Side(float*& workspace, int64_t dim, int64_t keys) : dim(dim), stride(stride_for(dim)) {
       const auto take = [&](int64_t rows) { return (workspace += rows * stride) - rows * stride; };
       queries = take(kQueries), transposed = take(kQueries), query_sums = take(kQueries);
-      tile = take(kTileKeys), sums = take(keys);
+      gathered = take(keys + kTileRows), sums = take(keys);
       memset(queries, 0, (sums - queries) * sizeof(float));  // no stale subnormal may slow the padding
     }
 
@@ -136,7 +133,11 @@ class AttentionGradient {
       return rows + query / kStrip * kStrip * stride + query % kStrip;
     }
 
-    void clear(int64_t count) { memset(sums, 0, count * stride * sizeof(float)); }
+    void load_key(const T* row, int64_t key) {
+      float *const to = gathered + key * stride, *const sum = sums + key * stride;
+      load_row(to, row, dim);
+      for (int64_t i = 0; i < stride; i += kLanes) store(sum + i, Vec{});
+    }
 
     void store_sum(T* row, int64_t key) const {
       const float* from = sums + key * stride;
@@ -159,13 +160,10 @@ class AttentionGradient {
       }
     }
 
-    void load_tile(const T* const* rows, int64_t count) {
-      for (int64_t j = 0; j < count; ++j) load_row(tile + j * stride, rows[j], dim);
-    }
-
     template <int Vectors>
-    __attribute__((noinline)) void multiply(float* to, int64_t strip, int64_t count, float factor) const {
-      const float *const lanes = lanes_of(transposed, strip * kStrip), *rows = tile;
+    __attribute__((noinline)) void multiply(float* to, int64_t strip, int64_t first, int64_t count,
+                                            float factor) const {
+      const float *const lanes = lanes_of(transposed, strip * kStrip), *rows = gathered + first * stride;
       const int64_t step = stride, depth = dim;
       for (int64_t j = 0; j < count; j += kTileRows, to += kTileRows * kQueries, rows += kTileRows * step) {
         tile_product<float, Vectors>(rows, step, 1, lanes, kStrip, depth, [&](int r, int v, Vec sum) {
@@ -190,11 +188,11 @@ class AttentionGradient {
     }
 
     template <int Vectors>
-    __attribute__((noinline)) void add_to_query_sums(const float* slopes, int64_t strip,
+    __attribute__((noinline)) void add_to_query_sums(const float* slopes, int64_t strip, int64_t first,
                                                      int64_t count) const {
       float* to = lanes_of(query_sums, strip * kStrip);
       for (int64_t d = 0; d < dim; d += kTileRows, to += kTileRows * kStrip) {
-        tile_product<float, Vectors>(tile + d, 1, stride, slopes, kQueries, count,
+        tile_product<float, Vectors>(gathered + first * stride + d, 1, stride, slopes, kQueries, count,
                                      [&](int r, int v, Vec sum) {
                                        float* at = to + r * kStrip + v * kLanes;
                                        store(at, load(at) + sum);
@@ -203,7 +201,7 @@ class AttentionGradient {
     }
 
     const int64_t dim, stride;
-    float *queries, *transposed, *query_sums, *tile, *sums;
+    float *queries, *transposed, *query_sums, *gathered, *sums;
   };
 
   int vectors() const { return ceil_div(count_, kLanes); }

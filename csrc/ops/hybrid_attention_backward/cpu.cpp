@@ -8,10 +8,6 @@ namespace {
 
 using Params = HybridAttentionBackwardParams;
 
-int64_t shared_head(const Params& p, const Tensor& x, int64_t head) {
-  return head * x.shape[1] / p.q.shape[1];
-}
-
 template <class T>
 T** list(T** rows, const Tensor& x, int64_t first, int64_t count, int64_t head) {
   for (int64_t i = 0; i < count; ++i) rows[i] = x.at<T>(first + i, head);
@@ -22,8 +18,7 @@ template <class T>
 void differentiate(AttentionGradient<T>& block, const Params& p, const QueryRun& run, int64_t first_key,
                    int64_t head) {
   constexpr int kQueries = AttentionGradient<T>::kQueries;
-  const int64_t key_head = shared_head(p, p.k, head), value_head = shared_head(p, p.v, head);
-  T *rows[kQueries], *grads[kQueries], *keys[kTileKeys], *values[kTileKeys];
+  T *rows[kQueries], *grads[kQueries];
   block.load_queries(list(rows, p.q, run.first, run.count, head),
                      list(grads, p.grad, run.first, run.count, head), run.count);
   const int64_t strips = ceil_div(run.count, kStrip);
@@ -37,8 +32,7 @@ void differentiate(AttentionGradient<T>& block, const Params& p, const QueryRun&
   };
 
   for_tiles([&](int64_t first, int64_t count) {
-    list(keys, p.k, first, count, key_head);
-    block.score(keys, list(values, p.v, first, count, value_head), count, [&](int64_t s, float* scores) {
+    block.score(first - first_key, count, [&](int64_t s, float* scores) {
       if (masks[s].sees_all(first, first + count, p.key_mask.shape[1])) return;
       masks[s].hide_outside(scores, first, count, kQueries);
       if (p.key_mask.data)
@@ -49,9 +43,7 @@ void differentiate(AttentionGradient<T>& block, const Params& p, const QueryRun&
   for (int64_t i = 0; i < run.count; ++i) lifts[i] = *p.grad_lse.at<float>(run.first + i, head);
   block.weigh(p.sinks.data ? *p.sinks.at<float>(head) : -kInfinity, lifts);
   for (int64_t i = 0; i < run.count; ++i) *p.dsinks.at<float>(run.first + i, head) = lifts[i];
-  for_tiles([&](int64_t first, int64_t count) {
-    block.propagate(list(keys, p.k, first, count, key_head), first - first_key, count);
-  });
+  for_tiles([&](int64_t first, int64_t count) { block.propagate(first - first_key, count); });
   block.store_queries(list(rows, p.dq, run.first, run.count, head));
 }
 
@@ -60,8 +52,10 @@ void differentiate(AttentionGradient<T>& block, const Params& p, const Attention
   constexpr int kQueries = AttentionGradient<T>::kQueries;
   const int64_t keys = part.end_key - part.first_key;
   const int64_t key_group = p.q.shape[1] / p.k.shape[1], value_group = p.q.shape[1] / p.v.shape[1];
-  if (head % key_group == 0) block.clear_keys(keys);
-  if (head % value_group == 0) block.clear_values(keys);
+  for (int64_t j = 0; head % key_group == 0 && j < keys; ++j)
+    block.load_key(p.k.at<T>(part.first_key + j, head / key_group), j);
+  for (int64_t j = 0; head % value_group == 0 && j < keys; ++j)
+    block.load_value(p.v.at<T>(part.first_key + j, head / value_group), j);
   for (const QueryRun* run = p.runs + part.first_run; run < p.runs + part.end_run; ++run) {
     for (int64_t done = 0; done < run->count; done += kQueries) {
       const QueryRun piece{0, run->first + done, min(kQueries, run->count - done), run->origin};

@@ -14,8 +14,14 @@ void differentiate(AttentionGradient<T>& block, const WindowAttentionBackwardPar
   const int64_t padding = p.pad_key.data ? p.window * p.window - window.tokens : 0;
   const int64_t key_count = window.tokens + (padding > 0);
   T *rows[kQueries], *grads[kQueries], *keys[kTileKeys], *values[kTileKeys];
-  block.clear_keys(window.tokens + 1);
-  block.clear_values(window.tokens + 1);
+  const int64_t loaded = window.tokens + (p.pad_key.data != nullptr);
+  for (int64_t tile = 0; tile < loaded; tile += kTileKeys) {
+    const int64_t count = min(kTileKeys, loaded - tile);
+    window.list(keys, p.k, tile, count, p.pad_key);
+    window.list(values, p.v, tile, count, p.pad_value);
+    for (int64_t j = 0; j < count; ++j)
+      block.load_key(keys[j], tile + j), block.load_value(values[j], tile + j);
+  }
   for (int64_t first = 0; first < window.tokens; first += kQueries) {
     const int64_t queries = min(kQueries, window.tokens - first);
     window.list(rows, p.q, first, queries);
@@ -23,9 +29,7 @@ void differentiate(AttentionGradient<T>& block, const WindowAttentionBackwardPar
     block.load_queries(rows, grads, queries);
     for (int64_t tile = 0; tile < key_count; tile += kTileKeys) {
       const int64_t count = min(kTileKeys, key_count - tile);
-      window.list(keys, p.k, tile, count, p.pad_key);
-      window.list(values, p.v, tile, count, p.pad_value);
-      block.score(keys, values, count, [&](int64_t strip, float* scores) {
+      block.score(tile, count, [&](int64_t strip, float* scores) {
         float* last = scores + (count - 1) * kQueries;
         for (int64_t i = 0; tile + count > window.tokens && i < min(kStrip, queries - strip * kStrip);
              i += kLanes)
@@ -34,11 +38,8 @@ void differentiate(AttentionGradient<T>& block, const WindowAttentionBackwardPar
     }
     float lifts[kQueries] = {};
     block.weigh(-kInfinity, lifts);
-    for (int64_t tile = 0; tile < key_count; tile += kTileKeys) {
-      const int64_t count = min(kTileKeys, key_count - tile);
-      window.list(keys, p.k, tile, count, p.pad_key);
-      block.propagate(keys, tile, count);
-    }
+    for (int64_t tile = 0; tile < key_count; tile += kTileKeys)
+      block.propagate(tile, min(kTileKeys, key_count - tile));
     window.list(rows, p.dq, first, queries);
     block.store_queries(rows);
   }
