@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import reference
+
 
 def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`qkv.unbind(-3)`, of [..., 3, heads, dim], for window or channel attention."""
     if qkv.ndim < 3 or qkv.shape[-3] != 3:
         raise ValueError(f"qkv must have shape [..., 3, heads, dim], not {list(qkv.shape)}")
-    plain = torch.compiler.is_compiling() or not (qkv.requires_grad and torch.is_grad_enabled())
-    q, k, v = qkv.unbind(-3) if plain else _Split.apply(qkv)
-    return q, k, v
+    if torch.compiler.is_compiling() or not (qkv.requires_grad and torch.is_grad_enabled()):
+        return reference.split_qkv(qkv)
+    return _Split.apply(qkv)
 
 
 class _Split(torch.autograd.Function):

@@ -3,7 +3,7 @@
 These also take float64 and any device. They spend memory freely and check only indices.
 """
 
-from .attention import channel_attention, hybrid_attention, window_attention
+from .attention import channel_attention, hybrid_attention, split_qkv, window_attention
 from .coords import dequantize_coords, quantize_coords
 from .detection import max_sigmoid_attention
 from .fourier import fourier_encode
@@ -29,5 +29,6 @@ __all__ = [
     "nms",
     "paged_attention",
     "quantize_coords",
+    "split_qkv",
     "window_attention",
 ]

@@ -108,3 +108,8 @@ def check_ranges(key_ranges: Tensor, keys: int) -> None:
         raise ValueError(f"each of key_ranges needs 0 <= begin <= end <= {keys}, the number of keys")
     if key_ranges.shape[1] == 2 and (begins.amax(1) < ends.amin(1)).any():
         raise ValueError("the two key_ranges of a query overlap; they must be disjoint")
+
+
+def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = qkv.unbind(-3)
+    return q, k, v
