@@ -61,7 +61,7 @@ def test_each_metric_runs_a_generating_model_and_rereads_its_file(
     command = "eval", "val.json", "--metric", metric
     status, out, err = run(*command, "--model", model, "--max-new-tokens", 8, "--save", "saved", *SMALL)
     assert status == 0, err
-    assert json.loads(out).keys() & {"mAP", "CMAP50", "R@1/any", "accuracy", "macro_F1", "CER"}
+    assert json.loads(out).keys() & {"mAP", "CMAP50", "R@1/any", "accuracy", "F1", "macro_F1", "CER"}
     assert run(*command, "--predictions", "saved")[:2] == (0, out)
 
 

@@ -53,7 +53,7 @@ def test_lvis_can_ask_for_the_labelled_classes_alone():
 @pytest.mark.parametrize(
     ("data", "metric", "options", "message"),
     [
-        (PETS, "f1", {}, "there are box, mask"),
+        (PETS, "auc", {}, "there are box, mask"),
         (PETS, "box", {"classes": ["cow"]}, "no class 'cow'; it has cat, dog"),
         (PETS, "box", {"labelled_only": True}, "for the metrics lvis"),
         (PETS, "lvis", {}, "no neg_category_ids"),

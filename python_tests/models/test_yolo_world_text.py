@@ -158,7 +158,7 @@ def test_a_used_encoder_can_be_copied(clip_folder, tower, duplicate):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (shutil.rmtree, "not a folder"),
+        (shutil.rmtree, "no such folder"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "neither tokenizer.json"),
         (lambda folder: (folder / "tokenizer.json").write_text("{"), "Expecting"),
         (lambda folder: (folder / "model.safetensors").unlink(), "no weights"),

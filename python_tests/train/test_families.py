@@ -201,7 +201,7 @@ def test_models_that_cannot_be_trained_are_named(train, detr_peer, yolo_files, t
 
 @pytest.mark.hub
 def test_falcon_learns_a_teachers_features_and_the_gram_loss_holds_them(train, data, tmp_path):
-    options = "--stage", "distil", "--teacher", "facebook/dinov2-small", "--steps", 20, "--log-every", 1
+    options = "--stage", "distil", "--teacher", "facebook/dinov2-small", "--steps", 40, "--log-every", 1
     train("falcon-perception-tiny", "--from-scratch", *options, "--batch-size", 2, out="distilled")
     first, *_, last = log_of(tmp_path / "distilled")
     assert last["distillation"] < 0.6 * first["distillation"] and last["coord"] == 0

@@ -108,7 +108,7 @@ class FalconPerceptionRecipe(FalconRecipe):
                 if each.masked
             ]
             # A batch with no mask still needs a gradient, though the upsampler alone be learning.
-            nothing = next(x for x in self.parameters() if x.requires_grad).sum() * 0
+            nothing = next((x for x in self.parameters() if x.requires_grad), boxes).sum() * 0
             losses["mask"] = torch.stack([nothing, *found]).sum()
         return losses
 
