@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from visionkern.nn import glue
 from visionkern.ops import products
 from visionkern.reference.fused import activate
 
@@ -36,3 +37,20 @@ def test_conv(taps, stride, side):
     into = torch.randn_like(plain, memory_format=torch.channels_last)
     wanted = (plain * scale[:, None, None] + bias[:, None, None] + into).relu()
     torch.testing.assert_close(products.conv(x, weight, scale, bias, stride, taps // 2, "relu", into), wanted)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_long_linear_layer_has_torchs_gradients(cpu_backend, frozen):
+    layer, x = torch.nn.Linear(24, 40), torch.randn(2, 600, 24, requires_grad=True)
+    wanted = [x, layer.bias, *[layer.weight] * (not frozen)]
+    layer.weight.requires_grad_(not frozen)
+
+    def derivatives(y):
+        loss = y.mul_(2).sin().mean()
+        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        return *torch.autograd.grad(loss, wanted, retain_graph=True), *torch.autograd.grad(
+            slope.norm(), wanted
+        )
+
+    for ours, theirs in zip(derivatives(glue.linear(layer, x)), derivatives(layer(x)), strict=True):
+        assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()

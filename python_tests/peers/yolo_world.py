@@ -8,6 +8,7 @@ import argparse
 import functools
 import os
 import pickle
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -141,6 +142,12 @@ def predict(path, image_path, **options):
     return found.xyxy.clone(), found.conf.clone(), found.cls.long()
 
 
+def call(function, *args):
+    """Runs a test's own function beside ultralytics. It is named as "module:function"."""
+    peer()
+    return pkgutil.resolve_name(function)(*args)
+
+
 def state_dict(path):
     return dict(_module(path).state_dict())
 
@@ -268,6 +275,7 @@ class Oracle:
 
     make = functools.partialmethod(_call, "make")
     forward = functools.partialmethod(_call, "forward")
+    call = functools.partialmethod(_call, "call")
     loss = functools.partialmethod(_call, "loss")
     predict = functools.partialmethod(_call, "predict")
     state_dict = functools.partialmethod(_call, "state_dict")

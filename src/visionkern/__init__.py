@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from . import cpt, masks, metrics, nn, ops, reference
+from .acceleration import accelerate
 from .data.checkpoint import CheckpointError
 from .data.images import load_image
 from .data.result import Generation, Result
@@ -19,6 +20,7 @@ __all__ = [
     "Masks",
     "Predictor",
     "Result",
+    "accelerate",
     "cpt",
     "load",
     "load_image",

@@ -112,6 +112,8 @@ def _stand_in(name: str) -> type:
         members["__new__"] = lambda *args: OrderedDict()
     elif name == "collections.deque":
         members["__new__"] = lambda *args: []
+    elif name == "copyreg._reconstructor":  # how an accelerated layer is saved as its host's
+        members["__new__"] = lambda _, kind, *args: kind() if issubclass(kind, Foreign) else Foreign()
     # What these give may be called in turn. Ultralytics used to save through dill, where it was installed.
     elif name in ("builtins.getattr", "dill._dill._load_type"):
         members["__new__"] = lambda *args: Foreign

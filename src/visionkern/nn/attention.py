@@ -19,6 +19,72 @@ def _expect_input(x: Tensor, axes: tuple[str, ...], dim: int) -> None:
         raise ValueError(f"x must have shape [{', '.join(axes)}, {dim}], not {list(x.shape)}")
 
 
+def attend_windows(
+    qkv: nn.Linear, proj: nn.Linear, x: Tensor, heads: int, window_size: int, residual: Tensor | None
+) -> Tensor:
+    parts = 3, heads, x.shape[3] // heads
+    q, k, v = ops.split_qkv(glue.linear(qkv, x).unflatten(3, parts))
+    pad_key = pad_value = None
+    if x.shape[1] % window_size or x.shape[2] % window_size:
+        # An adapter or a hook may add to what a zero gives.
+        plain = torch.compiler.is_compiling() or glue.is_plain(qkv, nn.Linear)
+        blank = qkv.bias if plain else qkv(x.new_zeros(1, 1, x.shape[3]))
+        _, pad_key, pad_value = q.new_zeros(parts) if blank is None else blank.view(parts)
+    out = ops.window_attention(q, k, v, window_size, pad_key=pad_key, pad_value=pad_value)
+    return glue.linear(proj, out.flatten(3), residual=residual)
+
+
+def attend_channels(
+    qkv: nn.Linear,
+    proj: nn.Linear,
+    x: Tensor,
+    groups: int,
+    scale: float | None,
+    residual: Tensor | None,
+    roles: tuple[int, int, int] = (0, 1, 2),
+) -> Tensor:
+    """`roles` says which thirds of `qkv` are the queries, the keys and the values."""
+    parts = 3, groups, x.shape[2] // groups
+    if (
+        x.shape[0] == 1
+        and x.shape[1] >= 2 * x.shape[2]
+        and x.dtype == torch.float32
+        and glue.inferring_on_cpu(x)
+        and all(glue.is_plain(fc, nn.Linear) and fc.bias is not None for fc in (qkv, proj))
+    ):
+        return _folded(qkv, proj, x, parts, x.shape[1] ** -0.5 if scale is None else scale, residual, roles)
+    thirds = ops.split_qkv(glue.linear(qkv, x).unflatten(2, parts))
+    q, k, v = (thirds[i] for i in roles)
+    out = ops.channel_attention(q, k, v, softmax_scale=scale)
+    return glue.linear(proj, out.flatten(2), residual=residual)
+
+
+def _folded(
+    qkv: nn.Linear,
+    proj: nn.Linear,
+    x: Tensor,
+    parts: tuple[int, int, int],
+    scale: float,
+    residual: Tensor | None,
+    roles: tuple[int, int, int],
+) -> Tensor:
+    """Channel attention as one linear map, for a single image.
+
+    QᵀK follows from XᵀX, and its softmax folds into the projections: two long products in place of four.
+    """
+    tokens, mean = x.shape[1], x[0].mean(0)
+    centred = x - mean  # or a large mean would drown the variance in rounding
+    wq, wk, wv = (qkv.weight.view(*parts, -1)[i] for i in roles)
+    # In float64, as every token shares these three's rounding error.
+    means = torch.addmv(qkv.bias.double(), qkv.weight.double(), mean.double()).float().view(*parts, 1)
+    mean_q, mean_k, mean_v = (means[i] for i in roles)
+    logits = wq @ (centred[0].T @ centred[0]) @ wk.mT + tokens * mean_q * mean_k.mT
+    mixing = (logits * scale).softmax(2)
+    weight = proj.weight @ (mixing @ wv).flatten(0, 1)
+    bias = torch.addmv(proj.bias, proj.weight, (mixing @ mean_v).flatten())
+    return products.linear(centred, weight, bias, "none", residual)
+
+
 class WindowAttention(nn.Module):
     """DaViT's attention inside square windows of x [batch, height, width, dim].
 
@@ -36,13 +102,7 @@ class WindowAttention(nn.Module):
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         _expect_input(x, ("batch", "height", "width"), self.dim)
-        q, k, v = ops.split_qkv(glue.linear(self.qkv, x).unflatten(3, self.parts))
-        pad_key = pad_value = None
-        if x.shape[1] % self.window_size or x.shape[2] % self.window_size:
-            bias = self.qkv.bias
-            _, pad_key, pad_value = q.new_zeros(self.parts) if bias is None else bias.view(self.parts)
-        out = ops.window_attention(q, k, v, self.window_size, pad_key=pad_key, pad_value=pad_value)
-        return glue.linear(self.proj, out.flatten(3), residual=residual)
+        return attend_windows(self.qkv, self.proj, x, self.parts[1], self.window_size, residual)
 
 
 class ChannelAttention(nn.Module):
@@ -62,32 +122,7 @@ class ChannelAttention(nn.Module):
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         _expect_input(x, ("batch", "tokens"), self.dim)
-        if x.shape[0] == 1 and x.shape[1] >= 2 * self.dim and x.dtype == torch.float32:
-            layers = self.qkv, self.proj
-            if glue.inferring_on_cpu(x) and all(
-                glue.is_plain(fc, nn.Linear) and fc.bias is not None for fc in layers
-            ):
-                return self._folded(x, residual)
-        q, k, v = ops.split_qkv(glue.linear(self.qkv, x).unflatten(2, self.parts))
-        out = ops.channel_attention(q, k, v, softmax_scale=self.softmax_scale)
-        return glue.linear(self.proj, out.flatten(2), residual=residual)
-
-    def _folded(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """The whole layer as one linear map, for a single image.
-
-        QᵀK follows from XᵀX, and its softmax folds into the projections: two long products in place of four.
-        """
-        tokens, mean = x.shape[1], x[0].mean(0)
-        centred = x - mean  # or a large mean would drown the variance in rounding
-        wq, wk, wv = self.qkv.weight.view(*self.parts, self.dim)
-        # In float64, as every token shares these three's rounding error.
-        means = torch.addmv(self.qkv.bias.double(), self.qkv.weight.double(), mean.double())
-        mean_q, mean_k, mean_v = means.float().view(*self.parts, 1)
-        logits = wq @ (centred[0].T @ centred[0]) @ wk.mT + tokens * mean_q * mean_k.mT
-        mixing = (logits * (tokens**-0.5 if self.softmax_scale is None else self.softmax_scale)).softmax(2)
-        weight = self.proj.weight @ (mixing @ wv).flatten(0, 1)
-        bias = torch.addmv(self.proj.bias, self.proj.weight, (mixing @ mean_v).flatten())
-        return products.linear(centred, weight, bias, "none", residual)
+        return attend_channels(self.qkv, self.proj, x, self.parts[1], self.softmax_scale, residual)
 
 
 class HybridAttention(nn.Module):

@@ -42,6 +42,14 @@ def affine(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
     return scale, norm.bias - norm.running_mean * scale
 
 
+def epilogue(conv: nn.Conv2d, norm: nn.BatchNorm2d | None) -> tuple[Tensor | None, Tensor | None]:
+    """The scale and the shift that follow a convolution's product."""
+    if norm is None:
+        return None, as_float32(conv.bias)
+    scale, shift = affine(norm)
+    return scale, shift if conv.bias is None else shift + scale * conv.bias
+
+
 def channels_last(layer: nn.Module, x: Tensor) -> Tensor:
     """Applies a layer that takes [batch, channels, height, width]."""
     return layer(x.movedim(3, 1)).movedim(1, 3)
@@ -108,10 +116,7 @@ class ConvNorm(nn.Module):
             self.bn = nn.Identity()
 
     def _epilogue(self) -> tuple[Tensor | None, Tensor | None]:
-        if isinstance(self.bn, nn.Identity):
-            return None, as_float32(self.conv.bias)
-        scale, shift = affine(self.bn)
-        return scale, shift if self.conv.bias is None else shift + scale * self.conv.bias
+        return epilogue(self.conv, None if isinstance(self.bn, nn.Identity) else self.bn)
 
 
 class Bottleneck(nn.Module):

@@ -12,24 +12,26 @@ from .attention import ChannelAttention, WindowAttention
 _FRESH_BYTES, _BAND_BYTES = 32 << 20, 8 << 20
 
 
+def mlp(fc1: nn.Linear, fc2: nn.Linear, x: Tensor, residual: Tensor | None) -> Tensor:
+    """`fc2(gelu(fc1(x))) + residual`."""
+
+    def apply(x: Tensor, residual: Tensor | None) -> Tensor:
+        return glue.linear(fc2, glue.linear(fc1, x, "gelu"), residual=residual)
+
+    plain = glue.inferring_on_cpu(x) and all(glue.is_plain(fc, nn.Linear) for fc in (fc1, fc2))
+    if residual is None or not plain or (hidden := x.nbytes // x.shape[-1] * len(fc1.weight)) < _FRESH_BYTES:
+        return apply(x, residual)
+    bands = (part.flatten(0, -2).chunk(hidden // _BAND_BYTES) for part in (x, residual))
+    return torch.cat([apply(*band) for band in zip(*bands, strict=True)]).view(x.shape)
+
+
 class Mlp(nn.Module):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
         self.fc1, self.fc2 = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
-        plain = glue.inferring_on_cpu(x) and all(glue.is_plain(fc, nn.Linear) for fc in self.children())
-        if (
-            residual is None
-            or not plain
-            or (hidden := x.nbytes // x.shape[-1] * len(self.fc1.weight)) < _FRESH_BYTES
-        ):
-            return self._apply_to(x, residual)
-        bands = (part.flatten(0, -2).chunk(hidden // _BAND_BYTES) for part in (x, residual))
-        return torch.cat([self._apply_to(*band) for band in zip(*bands, strict=True)]).view(x.shape)
-
-    def _apply_to(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return glue.linear(self.fc2, glue.linear(self.fc1, x, "gelu"), residual=residual)
+        return mlp(self.fc1, self.fc2, x, residual)
 
 
 class _HalfBlock(nn.Module):

@@ -1,14 +1,14 @@
 """Applies torch's own layers, fused with their neighbours where nothing could tell the difference.
 
 Weights are read from the modules at every call, so there is no packed copy to go stale. A module that is
-being trained, compiled or hooked, or that was replaced (by LoRA, say), is simply called.
+being compiled or hooked, or that was replaced (by LoRA, say), is simply called.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from ..ops import backend, falcon, fused, products
+from ..ops import backend, falcon, fused, products, trained_linear
 from ..ops.checks import FLOATS, autocasting
 from ..ops.tape import constant, repeatable
 from ..reference import falcon as plain
@@ -19,9 +19,12 @@ FEW_ROWS = 32  # up to here, streaming the weight beats a blocked product
 
 def inferring(x: Tensor) -> bool:
     """Whether kernels without gradients, casts or tracing rules may work on x."""
+    return not torch.is_grad_enabled() and _eager(x)
+
+
+def _eager(x: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
-        and not torch.is_grad_enabled()
         and x.dtype in FLOATS
         and x.numel() > 0
         and not autocasting(x)
@@ -35,10 +38,12 @@ def inferring_on_cpu(x: Tensor) -> bool:
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling the module would do just what `kind.forward` does, on ordinary tensors."""
+    return type(module) is kind and "forward" not in vars(module) and is_unhooked(module)
+
+
+def is_unhooked(module: nn.Module) -> bool:
     return (
-        type(module) is kind
-        and "forward" not in vars(module)
-        and not (module._forward_hooks or module._forward_pre_hooks)
+        not (module._forward_hooks or module._forward_pre_hooks)
         and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
         and all(p is None or type(p) is nn.Parameter for p in module._parameters.values())
     )
@@ -46,7 +51,9 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 def linear(module: nn.Linear, x: Tensor, activation: str = "none", residual: Tensor | None = None) -> Tensor:
     """`activation(module(x))`, or `module(x) + residual`."""
-    if not (inferring(x) and is_plain(module, nn.Linear)):
+    if torch.is_grad_enabled() and _eager(x) and _trains_faster(module, x):
+        y = activate(trained_linear.linear(x, module.weight, module.bias), activation)
+    elif not (inferring(x) and is_plain(module, nn.Linear)):
         y = activate(module(x), activation)
     elif x.numel() > FEW_ROWS * x.shape[-1]:
         return products.linear(x, module.weight, module.bias, activation, residual)
@@ -55,6 +62,15 @@ def linear(module: nn.Linear, x: Tensor, activation: str = "none", residual: Ten
     else:
         y = linear(module, x.reshape(-1, x.shape[-1]), activation).view(*x.shape[:-1], -1)
     return y if residual is None else y + residual
+
+
+def _trains_faster(module: nn.Linear, x: Tensor) -> bool:
+    return (
+        not backend.on_gpu(x.device)
+        and trained_linear.suits(x)
+        and is_plain(module, nn.Linear)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+    )
 
 
 def embed(module: nn.Embedding, ids: Tensor, offset: int = 0) -> Tensor:

@@ -1,0 +1,43 @@
+"""A linear layer with gradients, whose products on a CPU are those of inference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import products
+
+_LONG = 1024  # from this many rows, oneDNN's weight gradient and a transposed weight's copy repay themselves
+
+
+def suits(x: Tensor) -> bool:
+    return (
+        x.numel() >= _LONG * x.shape[-1] > 0
+        and x.dtype == torch.float32
+        and type(x) is Tensor
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return products.linear(x, weight, bias, "none", None).detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        grad = grad.contiguous()
+        of_x = of_weight = None
+        if for_x and torch.is_grad_enabled():  # for a second derivative
+            of_x = grad @ weight
+        elif for_x:
+            of_x = products.linear(grad, weight.T.contiguous(), None, "none", None)
+        if for_weight:
+            inputs, outputs = (each.reshape(1, 1, -1, each.shape[-1]).movedim(3, 1) for each in (x, grad))
+            of_weight = torch.nn.grad.conv2d_weight(inputs, (*weight.shape, 1, 1), outputs).flatten(1)
+        return of_x, of_weight, grad.flatten(0, -2).sum(0) if for_bias else None
+
+
+linear = _Linear.apply
