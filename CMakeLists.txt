@@ -10,11 +10,18 @@ option(VISIONKERN_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSan
 option(VISIONKERN_CUDA "Build the CUDA kernels, if there is an nvcc" ON)
 option(VISIONKERN_EMULATOR "Build the emulator, in which the tests run the CUDA kernels on a CPU" OFF)
 option(VISIONKERN_NO_SPILLS "Fail if a CUDA kernel spills registers or uses local memory" OFF)
+option(VISIONKERN_RELEASE "Fail where a build would go on without OpenMP, or without CUDA on x86-64" OFF)
 set(VISIONKERN_ARCHITECTURES "75-real;80-real;86-real;90" CACHE STRING "The GPUs to compile for")
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
+
+if(VISIONKERN_RELEASE)
+  set(missing FATAL_ERROR)
+else()
+  set(missing WARNING)
+endif()
 
 add_library(common INTERFACE)
 target_include_directories(common INTERFACE csrc)
@@ -23,7 +30,7 @@ target_compile_options(common INTERFACE -Wall -Wextra -ffp-contract=off -fno-mat
 if(OpenMP_CXX_FOUND)
   target_link_libraries(common INTERFACE OpenMP::OpenMP_CXX)
 else()
-  message(WARNING "OpenMP was not found: visionkern's kernels will use one thread")
+  message(${missing} "OpenMP was not found: visionkern's kernels will use one thread")
 endif()
 if(VISIONKERN_SANITIZE)
   target_compile_options(common INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
@@ -57,6 +64,14 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
 endif()
 
+# A process with two copies of LLVM's OpenMP aborts, so the module looks for torch's first.
+if(APPLE AND OpenMP_libomp_LIBRARY)
+  execute_process(COMMAND otool -D -X ${OpenMP_libomp_LIBRARY} OUTPUT_VARIABLE libomp OUTPUT_STRIP_TRAILING_WHITESPACE)
+  get_filename_component(libomp_folder ${OpenMP_libomp_LIBRARY} DIRECTORY)
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "@loader_path/../torch/lib;${libomp_folder}")
+  add_custom_command(TARGET _C POST_BUILD COMMAND install_name_tool -change ${libomp} @rpath/libomp.dylib $<TARGET_FILE:_C>)
+endif()
+
 install(TARGETS _C LIBRARY DESTINATION visionkern)
 
 file(GLOB cuda_kernels CONFIGURE_DEPENDS csrc/cuda/probe.cu csrc/ops/*/cuda.cu)
@@ -85,8 +100,8 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
   # Our copy of the CUDA runtime must neither serve torch's calls nor be replaced by torch's.
   target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
   install(TARGETS _cuda LIBRARY DESTINATION visionkern)
-elseif(VISIONKERN_CUDA)
-  message(WARNING "No nvcc of CUDA 12 or later was found: visionkern will have CPU kernels only")
+elseif(VISIONKERN_CUDA AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  message(${missing} "No nvcc of CUDA 12 or later was found: visionkern will have CPU kernels only")
 endif()
 
 if(VISIONKERN_EMULATOR)

@@ -1,15 +1,10 @@
 """Fast kernels and thin PyTorch models for vision-language perception."""
 
+from importlib import import_module
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
-from . import cpt, masks, metrics, nn, ops, reference
-from .acceleration import accelerate
-from .data.checkpoint import CheckpointError
-from .data.images import load_image
-from .data.result import Generation, Result
-from .data.rle import Masks
-from .models.load import load
-from .models.predictor import Encoded, Predictor
+from . import masks, nn, ops, reference
 
 __version__ = version("visionkern")
 
@@ -30,3 +25,35 @@ __all__ = [
     "ops",
     "reference",
 ]
+
+if TYPE_CHECKING:
+    from . import cpt, metrics
+    from .acceleration import accelerate
+    from .data.checkpoint import CheckpointError
+    from .data.images import load_image
+    from .data.result import Generation, Result
+    from .data.rle import Masks
+    from .models.load import load
+    from .models.predictor import Encoded, Predictor
+else:
+    # Imported on first use, so that whoever wants only the ops does not wait for the models.
+    _HOMES = {
+        "accelerate": "acceleration",
+        "CheckpointError": "data.checkpoint",
+        "load_image": "data.images",
+        "Generation": "data.result",
+        "Result": "data.result",
+        "Masks": "data.rle",
+        "load": "models.load",
+        "Encoded": "models.predictor",
+        "Predictor": "models.predictor",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'visionkern' has no attribute {name!r}")
+        module = import_module(f".{_HOMES.get(name, name)}", __name__)
+        return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
