@@ -108,7 +108,7 @@ def test_an_interrupted_job_resumes_only_as_it_began(label, yolo, tmp_path):
     real = Journal.add
 
     def failing(self, record):
-        if len(self.records) == 2:
+        if len(self) == 2:
             self._file.write(b'{"accepted": [{"ph')
             raise KeyboardInterrupt
         real(self, record)

@@ -142,6 +142,24 @@ def predict(path, image_path, **options):
     return found.xyxy.clone(), found.conf.clone(), found.cls.long()
 
 
+def dataset(yaml):
+    """Its loader's names, and each image's rows of class, x, y, width and height in pixels."""
+    peer()
+    from unittest import mock
+
+    from ultralytics.data import YOLODataset, utils
+
+    with mock.patch.object(utils, "check_font"):  # it would download one
+        data = utils.check_det_dataset(str(yaml), autodownload=False)
+    rows = []
+    for each in YOLODataset(data["train"], data=data, augment=False).labels:
+        centres, sides = (torch.from_numpy(each["bboxes"]) * torch.tensor(each["shape"][::-1] * 2)).chunk(
+            2, 1
+        )
+        rows.append(torch.cat([torch.from_numpy(each["cls"]), centres - sides / 2, sides], 1))
+    return list(data["names"].values()), rows
+
+
 def call(function, *args):
     """Runs a test's own function beside ultralytics. It is named as "module:function"."""
     peer()
@@ -276,6 +294,7 @@ class Oracle:
     make = functools.partialmethod(_call, "make")
     forward = functools.partialmethod(_call, "forward")
     call = functools.partialmethod(_call, "call")
+    dataset = functools.partialmethod(_call, "dataset")
     loss = functools.partialmethod(_call, "loss")
     predict = functools.partialmethod(_call, "predict")
     state_dict = functools.partialmethod(_call, "state_dict")

@@ -9,10 +9,18 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..data.fields import AnnotationError
-from . import bench, doctor, evaluate, label, run, train
+from . import bench, doctor, evaluate, label, run, serve, train
 from .report import report
 
-_COMMANDS = {"run": run, "eval": evaluate, "label": label, "train": train, "bench": bench, "doctor": doctor}
+_COMMANDS = {
+    "run": run,
+    "eval": evaluate,
+    "label": label,
+    "serve": serve,
+    "train": train,
+    "bench": bench,
+    "doctor": doctor,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """The flags that choose a model and set its options, for every command that predicts."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from ..models.falcon.layout import KINDS
@@ -73,6 +74,11 @@ def predict_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those given, of the keywords of `predict`."""
     names = "image_size", "canvas", "max_detections", *_NUMBER_OPTIONS, *_FALCON_OPTIONS, *_YOLO_SWITCHES
     return _given(args, *names)
+
+
+def public_name(model: str) -> str:
+    """Of a folder or a file, its name alone, since what holds it may be shared."""
+    return Path(model).resolve().name if Path(model).exists() else model
 
 
 def image_size(text: str) -> tuple[int, int]:

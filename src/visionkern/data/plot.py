@@ -22,7 +22,7 @@ def draw(result: "Result", picture: Image.Image) -> Image.Image:
     """Paints on `picture`, and returns it or a taller copy with the result's text beneath."""
     font_size = max(11, round(max(picture.size) / 55))
     font, thickness = _font(font_size), max(2, round(font_size / 7))
-    colours = [_colour(number) for number in result.label_numbers()]
+    colours = [colour_of(number) for number in result.label_numbers()]
     for mask, colour in zip(result.masks or (), colours, strict=False):
         picture.paste(colour, mask=Image.fromarray(mask.byte().mul_(_MASK_OPACITY).numpy()))
 
@@ -66,6 +66,6 @@ def _font(size: int) -> Font:
         return ImageFont.load_default(size)
 
 
-def _colour(number: int) -> Colour:
+def colour_of(number: int) -> Colour:
     # Steps of the golden ratio keep any few hues far apart.
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.62, 1))

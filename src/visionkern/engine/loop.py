@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -128,7 +129,7 @@ class Engine:
                 self._make_way()
                 self._admit()
                 if self._batch and self._batch.runs:
-                    self._batch.advance()
+                    self._advance(self._batch)
                 self._tidy()
         except Exception as error:
             self._abandon(error)
@@ -137,6 +138,15 @@ class Engine:
             raise
         finally:
             self._lock.release()
+
+    def _advance(self, batch: Batch) -> None:
+        usages, start = [run.ticket.usage for run in batch.runs], time.perf_counter()
+        batch.advance()
+        seconds = time.perf_counter() - start
+        for usage in usages:
+            usage.decode += seconds
+            usage.rounds += 1
+            usage.company += len(usages)
 
     def _on_one_stream(self) -> torch.cuda.StreamContext | nullcontext[None]:
         """Threads take turns with one state, so their work must keep its order."""
@@ -180,8 +190,12 @@ class Engine:
             joining.append(run := Run(ticket, contexts.hold(ticket.request.context, self.features)))
             batch.give(run, batch.pages_wanted(run), self.features)
         if joining:
+            start = time.perf_counter()
             contexts.fill(self.decoder)
             batch.join(joining)
+            for run in joining:
+                run.ticket.usage.prefill += time.perf_counter() - start
+                run.ticket.usage.prefill_batch = len(joining)
         self._admitting.clear()
 
     def _has_room(self, ticket: Ticket, running: list[Run]) -> bool:

@@ -1,5 +1,6 @@
 """A request's way through the engine, as the host keeps it."""
 
+from dataclasses import dataclass
 from itertools import count
 
 from torch import Tensor
@@ -11,12 +12,23 @@ from .search import Search
 _numbers = count()
 
 
+@dataclass
+class Usage:
+    """The seconds that the host spent on a request and on those beside it."""
+
+    prefill: float = 0
+    prefill_batch: int = 0  # the requests that joined with it, itself included
+    decode: float = 0
+    rounds: int = 0  # of decoding
+    company: int = 0  # the running requests, summed over those rounds
+
+
 class Ticket:
     def __init__(self, request: Request) -> None:
         self.request, self.number = request, next(_numbers)
         self.outcome: Answer | BaseException | None = None
         self.cancelled = False
-        self.preemptions = 0
+        self.preemptions, self.usage = 0, Usage()
         self.epoch = 0  # of the engine's weights, when it last joined
         self.suspect = False  # it was among several that failed to join, and now joins alone
         self.restart()

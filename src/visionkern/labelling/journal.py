@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,27 +11,41 @@ _VERSION = 1
 
 
 class Journal:
+    """Its records are read from the file each time, so that a long job takes no more memory."""
+
     def __init__(self, path: Path, file: BinaryIO, settings: dict[str, Any]) -> None:
-        self._file, settings = file, json.loads(json.dumps(settings | {"version": _VERSION}))
-        file.seek(0)
-        whole = file.read().rpartition(b"\n")  # a kill may have cut the last line short
+        self._path, self._file = path, file
+        stored = settings = json.loads(json.dumps(settings | {"version": _VERSION}))
+        self._count = end = 0
         try:
-            stored, *self.records = [json.loads(line) for line in whole[0].splitlines()] or [settings]
-            changed = [name for name, value in settings.items() if stored.get(name) != value]
-        except (AttributeError, ValueError):
+            for number, line in enumerate(self._lines()):
+                content = {**json.loads(line)}
+                stored, end, self._count = stored if number else content, end + len(line), number
+        except (TypeError, ValueError):
             raise ValueError(f"{path} is damaged; delete it to start again") from None
-        if changed and self.records:
+        changed = [name for name in settings | stored if stored.get(name) != settings.get(name)]
+        if changed and self._count:
             raise ValueError(
                 f"{path} holds an unfinished job whose {changed[0]} is {stored.get(changed[0])!r:.200}, not "
-                f"{settings[changed[0]]!r:.200}; repeat its command to resume it, or delete that file"
+                f"{settings.get(changed[0])!r:.200}; repeat its command to resume it, or delete that file"
             )
-        file.truncate(len(whole[0]) + 1 if self.records else 0)
-        if not self.records:
+        file.truncate(end if self._count else 0)
+        if not self._count:
             self._write(settings)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(json.loads, islice(self._lines(), 1, None))
 
     def add(self, record: dict[str, Any]) -> None:
         self._write(record)
-        self.records.append(record)
+        self._count += 1
+
+    def _lines(self) -> Iterator[bytes]:
+        with self._path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))  # a kill may have cut the last short
 
     def _write(self, content: dict[str, Any]) -> None:
         self._file.write(json.dumps(content).encode() + b"\n")
@@ -47,7 +62,14 @@ def journal(path: Path, settings: dict[str, Any]) -> Iterator[Journal]:
     except Timeout:
         raise ValueError(f"another job is writing {path}; stop it, or choose another --out") from None
     with held:
-        with path.open("a+b") as file:
-            yield Journal(path, file, settings)
+        with path.open("ab") as file:
+            done = Journal(path, file, settings)
+            try:
+                yield done
+            except BaseException:
+                if not len(done):  # there is nothing to resume
+                    path.unlink()
+                    lock.unlink(missing_ok=True)
+                raise
         path.unlink()
     lock.unlink(missing_ok=True)

@@ -113,7 +113,7 @@ class Predictor(ABC):
             raise TypeError("give either prompt, for all the images, or prompts, a list with one for each")
         if isinstance(images, Sized) and isinstance(prompts, Sized) and len(images) != len(prompts):
             raise ValueError(f"there are {len(images)} images but {len(prompts)} prompts")
-        call = _Call(self, task, options)
+        call = Call(self, task, options)
         if prompts is None:
             call.plan(None, prompt)  # a mistake that every image shares is raised at once
         pairs = zip(images, repeat(prompt) if prompts is None else prompts, strict=prompts is not None)
@@ -154,7 +154,7 @@ class Predictor(ABC):
                     self._paused = ()
 
 
-class _Call:
+class Call:
     """A call's task and options, checked against what the model has, and the stages of its pipeline."""
 
     def __init__(self, model: Predictor, task: str | None, options: dict[str, Any]) -> None:

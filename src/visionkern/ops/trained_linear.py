@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from . import products
 
@@ -36,7 +37,7 @@ class _Linear(torch.autograd.Function):
             of_x = products.linear(grad, weight.T.contiguous(), None, "none", None)
         if for_weight:
             inputs, outputs = (each.reshape(1, 1, -1, each.shape[-1]).movedim(3, 1) for each in (x, grad))
-            of_weight = torch.nn.grad.conv2d_weight(inputs, (*weight.shape, 1, 1), outputs).flatten(1)
+            of_weight = conv2d_weight(inputs, (*weight.shape, 1, 1), outputs).flatten(1)
         return of_x, of_weight, grad.flatten(0, -2).sum(0) if for_bias else None
 
 

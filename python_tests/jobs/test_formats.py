@@ -1,0 +1,113 @@
+"""What `visionkern label` writes, and who can open it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import supervision
+import torch
+from PIL import Image
+from pycocotools.coco import COCO
+
+import visionkern as vk
+from visionkern.data.annotations import read_dataset
+
+from .files import lines, write_video
+
+
+def test_lines_are_the_models_results(label, yolo, yolo_files):
+    counts, model = label("photos", "--out", "out.jsonl", *yolo), vk.load(yolo_files[2])
+    assert counts == {"images": 3, "boxes": 15, "failed": 0}
+    for line in lines("out.jsonl"):
+        alone = model.predict(line["source"], image_size=96, threshold=0.02, max_detections=5)
+        assert vk.Result.from_dict(line) == alone
+
+
+def test_coco_with_masks_opens_in_pycocotools_and_here(label, falcon_peers):
+    falcon = "--model", falcon_peers["perception"][0], "--image-size", 96, "--max-new-tokens", 24
+    for out in "out.json", "out.jsonl":
+        label("photos", "--out", out, *falcon, "--task", "segment", "--prompt", "dog", "--prompt", "cat")
+    coco, results = COCO("out.json"), [vk.Result.from_dict(line) for line in lines("out.jsonl")]
+    assert [x["name"] for x in coco.cats.values()] == ["dog", "cat"] and coco.anns
+    for entry in coco.anns.values():
+        result, mask = results[entry["image_id"] - 1], torch.from_numpy(coco.annToMask(entry)).bool()
+        place = result.scores.tolist().index(entry["score"])
+        assert torch.equal(mask, result.masks[place]) and entry["area"] == mask.sum()
+        assert coco.cats[entry["category_id"]]["name"] == result.labels[place]
+        detections = result.to_supervision()
+        assert torch.equal(torch.from_numpy(detections.mask[place]), mask)
+    samples = read_dataset("out.json", "photos").samples
+    assert len(samples) == 3 and all(x.model_labelled and x.path.is_file() for x in samples)
+
+
+def test_captions_are_coco_captions_and_no_yolo_files(label, florence_peer):
+    florence = "--model", florence_peer[0], "--image-size", 64, "--max-new-tokens", 4, "--task", "caption"
+    label("photos", "--out", "out.json", *florence)
+    assert [isinstance(x["caption"], str) for x in COCO("out.json").anns.values()] == [True] * 3
+    assert "no boxes" in label("photos", "--out", "yolo", *florence, status=1)
+
+
+def test_yolo_files_open_in_ultralytics_and_supervision(label, yolo, ultralytics, folder):
+    write_video("clip.mp4", 6)
+    for out in "set", "out.json":
+        label("photos", "clip.mp4", "--every", 5, "--out", out, *yolo)
+    coco = COCO("out.json")
+    names, loaded = ultralytics.dataset(folder / "set/data.yaml")
+    assert names == [x["name"] for x in coco.cats.values()] and len(loaded) == len(coco.imgs) == 5
+    expected = sorted([x["category_id"] - 1, *x["bbox"]] for x in coco.anns.values())
+    torch.testing.assert_close(
+        torch.tensor(expected).sort(0).values, torch.cat(loaded).sort(0).values, atol=0.02, rtol=0
+    )
+    assert all(Image.open(x["file_name"]).size == (x["width"], x["height"]) for x in coco.imgs.values())
+    theirs = supervision.DetectionDataset.from_yolo("set/images", "set/labels", "set/data.yaml")
+    assert theirs.classes == names and sum(len(found) for *_, found in theirs) > 0
+
+
+def test_ocr_reads_each_page(label, falcon_peers, photos):
+    for name in "scan.pdf", "scan.tiff":
+        photos[0].copy().save(name, save_all=True, append_images=[photos[1].copy()])
+    ocr = "--model", falcon_peers["ocr"][0], "--image-size", 96, "--max-new-tokens", 4
+    label("scan.pdf", "scan.tiff", "--out", "out.jsonl", "--dpi", 144, *ocr)
+    found = lines("out.jsonl")
+    assert [(x["source"][5:], x["page"]) for x in found] == [("pdf", 1), ("pdf", 2), ("tiff", 1), ("tiff", 2)]
+    assert found[1]["size"] == [2 * side for side in photos[1].size]
+    alone = vk.load(falcon_peers["ocr"][0]).predict(photos[1], image_size=96, max_new_tokens=4)
+    assert found[3]["text"] == alone.text
+
+
+def test_frames_have_times_and_previews(label, yolo):
+    write_video("clip.mp4", 7)
+    label("clip.mp4", "--every", 3, "--out", "out.jsonl", "--previews", "seen", *yolo)
+    assert [(x["frame"], x["time"]) for x in lines("out.jsonl")] == [(0, 0), (3, 0.3), (6, 0.6)]
+    assert [Image.open(x).size for x in Path("seen").iterdir()] == [(64, 48)] * 3
+
+
+def test_bad_files_are_recorded_and_skipped(label, yolo):
+    for name in "0.jpg", "a.pdf":
+        Path("photos", name).write_text("no image")
+    said = label("photos", "--out", "out.jsonl", *yolo, status=1)
+    assert "photos/0.jpg: not an image" in said and "photos/a.pdf: " in said
+    assert [bool(x["error"]) for x in lines("out.jsonl")] == [True, False, True, False, False]
+    label("photos", "--out", "out.json", *yolo, status=1)
+    assert len(json.loads(Path("out.json").read_text())["images"]) == 3
+    assert [x["source"] for x in lines("out.json.errors.jsonl")] == ["photos/0.jpg", "photos/a.pdf"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ((), "give a folder"),
+        (("nowhere",), "no such file"),
+        (("photos", "--out", "out.csv"), "--format"),
+        (("photos", "--every", 0), "--every"),
+        (("photos", "--task", "ocr"), "no task 'ocr'"),
+        (("photos", "--previews", "photos"), "of its own"),
+        (("photos", "--workers", 2), "needs --ray"),
+        (("photos", "--agree", 1), "needs --captions"),
+        (("photos", "--captions", "x.csv"), "does not go with"),
+        (("photos", "--out", "photos"), "exists"),
+    ],
+)
+def test_mistakes_are_named_and_leave_nothing(label, yolo, folder, arguments, said):
+    assert said in label("--out", "out.jsonl", *yolo, *arguments, status=1)
+    assert [x.name for x in folder.iterdir()] == ["photos"]

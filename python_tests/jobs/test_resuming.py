@@ -1,0 +1,139 @@
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+
+from visionkern.jobs import formats
+from visionkern.labelling.journal import Journal
+
+from .files import write_video
+
+
+def stopped_after(count):
+    real = Journal.add
+
+    def add(self, record):
+        if len(self) == count:
+            self._file.write(b'{"schema_version": 1, "sou')
+            raise KeyboardInterrupt
+        real(self, record)
+
+    return mock.patch.object(Journal, "add", add)
+
+
+def content(path):
+    path = Path(path)
+    files = [path] if path.is_file() else filter(Path.is_file, path.rglob("*"))
+    return {x.relative_to(path): x.read_bytes() for x in files}
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ""])
+def test_stopping_anywhere_changes_nothing(label, yolo, folder, suffix):
+    write_video("clip.mp4", 5)
+    job = "photos", "clip.mp4", *yolo, "--previews", "photos/seen", "--out"
+    label(*job, f"whole{suffix}")
+    real_write = formats.write
+
+    def written_and_stopped(*arguments):
+        real_write(*arguments)
+        raise KeyboardInterrupt
+
+    renaming = mock.patch.object(Path, "replace", side_effect=KeyboardInterrupt)
+    for stop in (
+        *map(stopped_after, (0, 2, 5)),
+        renaming,
+        mock.patch.object(formats, "write", written_and_stopped),
+    ):
+        with stop:
+            label(*job, f"out{suffix}", status=130)
+    assert label(*job, f"out{suffix}")["images"] == 8
+    assert content(f"out{suffix}") == content(f"whole{suffix}")
+    assert {x.name for x in folder.iterdir()} == {"photos", "clip.mp4", f"out{suffix}", f"whole{suffix}"}
+
+
+def test_other_settings_are_refused(label, yolo, photos, folder):
+    model = folder / "model.pt"
+    model.write_bytes(yolo[1].read_bytes())
+    job = "photos", "--out", "out.jsonl", "--model", model, *yolo[2:]
+    with stopped_after(1):
+        label(*job, status=130)
+    assert "whose threshold is 0.02, not 0.5" in label(*job, "--threshold", 0.5, status=1)
+    assert "whose max_detections is 5, not None" in label(*job[:-2], status=1)
+    photos[0].save("photos/new.jpg")
+    assert "list of files" in label(*job, status=1)
+    os.remove("photos/new.jpg")
+    before = model.stat()
+    os.utime(model, (1, 1))
+    assert "weights" in label(*job, status=1)
+    os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert label(*job, "--batch-size", 2)["images"] == 3
+
+
+@pytest.fixture
+def long_job(label, yolo, photos):
+    """Starts it as a process, and returns once that has done some. whole.jsonl is what it should write."""
+    for number in range(300):
+        photos[number % 3].resize((40 + number, 64)).save(f"photos/{number}.jpg")
+    # Rounding depends on the number of threads, and each of Ray's workers is to have one.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    env = {"OMP_NUM_THREADS": "1", "RAY_ADDRESS": "local", "RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
+    env |= {"HOME": os.getcwd()}  # for Ray's token
+    label("photos", *yolo, "--out", "whole.jsonl")
+    job, started = ("photos", *yolo, "--out", "out.jsonl"), []
+
+    def start(*options):
+        command = [
+            sys.executable,
+            "-m",
+            "visionkern",
+            "label",
+            "--device",
+            "cpu",
+            *map(str, (*job, *options)),
+        ]
+        started.append(process := psutil.Popen(command, env=os.environ | env))
+        progress = Path("out.jsonl.progress.jsonl")
+        while not (progress.exists() and progress.read_bytes().count(b"\n") > 10):
+            assert process.poll() is None
+            time.sleep(0.01)
+        return process, job
+
+    yield start
+    torch.set_num_threads(threads)
+    for process in started:
+        if process.poll() is None:
+            process.send_signal(signal.SIGINT)
+            process.wait()
+
+
+def test_a_killed_process_resumes(long_job, label):
+    process, job = long_job()
+    process.kill()
+    process.wait()
+    assert not Path("out.jsonl").exists()
+    label(*job)
+    assert content("out.jsonl") == content("whole.jsonl")
+
+
+def test_ray_outlives_a_worker(long_job):
+    process, _ = long_job("--ray", "--workers", 2)
+    workers = [x for x in process.children(recursive=True) if "_Actor" in " ".join(_command_of(x))]
+    assert len(workers) == 2
+    workers[0].kill()
+    assert Path("out.jsonl.progress.jsonl").read_bytes().count(b"\n") < 250
+    assert process.wait(240) == 0
+    assert content("out.jsonl") == content("whole.jsonl")
+
+
+def _command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []

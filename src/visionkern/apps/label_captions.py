@@ -1,0 +1,129 @@
+"""`visionkern label --captions`: training data from captioned images."""
+
+import argparse
+import hashlib
+import json
+import time
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from ..data.annotations import image_roots
+from ..data.caption_lists import read_captions
+from ..engine.settings import expect_number
+from ..labelling.captions import as_coco, label
+from ..labelling.journal import journal
+from ..labelling.proposals import phrases_of
+from ..labelling.rescoring import DEFAULT_SOURCE, Clip
+from ..labelling.selection import Rules
+from ..models.load import DEFAULT_MODEL, load, read_device
+from ..models.predictor import Predictor
+from ..models.yolo_world.predictor import YoloWorldPredictor
+from .options import public_name
+from .report import report
+
+_REPORT_SECONDS = 10
+SHARED_OPTIONS = {"threshold", "iou_threshold", "image_size", "text_encoder", "device", "dtype"}
+
+
+def add_arguments(parser: argparse._ArgumentGroup) -> list[argparse.Action]:
+    add = parser.add_argument
+
+    def rule(name: str, meaning: str) -> argparse.Action:
+        flag = f"--{name.replace('_', '-')}"
+        return add(flag, type=float, metavar="N", help=f"{meaning} ({getattr(Rules, name)})")
+
+    return [
+        add("--captions", type=Path, metavar="FILE", help="COCO or MDETR JSON, CSV, TSV or JSON Lines"),
+        add("--clip", metavar="M", help=f"rescores the boxes, unless it is none ({DEFAULT_SOURCE})"),
+        add(
+            "--relabel",
+            action="store_const",
+            const=True,
+            help="give each box the phrase that CLIP likes best",
+        ),
+        rule("image_threshold", "what an image's own score must pass"),
+        rule("agreement_iou", "what the overlap of agreeing boxes must pass"),
+        add("--agree", type=int, metavar="N", help="how many models must find a box (default: all)"),
+    ]
+
+
+def main(args: argparse.Namespace) -> int:
+    names, out, source = args.model or [DEFAULT_MODEL], args.out.expanduser(), args.captions.expanduser()
+    args.agree = len(names) if args.agree is None else args.agree
+    expect_number("--agree", args.agree, 1, len(names), whole=True)
+    rules = Rules(**{x.name: given for x in fields(Rules) if (given := getattr(args, x.name)) is not None})
+    if len(args.inputs) > 1:
+        raise ValueError(
+            "with --captions, give one folder of images, or none for images/ beside the captions"
+        )
+    args.images = Path(args.inputs[0]) if args.inputs else None
+    args.clip = DEFAULT_SOURCE if args.clip is None else args.clip
+    if rules.relabel and args.clip == "none":
+        raise ValueError("--relabel needs a --clip")
+    review = out.with_suffix(".review.json")
+    for path in out, review:
+        if path.exists():
+            raise ValueError(f"{path} exists, and may hold corrections; delete it, or choose another --out")
+    samples = read_captions(source, args.images)
+    if not any(sample.path.is_file() for sample in samples):
+        raise ValueError(f"{samples[0].path} is missing, as are the others; give the folder of the images")
+    phrase = next((text for sample in samples for text in phrases_of(sample.caption or "")), None)
+    if phrase is None:
+        raise ValueError(f"no caption of {source} has an English noun phrase")
+    models = [_detector(name, args, phrase) for name in names]
+    clip = None if args.clip == "none" else Clip(args.clip, read_device(args.device))
+    options = {"image_size": args.image_size}
+    listed = json.dumps([(sample.path.name, sample.caption) for sample in samples]).encode()
+    settings = (
+        asdict(rules) | options | {name: getattr(args, name) for name in ("clip", "text_encoder", "dtype")}
+    )
+    settings |= {"models": names, "captions": hashlib.sha256(listed).hexdigest()[:12]}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with journal(out.with_suffix(".progress.jsonl"), settings) as done:
+        left, reported = samples[len(done) :], time.monotonic()
+        for sample, record in zip(left, label(left, models, clip, rules, options), strict=True):
+            done.add(record)
+            if "error" in record:
+                report(f"error: {sample.path}: {record['error'].removeprefix(f'{sample.path}: ')}")
+            if time.monotonic() - reported > _REPORT_SECONDS:
+                reported = time.monotonic()
+                report(f"[{len(done)}/{len(samples)}]")
+        root = image_roots(source if source.is_dir() else source.parent, args.images)[0]
+        makers, records = [public_name(name) for name in names], list(done)
+        accepted, doubted = (as_coco(samples, records, x, root, makers) for x in ("accepted", "review"))
+        files = {path: content for path, content in ((review, doubted), (out, accepted)) if content["images"]}
+        _write(files)
+    if not files:
+        raise ValueError(
+            "no box was found that passes --threshold and --image-threshold; nothing was written"
+        )
+    failed = sum("error" in record for record in records)
+    counts = {
+        "captions": len(samples),
+        "labelled": len(accepted["images"]),
+        "boxes": len(accepted["annotations"]),
+    }
+    report(f"wrote {' and '.join(map(str, files))}, for --images {root}")
+    print(json.dumps(counts | {"review": len(doubted["annotations"]), "failed": failed}))
+    return int(bool(failed))
+
+
+def _detector(name: str, args: argparse.Namespace, phrase: str) -> Predictor:
+    model = load(name, device=args.device, dtype=args.dtype)
+    if isinstance(model, YoloWorldPredictor):
+        if args.text_encoder:
+            model = load(name, device=args.device, dtype=args.dtype, text_encoder=args.text_encoder)
+        model.predict_many([], phrase)  # a missing encoder would otherwise fail every image in turn
+    if "detect" not in model.tasks or "threshold" not in model.options:
+        raise ValueError(f"{name} is a {model.family}, which detects nothing")
+    return model
+
+
+def _write(files: dict[Path, dict[str, Any]]) -> None:
+    """No file appears until all are whole."""
+    partial = {path: path.with_name(f".{path.name}.partial") for path in files}
+    for path, content in files.items():
+        partial[path].write_text(json.dumps(content), "utf-8")
+    for path in files:
+        partial[path].replace(path)

@@ -1,0 +1,158 @@
+"""`visionkern label` without captions: one request, put to every picture."""
+
+import argparse
+import hashlib
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ..engine.settings import expect_number
+from ..jobs import cluster, formats
+from ..jobs.inputs import Inputs
+from ..jobs.worker import Job, Record, Worker
+from ..labelling.journal import Journal, journal
+from ..models.load import DEFAULT_MODEL, folder_or_id
+from .options import load_options, predict_options, public_name
+from .report import report
+
+_DPI = 200
+_CHANGEABLE = "batch_size", "device", "memory"  # they change the speed, and answers only by rounding
+
+
+def add_arguments(parser: argparse._ArgumentGroup) -> list[argparse.Action]:
+    add = parser.add_argument
+    return [
+        add("--task", help="detect (the default), ground, segment, caption, ocr, or a Florence-2 tag"),
+        add("--prompt", action="append", help="a name or a sentence; repeat it for several"),
+        add("--format", choices=list(formats.FORMATS.values()), help="default: by the suffix of --out"),
+        add("--previews", type=Path, metavar="DIR", help="write an annotated picture of each image here"),
+        add("--every", type=int, metavar="N", help="take every Nth frame of a video (1)"),
+        add("--dpi", type=float, metavar="N", help=f"at which a PDF is drawn ({_DPI})"),
+        add("--ray", action="store_const", const=True, help="share the job among the workers of Ray Data"),
+        add("--workers", type=int, metavar="N", help="of --ray (default: one a GPU, or one to four cores)"),
+    ]
+
+
+def main(args: argparse.Namespace) -> int:
+    out = Path(os.path.abspath(args.out.expanduser()))
+    kind = args.format or formats.FORMATS.get(out.suffix.lower())
+    if kind is None:
+        raise ValueError(
+            "--out must end in .jsonl, in .json for COCO, or be a folder for YOLO; or give --format"
+        )
+    progress = out.with_name(f"{out.name}.progress.jsonl")
+    if _is_taken(out, kind) and not progress.exists():
+        raise ValueError(f"{out} exists, and may hold corrections; delete it, or choose another --out")
+    job = _job(args, out, kind)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with journal(progress, _settings(job, kind)) as done:
+        if _is_taken(out, kind) and len(done) < len(job.inputs):
+            raise ValueError(f"{out} exists, and may hold corrections; delete it, or choose another --out")
+        if not len(done) and formats.staging(out).is_dir():  # of a job that was given up
+            shutil.rmtree(formats.staging(out))
+        if len(done) < len(job.inputs):
+            _predict(job, done, _records(job, len(done), args), kind)
+        counts = _finish(job, done, out, kind)
+    report(f"wrote {out}" + (f", for --images {formats.image_root(job)}" if kind == "coco" else ""))
+    print(json.dumps(counts))
+    return int(bool(counts["failed"]))
+
+
+def _is_taken(out: Path, kind: str) -> bool:
+    return out.exists() and not (kind == "yolo" and out.is_dir() and not any(out.iterdir()))
+
+
+def _job(args: argparse.Namespace, out: Path, kind: str) -> Job:
+    if not args.inputs:
+        raise ValueError("give a folder, a list, or image, PDF or video files; or give --captions")
+    if len(args.model or ()) > 1:
+        raise ValueError("give one --model; several vote only on --captions")
+    if args.workers is not None and not args.ray:
+        raise ValueError("--workers needs --ray")
+    every, dpi = 1 if args.every is None else args.every, _DPI if args.dpi is None else args.dpi
+    expect_number("--every", every, 1, whole=True)
+    expect_number("--dpi", dpi, 1, 2400)
+    expect_number("--workers", 1 if args.workers is None else args.workers, 1, whole=True)
+    previews = args.previews and Path(os.path.abspath(args.previews.expanduser()))
+    if previews and previews.is_relative_to(out):
+        raise ValueError("--previews cannot be inside --out, which appears only when the job is done")
+    if previews and any(previews.resolve() == Path(x).expanduser().resolve() for x in args.inputs):
+        raise ValueError("--previews needs a folder of its own")
+    stills = formats.stills_folder(out, kind)
+    inputs = Inputs(args.inputs, [x for x in (previews, stills, out) if x], every, dpi)
+    stills = stills if any(file.unit for file in inputs.files) else None
+    loading, options = load_options(args), predict_options(args)
+    # A worker may have another working folder.
+    for given, name in (loading, "text_encoder"), (options, "layout"):
+        if isinstance(given.get(name), str):
+            given[name] = folder_or_id(given[name])
+    model = folder_or_id(args.model[0] if args.model else DEFAULT_MODEL)
+    return Job(inputs, model, loading, args.task, args.prompt, options, previews, stills)
+
+
+def _settings(job: Job, kind: str) -> dict[str, Any]:
+    """All that decides the output."""
+    model = Path(job.model)
+    weights = sorted(x for x in ([*model.iterdir()] if model.is_dir() else [model]) if x.is_file())
+    weights = [x for x in weights if x.suffix in (".safetensors", ".bin", ".pt", ".pth")]
+    return {
+        "model": job.model,
+        "weights": _digest((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in weights),
+        "task": job.task,
+        "prompt": job.prompt,
+        "format": kind,
+        "previews": job.previews and str(job.previews),
+        "every": job.inputs.every,
+        "dpi": job.inputs.dpi,
+        "list of files": _digest((str(job.inputs.path(x)), x.parts) for x in job.inputs.files),
+    } | {name: value for name, value in (job.loading | job.options).items() if name not in _CHANGEABLE}
+
+
+def _digest(values: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(json.dumps(value).encode())
+    return digest.hexdigest()[:12]
+
+
+def _records(job: Job, start: int, args: argparse.Namespace) -> Iterator[Record]:
+    records = cluster.records(job, start, args.workers) if args.ray else Worker(job).records(start)
+    for folder in filter(None, (job.previews, job.stills)):
+        folder.mkdir(parents=True, exist_ok=True)
+    return records
+
+
+def _predict(job: Job, done: Journal, records: Iterator[Record], kind: str) -> None:
+    interval = 0.1 if sys.stderr.isatty() else 10  # a log needs fewer
+    bar = tqdm(total=len(job.inputs), initial=len(done), unit="image", mininterval=interval)
+    with bar, redirect_stdout(sys.stderr):  # where Ray would print that a worker died
+        for record in records:
+            if kind == "yolo" and not record["error"] and record["boxes"] is None:
+                raise ValueError("this task gives no boxes for YOLO files to hold; write .jsonl or .json")
+            done.add(record)
+            bar.update()
+            if record["error"]:
+                where = "".join(f", {unit} {record[unit]}" for unit in ("page", "frame") if unit in record)
+                with bar.external_write_mode(sys.stderr):
+                    report(f"error: {record['source']}{where}: {record['error']}")
+
+
+def _finish(job: Job, done: Journal, out: Path, kind: str) -> dict[str, int]:
+    counts = {"images": len(done), "boxes": 0, "failed": 0}
+    for record in done:
+        counts["boxes"] += len(record["boxes"] or ())
+        counts["failed"] += bool(record["error"])
+    if counts["failed"] and kind != "jsonl":
+        with out.with_name(f"{out.name}.errors.jsonl").open("w") as file:
+            for record in (record for record in done if record["error"]):
+                print(json.dumps({name: x for name, x in record.items() if x is not None}), file=file)
+    if not _is_taken(out, kind):  # or else only the journal's removal was left
+        formats.write(out, kind, job, done, public_name(job.model))
+    return counts

@@ -1,0 +1,70 @@
+"""Serve a model over HTTP, with the Falcon server's routes and a page to try it on."""
+
+import argparse
+import ipaddress
+import os
+import signal
+import socket
+
+from ..engine.settings import expect_number
+from ..models.load import DEFAULT_MODEL, load
+from .options import MODEL_HELP, add_options, load_options, predict_options, public_name
+from .report import report
+
+_KEY_VARIABLE = "VISIONKERN_API_KEY"
+_DRAIN_SECONDS = 600
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
+    add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (%(default)s)")
+    add("--port", type=int, default=7860, metavar="N", help="0 takes a free one (%(default)s)")
+    add("--api-key", metavar="KEY", help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")
+    add("--allow-urls", action="store_true", help="fetch images from any URL that a client gives")
+    add("--max-body-mb", type=float, default=32, metavar="N", help="of a request or an image (%(default)s)")
+    add("--max-queue", type=int, default=64, metavar="N", help="requests waiting or running (%(default)s)")
+    add_options(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    try:
+        import httpx  # noqa: F401
+        import python_multipart  # noqa: F401
+        import uvicorn
+
+        from .server.guard import Limits
+        from .server.routes import make_app
+    except ImportError as error:
+        raise ImportError(f"the server needs {error.name}: pip install 'visionkern[serve]'") from None
+    expect_number("--port", args.port, 0, 65535, whole=True)
+    expect_number("--max-body-mb", args.max_body_mb, 0.001, 2000)
+    expect_number("--max-queue", args.max_queue, 1, whole=True)
+    key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
+    if key is not None and not key.strip():
+        raise ValueError(f"the API key is empty; give one, or leave out --api-key and {_KEY_VARIABLE}")
+    limits = Limits(key and key.strip(), int(args.max_body_mb * 1e6), args.max_queue, args.allow_urls)
+
+    with _listen(args.host, args.port) as listener:  # before the model, which may take long
+        app = make_app(
+            load(args.model, **load_options(args)), public_name(args.model), predict_options(args), limits
+        )
+        address, port = listener.getsockname()[:2]
+        if key is None and not ipaddress.ip_address(address).is_loopback:
+            report("warning: anyone who can reach this machine can use the server; consider --api-key")
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+        server = uvicorn.Server(config)
+        # uvicorn drains on the signal and then raises it again, which is no reason to fail.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        report(f"serving {args.model} at http://{f'[{address}]' if ':' in address else address}:{port}/")
+        server.run([listener])
+    return 0
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise OSError(
+            f"cannot listen on {host}:{port} ({error.strerror}); try another --port or --host"
+        ) from None

@@ -1,0 +1,1 @@
+"""The HTTP server. All but the dispatcher need the extra `serve`."""

@@ -1,0 +1,86 @@
+"""A result in the Falcon server's fields."""
+
+import time
+import uuid
+from typing import Any
+
+from ...data.plot import colour_of
+from ...data.result import Result
+from ...models.falcon.predictor import FalconPredictor
+from ...models.predictor import Predictor
+from .dispatcher import Job
+
+
+def reply(
+    model: Predictor, name: str, query: str, result: Result, job: Job, arrived: float
+) -> dict[str, Any]:
+    whole, (width, height) = result.to_dict(), result.size or (0, 0)
+    is_page = result.texts is not None and result.quads is None
+    return {
+        "id": f"pred_{uuid.uuid4().hex[:12]}",
+        "model": name,
+        "created": int(time.time()),
+        "masks": [] if is_page else _instances(result, whole),
+        "text": _text(model, result),
+        "query": query,
+        "prompt_type": "text",
+        "image_width": width,
+        "image_height": height,
+        **_costs(result, job, arrived),
+        "layout_regions": [
+            dict(zip(("category", "bbox", "score", "text"), region, strict=True))
+            for region in zip(
+                *(whole[x] if is_page else () for x in ("labels", "boxes", "scores", "texts")), strict=True
+            )
+        ],
+        "combined_mask": None,
+        "result": whole,
+    }
+
+
+def _instances(result: Result, whole: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {
+            "label": whole["labels"][i] if whole["labels"] else "object",
+            "bbox": whole["boxes"][i],
+            "score": whole["scores"][i] if whole["scores"] else None,
+            "rle": whole["masks"][i] if whole["masks"] else {},
+            "color": dict(zip("rgb", colour_of(number), strict=True)),
+            "width": whole["size"][0],
+            "height": whole["size"][1],
+        }
+        for i, number in enumerate(result.label_numbers())
+    ]
+
+
+def _text(model: Predictor, result: Result) -> str:
+    if result.text is None and isinstance(model, FalconPredictor):
+        return "\n".join(model.vocabulary.decode(each.token_ids) for each in result.generations or ())
+    return result.text or ""
+
+
+def _costs(result: Result, job: Job, arrived: float) -> dict[str, float]:
+    """The names of one request run side by side, so of their seconds the longest counts."""
+    usages, requests = [x.usage for x in job.tickets], [x.request for x in job.tickets]
+    seconds = {
+        "inference_time": job.finished - job.started,
+        "queue": job.started - arrived,
+        "total_time": time.perf_counter() - arrived,
+        "tokenize_time": job.planned - job.started,
+        "prefill_time": max((x.prefill for x in usages), default=0),
+        "decode_time": max((x.decode for x in usages), default=0),
+        "finalize_time": job.finished - job.generated,
+    }
+    contexts = {request.context for request in requests}
+    tokens = sum(context.tokens for context in contexts) + sum(len(request.lead) + 1 for request in requests)
+    return {f"{name}_ms": round(1e3 * value, 2) for name, value in seconds.items()} | {
+        "num_decode_steps": max((x.search.steps for x in job.tickets), default=0),
+        "avg_decode_batch_size": round(
+            sum(x.company for x in usages) / max(1, sum(x.rounds for x in usages)), 2
+        ),
+        "prefill_batch_size": max((x.prefill_batch for x in usages), default=0),
+        "prefill_tokens": tokens,
+        "num_preemptions": sum(x.preemptions for x in job.tickets),
+        "input_tokens": tokens,
+        "output_tokens": sum(len(each.token_ids) for each in result.generations or ()),
+    }

@@ -1,0 +1,1 @@
+"""One model over many files: what to read, who predicts, and what is written."""
