@@ -5,6 +5,8 @@ import pytest
 import torch
 import transformers
 from timm.models.davit import DaVit
+from torch.autograd.functional import jacobian
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import visionkern as vk
 
@@ -137,3 +139,14 @@ def test_what_it_cannot_take():
         vk.accelerate(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="not str"):
         vk.accelerate("florence-2-base")
+
+
+def test_transforms_of_gradients_are_the_hosts():
+    images, results = torch.randn(1, 3, 128, 128), []
+    for model in hosts.pair(randomise(DaVit(**WIDTHS))):
+        with sdpa_kernel(SDPBackend.MATH):
+            tangent = torch.func.jvp(model, (images,), (images.flip(2),))[1]
+            rows = jacobian(lambda x, model=model: model(x)[0, :2, 0, 0], images, vectorize=True)
+        results.append((tangent, rows))
+    for theirs, ours in zip(*results, strict=True):
+        hosts.assert_close(ours, theirs)

@@ -42,7 +42,9 @@ def training(path):
 
 def predictions(path, target):
     photo, found = Image.fromarray(skimage.data.coffee()), []
-    for model in peer.load(path), vk.accelerate(peer.load(path)):
+    model = peer.load(path)
+    for _ in range(2):
         found.append(model.predict(photo, device="cpu", verbose=False)[0].boxes.data.clone())
+        vk.accelerate(model)
     vk.accelerate(peer.load(path)).save(target)
     return found, hosts.ops_of(lambda m: m.predict(photo, device="cpu", verbose=False), model)

@@ -49,11 +49,12 @@ def test_captions_are_coco_captions_and_no_yolo_files(label, florence_peer):
 
 def test_yolo_files_open_in_ultralytics_and_supervision(label, yolo, ultralytics, folder):
     write_video("clip.mp4", 6)
+    Image.open("photos/a.png").save("photos/b.gif")
     for out in "set", "out.json":
         label("photos", "clip.mp4", "--every", 5, "--out", out, *yolo)
     coco = COCO("out.json")
     names, loaded = ultralytics.dataset(folder / "set/data.yaml")
-    assert names == [x["name"] for x in coco.cats.values()] and len(loaded) == len(coco.imgs) == 5
+    assert names == [x["name"] for x in coco.cats.values()] and len(loaded) == len(coco.imgs) == 6
     expected = sorted([x["category_id"] - 1, *x["bbox"]] for x in coco.anns.values())
     torch.testing.assert_close(
         torch.tensor(expected).sort(0).values, torch.cat(loaded).sort(0).values, atol=0.02, rtol=0

@@ -1,12 +1,14 @@
 import os
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from visionkern.data.pages import open_pages
 from visionkern.jobs.inputs import Inputs, _stem
@@ -21,7 +23,7 @@ def sources(*given):
 
 
 def test_a_folder_gives_each_picture_once(folder):
-    for name in ".DS_Store", "._a.jpg", "notes.txt", "Thumbs.db":
+    for name in ".DS_Store", "._a.jpg", "notes.txt", "Thumbs.db", "script.ts":
         (folder / "photos" / name).write_text("x")
     (folder / "photos/loop").symlink_to(folder / "photos")
     assert sources("photos", "photos/a.png", str(folder / "photos")) == SOURCES
@@ -42,7 +44,7 @@ def test_stems_are_distinct_file_names(names):
     assert all(0 < len(stem.encode()) < 200 and not set(stem) & set("./\n") for stem in stems)
 
 
-@pytest.mark.parametrize("name", ["clip.mp4", "http:clip.mkv", "clip.avi"])
+@pytest.mark.parametrize("name", ["clip.mp4", "http:clip.mkv", "clip.avi", "clip.ts"])
 def test_a_videos_frames_in_any_order(folder, name):
     write_video(folder / name, 25)
     with closing(open_pages(Path(name), 200)) as video:
@@ -53,10 +55,28 @@ def test_a_videos_frames_in_any_order(folder, name):
     assert [item.part for item in inputs.items(1, 4)] == [10, 20, 0] and len(inputs) == 6
 
 
-def test_a_phones_video_is_upright(folder):
-    write_video("clip.mov", 2, rotation=-90)
+@pytest.mark.parametrize(
+    ("degrees", "mirrored", "stretch"), [(-90, False, 1), (90, False, 2), (180, False, 1), (0, True, 1)]
+)
+def test_a_video_is_read_as_a_player_shows_it(folder, photos, degrees, mirrored, stretch):
+    with av.open("clip.mov", "w") as file:
+        stream = file.add_stream("mpeg4", 10, {"qmax": "2"}, width=64, height=48)
+        stream.set_display_rotation(degrees, hflip=mirrored)
+        stream.codec_context.sample_aspect_ratio = Fraction(stretch)
+        file.mux([*stream.encode(av.VideoFrame.from_image(photos[0].resize((64, 48)))), *stream.encode()])
+    shown = photos[0].resize((64 * stretch, 48)).rotate(degrees, expand=True)
     with closing(open_pages(Path("clip.mov"), 200)) as video:
-        assert video.read(0).size == (48, 64)
+        assert (
+            np.abs(np.asarray(video.read(0), int) - (ImageOps.mirror(shown) if mirrored else shown)).mean()
+            < 12
+        )
+
+
+def test_a_video_that_was_cut_is_named(folder):
+    write_video("clip.mkv", 30)
+    os.truncate("clip.mkv", os.path.getsize("clip.mkv") * 3 // 4)
+    with pytest.warns(UserWarning, match="cut short"):
+        assert 0 < len(sources("clip.mkv")) < 30
 
 
 def test_pages_of_a_pdf_and_a_tiff(folder):

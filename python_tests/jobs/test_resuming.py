@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from visionkern.jobs import formats
+from visionkern.jobs.output import Output
 from visionkern.labelling.journal import Journal
 
 from .files import write_video
@@ -38,7 +38,7 @@ def test_stopping_anywhere_changes_nothing(label, yolo, folder, suffix):
     write_video("clip.mp4", 5)
     job = "photos", "clip.mp4", *yolo, "--previews", "photos/seen", "--out"
     label(*job, f"whole{suffix}")
-    real_write = formats.write
+    real_write = Output.finish
 
     def written_and_stopped(*arguments):
         real_write(*arguments)
@@ -48,13 +48,49 @@ def test_stopping_anywhere_changes_nothing(label, yolo, folder, suffix):
     for stop in (
         *map(stopped_after, (0, 2, 5)),
         renaming,
-        mock.patch.object(formats, "write", written_and_stopped),
+        mock.patch.object(Output, "finish", written_and_stopped),
     ):
         with stop:
             label(*job, f"out{suffix}", status=130)
     assert label(*job, f"out{suffix}")["images"] == 8
     assert content(f"out{suffix}") == content(f"whole{suffix}")
     assert {x.name for x in folder.iterdir()} == {"photos", "clip.mp4", f"out{suffix}", f"whole{suffix}"}
+
+
+def during_the_job(action):
+    real = Journal.add
+
+    def add(self, record):
+        real(self, record)
+        if len(self) == 1:
+            action()
+
+    return mock.patch.object(Journal, "add", add)
+
+
+def test_an_output_that_appears_meanwhile_costs_nothing(label, yolo):
+    with during_the_job(lambda: Path("out.json").write_text("mine")):
+        assert "exists" in label("photos", *yolo, "--out", "out.json", status=1)
+    assert Path("out.json").read_text() == "mine"
+    os.remove("out.json")
+    with stopped_after(3):
+        assert label("photos", *yolo, "--out", "out.json")["boxes"] == 15
+
+
+def test_a_folder_that_goes_away_stops_the_job(label, yolo):
+    job = "photos", *yolo, "--out", "out.json", "--batch-size", 1
+    with during_the_job(lambda: os.rename("photos", "away")):
+        assert "has gone" in label(*job, status=1)
+    os.rename("away", "photos")
+    assert label(*job) == {"images": 3, "boxes": 15, "failed": 0}
+
+
+def test_what_a_job_made_is_no_later_jobs_input(label, yolo):
+    write_video("photos/clip.mp4", 2)
+    for out in "photos/set", "photos/a.json", "b.jsonl":
+        assert label("photos", *yolo, "--out", out, "--previews", f"photos/{out[-1]}")["images"] == 5
+    os.remove("photos/a.json")
+    assert "another job's pictures" in label("photos", *yolo, "--out", "photos/a.json", status=1)
 
 
 def test_other_settings_are_refused(label, yolo, photos, folder):

@@ -6,7 +6,8 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -99,7 +100,13 @@ def test_sixteen_clients_good_and_bad(server, small, falcon):
 
 
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.just("\ud800"),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.sampled_from([10**400, -(10**400)])
+    | st.floats()
+    | st.text(max_size=5)
+    | st.just("\ud800"),
     lambda inner: st.lists(inner, max_size=4),
     max_leaves=4,
 )
@@ -131,6 +138,20 @@ def test_a_body_of_unstated_length_is_limited_too(server):
     assert server.post("/v1/predictions", content=iter([bytes(600_000)] * 2)).status_code == 413
 
 
+def test_a_client_that_writes_before_it_reads_is_told_why(server):
+    with closing(HTTPConnection(server.base_url.host, server.base_url.port)) as connection:
+        connection.request(
+            "POST", "/v1/predictions", bytes(9_000_000), {"X-API-Key": KEY, "Connection": "close"}
+        )
+        assert connection.getresponse().status == 413
+
+
+def test_only_the_allowed_sites_pages_may_call(server):
+    for origin, status in ("https://app.example", 200), ("https://other.example", 400):
+        asking = {"Origin": origin, "Access-Control-Request-Method": "POST", "Authorization": ""}
+        assert server.options("/v1/predictions", headers=asking).status_code == status
+
+
 def test_a_full_queue_refuses_until_its_clients_leave(server, small):
     with ExitStack() as stack:
         for _ in range(20):
@@ -147,6 +168,8 @@ def test_a_client_that_leaves_is_freed_and_sigterm_drains(falcon_peers, small):
         # Left to run, these would take longer than any wait here, and would share the next one's steps.
         with send(client, json.dumps(body(small[0], [f"thing {i}" for i in range(2000)], max_tokens=300))):
             wait_for(lambda: load_of(client) == (0, 1))
+            assert client.post("/v1/predictions", json=body(small[1], "dog", max_tokens=300)).is_success
+            assert load_of(client) == (0, 1)  # the small request did not wait for it
         wait_for(lambda: load_of(client) == (0, 0))
         asked = body(small[1], "dog", max_tokens=300)
         assert client.post("/v1/predictions", json=asked).json()["avg_decode_batch_size"] == 1

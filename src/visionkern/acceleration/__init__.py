@@ -24,7 +24,9 @@ def accelerate(module: Model) -> Model:
     if not isinstance(module, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}")
     swapped = Counter[str]()
-    for layer in module.modules():
+    # Once it has predicted, ultralytics' YOLO does so with a copy of its model.
+    copied = getattr(getattr(vars(module).get("predictor"), "model", None), "model", None)
+    for layer in *module.modules(), *(copied.modules() if isinstance(copied, nn.Module) else ()):
         kind = type(layer)
         # By name, so that no host is imported. A subclass may compute something else, and is left alone.
         if adapter := _ADAPTERS.get(f"{kind.__module__}.{kind.__name__}"):

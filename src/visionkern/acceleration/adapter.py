@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..nn import glue
 from ..ops import backend
-from ..ops.checks import FLOATS
+from ..ops.checks import FLOATS, transforming
 
 
 class Adapter(nn.Module):
@@ -63,6 +63,7 @@ def is_eager(x: Any) -> bool:
     """A trace, an export or a compiler gets the host's code, which any runtime can take."""
     return (
         not (torch.compiler.is_compiling() or torch.jit.is_tracing())  # type: ignore[attr-defined]
+        and not transforming()
         and type(x) is Tensor
         and x.dtype in FLOATS
         and x.numel() > 0
@@ -80,6 +81,10 @@ def is_named(layer: Any, *names: str) -> bool:
         and glue.is_plain(layer, kind)
         and not (layer._backward_hooks or layer._backward_pre_hooks)
     )
+
+
+def has_hooks(*layers: nn.Module) -> bool:
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
 
 
 def is_simple(conv: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..nn.attention import attend_channels, attend_windows
 from . import davit
-from .adapter import Adapter, is_named
+from .adapter import Adapter, has_hooks, is_named
 
 
 class _Block(Adapter):
@@ -29,6 +29,7 @@ class _SpatialBlock(_Block):
         return (
             is_named(self.attn, "WindowAttention")
             and is_named(self.attn.softmax, "Softmax")
+            and not has_hooks(self.attn.qkv, self.attn.proj)  # which expect to see windows
             and len(set(self.window_size)) == 1
         )
 

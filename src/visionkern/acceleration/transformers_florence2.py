@@ -8,10 +8,13 @@ from torch import Tensor
 
 from ..nn.attention import attend_channels, attend_windows
 from . import davit
-from .adapter import Adapter, is_named
+from .adapter import Adapter, has_hooks, is_named
 
 
 class _WindowAttention(Adapter):
+    def handles(self, x: Tensor) -> bool:
+        return not has_hooks(self.qkv, self.proj)  # which expect to see windows
+
     def run(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         residual = None if residual is None else residual.view(x.shape)
         return attend_windows(self.qkv, self.proj, x, self.num_heads, self.window_size, residual).flatten(
@@ -29,7 +32,7 @@ class _Block(Adapter):
         x, normed = davit.conv_norm(self.conv1, self.norm1, x.movedim(1, 3).contiguous())
         spatial = "window_attn" in self._modules
         layer, normed = (self.window_attn, normed) if spatial else (self.channel_attn, normed.flatten(1, 2))
-        if isinstance(layer, Adapter) and is_named(layer, type(layer).__name__):
+        if isinstance(layer, Adapter) and is_named(layer, type(layer).__name__) and layer.handles(normed):
             branch = functools.partial(layer.run, normed)
         else:
             branch = functools.partial(davit.called, layer, normed)

@@ -3,8 +3,6 @@
 import argparse
 import hashlib
 import json
-import os
-import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout
@@ -16,6 +14,7 @@ from tqdm import tqdm
 from ..engine.settings import expect_number
 from ..jobs import cluster, formats
 from ..jobs.inputs import Inputs
+from ..jobs.output import Output
 from ..jobs.worker import Job, Record, Worker
 from ..labelling.journal import Journal, journal
 from ..models.load import DEFAULT_MODEL, folder_or_id
@@ -41,35 +40,32 @@ def add_arguments(parser: argparse._ArgumentGroup) -> list[argparse.Action]:
 
 
 def main(args: argparse.Namespace) -> int:
-    out = Path(os.path.abspath(args.out.expanduser()))
-    kind = args.format or formats.FORMATS.get(out.suffix.lower())
+    out = args.out.expanduser().resolve()
+    kind = args.format or formats.FORMATS.get(args.out.suffix.lower())
     if kind is None:
         raise ValueError(
             "--out must end in .jsonl, in .json for COCO, or be a folder for YOLO; or give --format"
         )
-    progress = out.with_name(f"{out.name}.progress.jsonl")
-    if _is_taken(out, kind) and not progress.exists():
-        raise ValueError(f"{out} exists, and may hold corrections; delete it, or choose another --out")
-    job = _job(args, out, kind)
+    output = Output(out, kind)
+    if not output.journal.exists():
+        output.expect_new()
+    job = _job(args, output)
     out.parent.mkdir(parents=True, exist_ok=True)
-    with journal(progress, _settings(job, kind)) as done:
-        if _is_taken(out, kind) and len(done) < len(job.inputs):
-            raise ValueError(f"{out} exists, and may hold corrections; delete it, or choose another --out")
-        if not len(done) and formats.staging(out).is_dir():  # of a job that was given up
-            shutil.rmtree(formats.staging(out))
+    with journal(output.journal, _settings(job, kind)) as done:
         if len(done) < len(job.inputs):
-            _predict(job, done, _records(job, len(done), args), kind)
-        counts = _finish(job, done, out, kind)
+            _complete(job, done, output, args)
+        output.finish(job, done, public_name(job.model))
+        counts = {"images": len(done), "boxes": 0, "failed": 0}
+        for record in done:
+            counts["boxes"] += len(record["boxes"] or ())
+            counts["failed"] += bool(record["error"])
     report(f"wrote {out}" + (f", for --images {formats.image_root(job)}" if kind == "coco" else ""))
     print(json.dumps(counts))
     return int(bool(counts["failed"]))
 
 
-def _is_taken(out: Path, kind: str) -> bool:
-    return out.exists() and not (kind == "yolo" and out.is_dir() and not any(out.iterdir()))
-
-
-def _job(args: argparse.Namespace, out: Path, kind: str) -> Job:
+def _job(args: argparse.Namespace, output: Output) -> Job:
+    out, stills = output.path, output.stills
     if not args.inputs:
         raise ValueError("give a folder, a list, or image, PDF or video files; or give --captions")
     if len(args.model or ()) > 1:
@@ -80,12 +76,11 @@ def _job(args: argparse.Namespace, out: Path, kind: str) -> Job:
     expect_number("--every", every, 1, whole=True)
     expect_number("--dpi", dpi, 1, 2400)
     expect_number("--workers", 1 if args.workers is None else args.workers, 1, whole=True)
-    previews = args.previews and Path(os.path.abspath(args.previews.expanduser()))
+    previews = args.previews and args.previews.expanduser().resolve()
     if previews and previews.is_relative_to(out):
         raise ValueError("--previews cannot be inside --out, which appears only when the job is done")
-    if previews and any(previews.resolve() == Path(x).expanduser().resolve() for x in args.inputs):
+    if previews and any(previews == Path(x).expanduser().resolve() for x in args.inputs):
         raise ValueError("--previews needs a folder of its own")
-    stills = formats.stills_folder(out, kind)
     inputs = Inputs(args.inputs, [x for x in (previews, stills, out) if x], every, dpi)
     stills = stills if any(file.unit for file in inputs.files) else None
     loading, options = load_options(args), predict_options(args)
@@ -122,11 +117,19 @@ def _digest(values: Iterable[object]) -> str:
     return digest.hexdigest()[:12]
 
 
-def _records(job: Job, start: int, args: argparse.Namespace) -> Iterator[Record]:
-    records = cluster.records(job, start, args.workers) if args.ray else Worker(job).records(start)
-    for folder in filter(None, (job.previews, job.stills)):
-        folder.mkdir(parents=True, exist_ok=True)
-    return records
+def _complete(job: Job, done: Journal, output: Output, args: argparse.Namespace) -> None:
+    output.expect_free()
+    if not len(done):
+        output.clear()
+    try:
+        records = (
+            cluster.records(job, len(done), args.workers) if args.ray else Worker(job).records(len(done))
+        )
+        output.begin(job)
+        _predict(job, done, records, output.kind)
+    finally:
+        if not len(done):
+            output.clear()
 
 
 def _predict(job: Job, done: Journal, records: Iterator[Record], kind: str) -> None:
@@ -142,17 +145,3 @@ def _predict(job: Job, done: Journal, records: Iterator[Record], kind: str) -> N
                 where = "".join(f", {unit} {record[unit]}" for unit in ("page", "frame") if unit in record)
                 with bar.external_write_mode(sys.stderr):
                     report(f"error: {record['source']}{where}: {record['error']}")
-
-
-def _finish(job: Job, done: Journal, out: Path, kind: str) -> dict[str, int]:
-    counts = {"images": len(done), "boxes": 0, "failed": 0}
-    for record in done:
-        counts["boxes"] += len(record["boxes"] or ())
-        counts["failed"] += bool(record["error"])
-    if counts["failed"] and kind != "jsonl":
-        with out.with_name(f"{out.name}.errors.jsonl").open("w") as file:
-            for record in (record for record in done if record["error"]):
-                print(json.dumps({name: x for name, x in record.items() if x is not None}), file=file)
-    if not _is_taken(out, kind):  # or else only the journal's removal was left
-        formats.write(out, kind, job, done, public_name(job.model))
-    return counts

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=7860, metavar="N", help="0 takes a free one (%(default)s)")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")
     add("--allow-urls", action="store_true", help="fetch images from any URL that a client gives")
+    add("--allow-origin", action="append", metavar="URL", help="a site whose pages may call the server, or *")
     add("--max-body-mb", type=float, default=32, metavar="N", help="of a request or an image (%(default)s)")
     add("--max-queue", type=int, default=64, metavar="N", help="requests waiting or running (%(default)s)")
     add_options(parser)
@@ -44,6 +45,7 @@ def main(args: argparse.Namespace) -> int:
     if key is not None and not key.strip():
         raise ValueError(f"the API key is empty; give one, or leave out --api-key and {_KEY_VARIABLE}")
     limits = Limits(key and key.strip(), int(args.max_body_mb * 1e6), args.max_queue, args.allow_urls)
+    limits.origins = args.allow_origin or ()
 
     with _listen(args.host, args.port) as listener:  # before the model, which may take long
         app = make_app(

@@ -1,8 +1,12 @@
 """Files that hold several pictures: PDFs, TIFFs and videos."""
 
 import importlib
+import math
+import struct
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,18 +15,8 @@ from PIL import Image
 from .images import MAX_PIXELS, load_image
 
 VIDEO_SUFFIXES = (
-    ".3gp",
-    ".avi",
-    ".flv",
-    ".m4v",
-    ".mkv",
-    ".mov",
-    ".mp4",
-    ".mpeg",
-    ".mpg",
-    ".mts",
-    ".webm",
-    ".wmv",
+    *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"),
+    *(".ogv", ".ts", ".webm", ".wmv"),
 )
 _POINTS_PER_INCH = 72
 
@@ -104,13 +98,18 @@ class _Video(Pages):
     def __init__(self, path: Path) -> None:
         self._av, self._path = _needed("av", "video", path), path
         self._frames, self._next = self._decoded(), 0
+        self._stretch, self._length = 1.0, 0.0  # a pixel's width over its height, and the stated seconds
 
     def _packets(self) -> Iterator[Any]:
         # A name could be taken for a URL, and a playlist could name one.
         with self._av.open(f"file:{self._path}", options={"protocol_whitelist": "file"}) as file:
             if not file.streams.video:
                 raise ValueError("it has no video stream")
-            yield from file.demux(file.streams.best("video"))
+            stream = file.streams.best("video")
+            self._stretch = float(stream.sample_aspect_ratio or 1)
+            self._length = (file.duration or 0) / self._av.time_base
+            # A stream that was cut starts with frames that cannot be decoded.
+            yield from dropwhile(lambda packet: not packet.is_keyframe, file.demux(stream))
 
     def _decoded(self) -> Iterator[Any]:
         for packet in self._packets():
@@ -120,7 +119,16 @@ class _Video(Pages):
                 yield ValueError("the frame is damaged")
 
     def count(self) -> int:
-        return sum(packet.size > 0 and not packet.is_discard for packet in self._packets())
+        count, first, last = 0, math.inf, -math.inf
+        for packet in (packet for packet in self._packets() if packet.size and not packet.is_discard):
+            count += 1
+            if packet.pts is not None:
+                first = min(first, start := float(packet.pts * packet.time_base))
+                last = max(last, start + float((packet.duration or 0) * packet.time_base))
+        if 0 < last - first < min(0.9 * self._length, self._length - 0.5):
+            held = f"its frames cover {last - first:.1f} of its {self._length:.1f} s"
+            warnings.warn(f"{self._path} may be cut short: {held}", stacklevel=2)
+        return count
 
     def read(self, index: int) -> Image.Image:
         if index < self._next:
@@ -131,7 +139,21 @@ class _Video(Pages):
         if isinstance(frame, Exception):
             raise frame
         self.time = None if frame.time is None else round(frame.time, 6)
-        return frame.to_image().rotate(frame.rotation, expand=True)  # phones store a portrait on its side
+        return _as_shown(frame, self._stretch)
 
     def close(self) -> None:
         self._frames = iter(())
+
+
+def _as_shown(frame: Any, stretch: float) -> Image.Image:
+    """Phones store a portrait on its side, and DVDs have pixels that are not square."""
+    image = frame.to_image()
+    if stretch != 1 and 0.25 <= stretch <= 4:
+        image = image.resize((round(image.width * stretch), image.height))
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return image
+    x_by_x, y_by_x, _, x_by_y, y_by_y = struct.unpack_from("5i", bytes(matrix))
+    if abs(y_by_x) > abs(x_by_x):
+        image, x_by_x, y_by_y = image.transpose(Image.Transpose.TRANSPOSE), x_by_y, y_by_x
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if x_by_x < 0 else image
+    return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if y_by_y < 0 else image

@@ -91,6 +91,17 @@ class Engine:
         self._waiting.extend(tickets)
         return tickets
 
+    def interleave(self, tickets: Sequence[Ticket]) -> None:
+        """Has those just submitted take turns with the others that wait, a batch at a time.
+
+        No other thread may submit meanwhile.
+        """
+        with self._lock:
+            first = self._waiting[0].turn + 1 if self._waiting else 0
+            for place, ticket in enumerate(tickets):
+                ticket.turn = first + place // ticket.request.batch_size
+            self._waiting = deque(sorted(self._waiting, key=lambda ticket: ticket.turn))
+
     def renew(self, tickets: Sequence[Ticket]) -> None:
         """Queues again, ahead of the others, those that finished under earlier weights."""
         for ticket in reversed(tickets):
@@ -194,8 +205,9 @@ class Engine:
             contexts.fill(self.decoder)
             batch.join(joining)
             for run in joining:
-                run.ticket.usage.prefill += time.perf_counter() - start
-                run.ticket.usage.prefill_batch = len(joining)
+                usage = run.ticket.usage
+                usage.joined, usage.prefill_batch = usage.joined or start, len(joining)
+                usage.prefill += time.perf_counter() - start
         self._admitting.clear()
 
     def _has_room(self, ticket: Ticket, running: list[Run]) -> bool:

@@ -17,7 +17,8 @@ def expect_number(
     kind = "a whole number" if whole else "a number"
     if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
         raise TypeError(f"{name} must be {kind}, not {value!r}")
-    if not (low <= float(value) <= high and math.isfinite(value)):
+    huge = isinstance(value, int) and value.bit_length() > 1000  # no float holds it
+    if huge or not (low <= float(value) <= high and math.isfinite(value)):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be {kind} {bounds}, not {value}")
 

@@ -16,6 +16,7 @@ _numbers = count()
 class Usage:
     """The seconds that the host spent on a request and on those beside it."""
 
+    joined: float = 0  # when it first did, by `time.perf_counter`
     prefill: float = 0
     prefill_batch: int = 0  # the requests that joined with it, itself included
     decode: float = 0
@@ -29,6 +30,7 @@ class Ticket:
         self.outcome: Answer | BaseException | None = None
         self.cancelled = False
         self.preemptions, self.usage = 0, Usage()
+        self.turn = 0  # see `Engine.interleave`
         self.epoch = 0  # of the engine's weights, when it last joined
         self.suspect = False  # it was among several that failed to join, and now joins alone
         self.restart()

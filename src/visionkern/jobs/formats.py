@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from .inputs import Item
+from ..data.images import load_image
+from .inputs import CREDIT, Item
 from .worker import Job, Record
 
 FORMATS = {".jsonl": "jsonl", ".json": "coco", "": "yolo"}  # by the suffix of the output
 
-_CREDIT = "Model-labelled by visionkern; no person checked these labels."
+_YOLO_SUFFIXES = ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"  # which every loader reads
 
 
 class _Box(NamedTuple):
@@ -21,28 +22,17 @@ class _Box(NamedTuple):
     corners: tuple[float, float, float, float]
 
 
-def staging(out: Path) -> Path:
-    """Where the output grows. It gets its name when it is whole."""
-    return out.with_name(f".{out.name}.partial")
-
-
-def stills_folder(out: Path, kind: str) -> Path | None:
-    return {"coco": out.with_name(f"{out.name}.images"), "yolo": staging(out) / "images"}.get(kind)
-
-
-def write(out: Path, kind: str, job: Job, records: Iterable[Record], model: str) -> None:
+def write(path: Path, kind: str, job: Job, records: Iterable[Record], model: str) -> None:
     """`records` is read several times."""
     if kind == "yolo":
-        _yolo(staging(out), job, records, model)
-    else:
-        with staging(out).open("w", encoding="utf-8") as file:
-            if kind == "coco":
-                _coco(file, job, records, model)
-            else:
-                file.writelines(json.dumps(record) + "\n" for record in records)
-            file.flush()
-            os.fsync(file.fileno())  # the journal is about to go
-    staging(out).replace(out)
+        return _yolo(path, job, records, model)
+    with path.open("w", encoding="utf-8") as file:
+        if kind == "coco":
+            _coco(file, job, records, model)
+        else:
+            file.writelines(json.dumps(record) + "\n" for record in records)
+        file.flush()
+        os.fsync(file.fileno())  # the journal is about to go
 
 
 def image_root(job: Job) -> Path:
@@ -80,6 +70,7 @@ def _classes(job: Job, records: Iterable[Record]) -> dict[str, int]:
 
 def _coco(file: TextIO, job: Job, records: Iterable[Record], model: str) -> None:
     classes, root = _classes(job, records), image_root(job)
+    sentence = job.prompt[0] if job.prompt and len(job.prompt) == 1 else None  # a span does not say of which
 
     def image(number: int, item: Item, record: Record) -> Record:
         path = (
@@ -88,12 +79,12 @@ def _coco(file: TextIO, job: Job, records: Iterable[Record], model: str) -> None
         entry = {"id": number, "file_name": path.relative_to(root).as_posix(), "model_labelled": True}
         entry |= dict(zip(("width", "height"), record["size"], strict=True))
         entry |= {name: record[name] for name in ("page", "frame", "time") if name in record}
-        return entry | ({"caption": job.prompt[0]} if job.prompt and record["spans"] is not None else {})
+        return entry | ({"caption": sentence} if sentence and record["spans"] is not None else {})
 
     annotations = (
         {"image_id": number} | each
         for number, _, record in _good(job, records)
-        for each in _annotations(record, classes)
+        for each in _annotations(record if sentence else record | {"spans": None}, classes)
     )
     lists: dict[str, Iterable[Any]] = {
         "categories": ({"id": number + 1, "name": name} for name, number in classes.items()),
@@ -102,7 +93,7 @@ def _coco(file: TextIO, job: Job, records: Iterable[Record], model: str) -> None
     }
     if not classes and any(record["text"] is not None for record in records):
         del lists["categories"]  # a file of captions has none
-    file.write('{"info": ' + json.dumps({"description": _CREDIT, "models": [model]}))
+    file.write('{"info": ' + json.dumps({"description": CREDIT, "models": [model]}))
     for name, entries in lists.items():
         file.write(f',\n"{name}": [')
         file.writelines(("," if i else "") + "\n" + json.dumps(entry) for i, entry in enumerate(entries))
@@ -128,16 +119,20 @@ def _annotations(record: Record, classes: dict[str, int]) -> Iterator[Record]:
         yield entry
 
 
+def _place(path: Path, folder: Path, stem: str) -> None:
+    linkable = path.suffix.lower() in _YOLO_SUFFIXES
+    (target := folder / f"{stem}{path.suffix if linkable else '.png'}").unlink(missing_ok=True)
+    target.symlink_to(path) if linkable else load_image(path).save(target)
+
+
 def _yolo(folder: Path, job: Job, records: Iterable[Record], model: str) -> None:
-    classes = _classes(job, records)
+    classes = _classes(job, records) or {"object": 0}  # loaders need one
     shutil.rmtree(folder / "labels", ignore_errors=True)  # of an attempt that was killed
     for name in "images", "labels":
         (folder / name).mkdir(parents=True, exist_ok=True)
     for _, item, record in _good(job, records):
         if not item.file.unit:
-            path = job.inputs.path(item.file)
-            (link := folder / "images" / f"{item.stem}{path.suffix}").unlink(missing_ok=True)
-            link.symlink_to(path)
+            _place(job.inputs.path(item.file), folder / "images", item.stem)
         (width, height), lines = record["size"], []
         for _, name, (left, top, right, bottom) in _boxes(record):
             shares = (left + right) / 2 / width, (top + bottom) / 2 / height
@@ -148,5 +143,5 @@ def _yolo(folder: Path, job: Job, records: Iterable[Record], model: str) -> None
     names = "".join(
         f"  {number}: {json.dumps(name, ensure_ascii=False)}\n" for name, number in classes.items()
     )
-    header = f"# {_CREDIT} Model: {json.dumps(model)}\ntrain: images\nval: images\nnames:\n"
+    header = f"# {CREDIT} Model: {json.dumps(model)}\ntrain: images\nval: images\nnames:\n"
     (folder / "data.yaml").write_text(header + names, "utf-8", "replace")

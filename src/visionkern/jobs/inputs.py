@@ -2,9 +2,10 @@
 
 import os
 import re
+import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from typing import NamedTuple
 from ..data import fields
 from ..data.folders import ImageFolder
 from ..data.pages import VIDEO_SUFFIXES, has_pages, open_pages
+
+CREDIT = "Model-labelled by visionkern; no person checked these labels."
 
 _SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pdf", ".pgm", ".png"),
@@ -53,7 +56,8 @@ class Inputs:
             for source in _expand(each, {os.path.realpath(folder) for folder in skipped}):
                 found.setdefault(os.path.abspath(source), source)
         folders = [os.path.abspath(x) for x in map(os.path.expanduser, given) if os.path.isdir(x)]
-        self.root = Path(os.path.commonpath({*folders, *map(os.path.dirname, found)}))
+        folders += {os.path.dirname(path) for path in found if os.path.exists(path)}
+        self.root = Path(os.path.commonpath(folders))
         taken: set[str] = set()
         self.files = [
             self._examine(source, _stem(os.path.relpath(path, self.root), taken))
@@ -76,6 +80,8 @@ class Inputs:
         return range(0, file.parts, self.every if file.unit == "frame" else 1)
 
     def _examine(self, source: str, stem: str) -> File:
+        if not os.path.exists(source):
+            return File(source, stem, error="No such file or directory")
         if not has_pages(path := Path(source)):
             return File(source, stem)
         try:
@@ -91,8 +97,6 @@ class Inputs:
 
 
 def cause(error: Exception) -> str:
-    if isinstance(error, FileNotFoundError):
-        return "No such file or directory"
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
@@ -107,16 +111,27 @@ def _expand(given: str, skipped: set[str]) -> list[str]:
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:
-    """Links are followed once, and hidden files are left out."""
-    if (real := os.path.realpath(folder)) not in seen:
-        seen.add(real)
-        for name in sorted(os.listdir(folder)):
-            if name.startswith(".") or name in ("__MACOSX", "@eaDir"):
-                continue
-            if os.path.isdir(path := os.path.join(folder, name)):
-                yield from _walk(path, seen)
-            elif name.lower().endswith(_SUFFIXES):
+    """Links are followed once. Hidden files are left out, and so is what earlier jobs made."""
+    if (real := os.path.realpath(folder)) in seen:
+        return
+    seen.add(real)
+    for name in sorted(os.listdir(folder)):
+        if name.startswith(".") or name.endswith(("__MACOSX", "@eaDir", ".json.images", ".preview.jpg")):
+            continue
+        if not os.path.isdir(path := os.path.join(folder, name)):
+            # A TypeScript file has the suffix of an MPEG stream.
+            if name.lower().endswith(_SUFFIXES) and (not name.endswith(".ts") or _starts(path, "G")):
                 yield path
+        elif not os.access(path, os.R_OK | os.X_OK):
+            warnings.warn(f"{path} cannot be read, and is left out", stacklevel=2)
+        elif not _starts(os.path.join(path, "data.yaml"), f"# {CREDIT}"):
+            yield from _walk(path, seen)
+
+
+def _starts(path: str, text: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return file.read(len(text)) == text.encode()
+    return False
 
 
 def _listed(path: Path) -> list[str]:

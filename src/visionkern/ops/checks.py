@@ -85,6 +85,11 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(x.to(dtype) if x is not None and x.dtype in FLOATS else x for x in tensors)
 
 
+def transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, for which our ops have no rules."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def autocasting(x: Tensor) -> bool:
     return not x.is_meta and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type)
 

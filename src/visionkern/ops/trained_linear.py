@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from . import products
+from .checks import transforming
 
 _LONG = 1024  # from this many rows, oneDNN's weight gradient and a transposed weight's copy repay themselves
 
@@ -16,7 +17,7 @@ def suits(x: Tensor) -> bool:
         x.numel() >= _LONG * x.shape[-1] > 0
         and x.dtype == torch.float32
         and type(x) is Tensor
-        and not torch._C._are_functorch_transforms_active()
+        and not transforming()
     )
 
 
@@ -37,8 +38,8 @@ class _Linear(torch.autograd.Function):
             of_x = products.linear(grad, weight.T.contiguous(), None, "none", None)
         if for_weight:
             inputs, outputs = (each.reshape(1, 1, -1, each.shape[-1]).movedim(3, 1) for each in (x, grad))
-            of_weight = conv2d_weight(inputs, (*weight.shape, 1, 1), outputs).flatten(1)
-        return of_x, of_weight, grad.flatten(0, -2).sum(0) if for_bias else None
+            of_weight = conv2d_weight(inputs, (*weight.shape, 1, 1), outputs).reshape(weight.shape)
+        return of_x, of_weight, grad.reshape(-1, len(weight)).sum(0) if for_bias else None
 
 
 linear = _Linear.apply

@@ -25,9 +25,10 @@ class Job:
     prepared: Any  # by `call.prepare`
     done: "Future[Result]" = field(default_factory=Future)
     tickets: Sequence[Ticket] = ()
-    # When the model turned to it, had read its prompt, had generated its tokens, and had its result.
+    # When the model turned to it, had read its prompt, queued its queries, generated them, and was done.
     started: float = 0
     planned: float = 0
+    submitted: float = 0
     generated: float = 0
     finished: float = 0
 
@@ -87,6 +88,9 @@ class Dispatcher:
             self._running[job] = Work(lambda _: Result())  # it counts as running from here
             self._running[job] = work = job.call.start(b"", job.prepared, plan)
             job.tickets, job.prepared = work.tickets, None
+            if work.engine:  # or a request with many names would hold up all that follow
+                work.engine.interleave(work.tickets)
+            job.submitted = time.perf_counter()
         except Exception as error:
             self._settle(job, error)
 

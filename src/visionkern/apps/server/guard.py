@@ -2,6 +2,8 @@
 
 import asyncio
 import hmac
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from starlette.exceptions import HTTPException
@@ -10,7 +12,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _OPEN = "/", "/v1/health"  # the page asks for the key, and a load balancer has none
-_UPLOAD_SECONDS = 120
+_UPLOAD_SECONDS, _DISCARD_SECONDS = 120, 5
 
 
 @dataclass
@@ -19,6 +21,7 @@ class Limits:
     body_bytes: int
     queue: int
     urls: bool
+    origins: Sequence[str] = ()
     taken: int = 0  # places of the queue
 
 
@@ -29,12 +32,26 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        unread = True
+
+        async def noting() -> Message:
+            nonlocal unread
+            unread = (message := await receive()).get("more_body", False)
+            return message
+
+        async def discard() -> None:
+            while unread:
+                await noting()
+
         try:
-            self._expect_key(request := Request(scope, receive))
+            self._expect_key(request := Request(scope, noting))
             await (
                 self._queued(request, send) if request.method == "POST" else self._app(scope, receive, send)
             )
         except HTTPException as error:
+            if "expect" not in request.headers:  # a client that is still writing would never read the reply
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(discard(), _DISCARD_SECONDS)
             await JSONResponse({"detail": error.detail}, error.status_code, error.headers)(
                 scope, receive, send
             )

@@ -46,6 +46,8 @@ async def _fetch(url: str, limits: Limits) -> bytes:
                     continue
                 if not response.is_success:
                     raise ValueError(f"the image's URL answers with status {response.status_code}")
+                if (packing := response.headers.get("content-encoding", "identity")) != "identity":
+                    raise ValueError(f"the image's URL answers in the encoding {packing:.20}; send base64")
                 body = bytearray()
                 async for chunk in response.aiter_raw():
                     body += chunk

@@ -62,9 +62,10 @@ def _text(model: Predictor, result: Result) -> str:
 def _costs(result: Result, job: Job, arrived: float) -> dict[str, float]:
     """The names of one request run side by side, so of their seconds the longest counts."""
     usages, requests = [x.usage for x in job.tickets], [x.request for x in job.tickets]
+    waited = min((x.joined - job.submitted for x in usages), default=0)
     seconds = {
-        "inference_time": job.finished - job.started,
-        "queue": job.started - arrived,
+        "inference_time": job.finished - job.started - waited,
+        "queue": job.started - arrived + waited,
         "total_time": time.perf_counter() - arrived,
         "tokenize_time": job.planned - job.started,
         "prefill_time": max((x.prefill for x in usages), default=0),

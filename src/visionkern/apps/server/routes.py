@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import torch
 from fastapi import FastAPI, Form, Request, UploadFile
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
 from pydantic import Json
 
@@ -33,12 +34,15 @@ _PAGE_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 class _Service:
     def __init__(self, model: Predictor, name: str, defaults: dict[str, Any]) -> None:
         self._model, self._name, self._defaults = model, name, defaults
-        batch_size = interpret(Question(), model, defaults).call.batch_size  # refuses a bad option now
+        try:  # a bad default would fail every request
+            (call := interpret(Question(), model, defaults).call).plan(None, None)
+        except ValueError:
+            call, prompt = interpret(Question(query="object"), model, defaults)
+            call.plan(None, prompt)
         self.dispatcher = Dispatcher(model)
         self._readers = ThreadPoolExecutor(_READERS, "visionkern-reader")
-        self._decoded = asyncio.Semaphore(
-            batch_size + _READERS
-        )  # the others wait as files, which are smaller
+        # The others wait as files, which are smaller.
+        self._decoded = asyncio.Semaphore(call.batch_size + _READERS)
 
     async def answer(self, question: Question, image: Awaitable[bytes]) -> Response:
         arrived = time.perf_counter()
@@ -71,6 +75,7 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
         title="visionkern", version=version("visionkern"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.add_middleware(Guard, limits=limits)
+    app.add_middleware(CORSMiddleware, allow_origins=limits.origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
