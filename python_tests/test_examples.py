@@ -1,5 +1,6 @@
 """The scripts of examples/. The server's client is run with the server's tests."""
 
+import importlib.util
 import runpy
 import sys
 from pathlib import Path
@@ -23,9 +24,14 @@ def run(tmp_path, monkeypatch, capsys):
     return run
 
 
+def test_no_script_hides_a_package():
+    """A script's folder comes first on its path."""
+    assert not [path.stem for path in EXAMPLES.glob("*.py") if importlib.util.find_spec(path.stem)]
+
+
 def test_accelerate(run):
     with mock.patch("logging.basicConfig"):
-        assert 0 < float(run("accelerate.py").split()[-1]) < 1e-4
+        assert 0 < float(run("accelerate_florence2.py").split()[-1]) < 1e-4
 
 
 @pytest.mark.hub

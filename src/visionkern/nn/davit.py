@@ -15,7 +15,7 @@ _FRESH_BYTES, _BAND_BYTES = 32 << 20, 8 << 20
 def mlp(fc1: nn.Linear, fc2: nn.Linear, x: Tensor, residual: Tensor | None) -> Tensor:
     """`fc2(gelu(fc1(x))) + residual`."""
 
-    def apply(x: Tensor, residual: Tensor | None) -> Tensor:
+    def apply(x: Tensor, residual: "Tensor | None") -> Tensor:
         return glue.linear(fc2, glue.linear(fc1, x, "gelu"), residual=residual)
 
     plain = glue.inferring_on_cpu(x) and all(glue.is_plain(fc, nn.Linear) for fc in (fc1, fc2))

@@ -73,7 +73,7 @@ def detection_nms(
         _expect_tensors(boxes=boxes, class_ids=class_ids)
     args = score_threshold, iou_threshold, max_detections, max_candidates, multi_label, class_agnostic
     for name, count in ("max_detections", max_detections), ("max_candidates", max_candidates):
-        if not hasattr(count, "__index__"):
+        if not (isinstance(count, int) or hasattr(count, "__index__")):
             raise TypeError(f"{name} must be an integer, not {count!r}")
     _expect_detection(_REALS, _REALS, boxes, scores, class_ids, *args[:5])
     if torch.float64 in (boxes.dtype, scores.dtype):

@@ -57,7 +57,7 @@ def _sides(size: Sequence[int]) -> list[int]:
         raise ValueError(f"size must be (width, height), not {size}")
     try:
         # An int may be symbolic, and asking for its index would fix its value.
-        return [side if isinstance(side, int | torch.SymInt) else operator.index(side) for side in size]
+        return [side if isinstance(side, (int, torch.SymInt)) else operator.index(side) for side in size]
     except TypeError:
         raise TypeError(f"size must be in whole pixels, not {size}") from None
 
