@@ -55,6 +55,7 @@ TESTS = [
     "models/test_detr",
     "models/test_dq_detr",
     "models/test_yolo_world",
+    "acceleration/test_cuda",
 ]
 
 

@@ -1,8 +1,8 @@
 """The scripts of examples/. The server's client is run with the server's tests."""
 
-import importlib.util
 import runpy
 import sys
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +26,8 @@ def run(tmp_path, monkeypatch, capsys):
 
 def test_no_script_hides_a_package():
     """A script's folder comes first on its path."""
-    assert not [path.stem for path in EXAMPLES.glob("*.py") if importlib.util.find_spec(path.stem)]
+    packages = {*packages_distributions(), *sys.stdlib_module_names}
+    assert not packages & {path.stem for path in EXAMPLES.glob("*.py")}
 
 
 def test_accelerate(run):

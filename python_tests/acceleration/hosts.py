@@ -7,9 +7,12 @@ import zipfile
 from collections import Counter
 
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import visionkern as vk
+
+from ..peers.random_weights import randomise
 
 
 class Calls(TorchDispatchMode):
@@ -26,6 +29,12 @@ def ops_of(run, model):
     with torch.no_grad(), Calls() as calls:
         run(model)
     return calls.counts
+
+
+def tower():
+    sizes = {"embed_dim": [32, 64], "depths": [1, 2], "num_heads": [1, 2], "num_groups": [1, 2]}
+    config = transformers.Florence2VisionConfig(**sizes, drop_path_rate=0.3)
+    return randomise(transformers.Florence2VisionBackbone(config))
 
 
 def pair(host):

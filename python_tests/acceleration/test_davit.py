@@ -3,7 +3,6 @@ import logging
 import peft
 import pytest
 import torch
-import transformers
 from timm.models.davit import DaVit
 from torch.autograd.functional import jacobian
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -12,6 +11,7 @@ import visionkern as vk
 
 from ..peers.random_weights import randomise
 from . import hosts
+from .hosts import tower
 
 WIDTHS = {"depths": (1, 2), "embed_dims": (32, 64), "num_heads": (1, 2), "num_classes": 0, "global_pool": ""}
 TIMM = {
@@ -19,12 +19,6 @@ TIMM = {
     "florence": {"window_size": 12, "down_kernel_size": 3, "channel_attn_v2": True, "named_blocks": True},
     "activated": {"cpe_act": True, "qkv_bias": False},
 }
-
-
-def tower():
-    sizes = {"embed_dim": [32, 64], "depths": [1, 2], "num_heads": [1, 2], "num_groups": [1, 2]}
-    config = transformers.Florence2VisionConfig(**sizes, drop_path_rate=0.3)
-    return randomise(transformers.Florence2VisionBackbone(config))
 
 
 @pytest.fixture(params=["transformers", *TIMM])
@@ -47,12 +41,6 @@ def running(batch):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_outputs_are_the_hosts(host, batch, cpu_backend):
     hosts.assert_same_outputs(*hosts.pair(host), running(batch))
-
-
-def test_outputs_on_a_gpu(gpu):
-    host, ours = (model.to(gpu) for model in hosts.pair(tower()))
-    images = torch.randn(1, 3, 40, 56).to(gpu)
-    hosts.assert_same_outputs(host, ours, lambda model: model(images).last_hidden_state)
 
 
 def test_our_kernels_do_the_work(host):
