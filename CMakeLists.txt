@@ -41,7 +41,7 @@ file(GLOB bindings CONFIGURE_DEPENDS csrc/ops/*/bind.cpp)
 file(GLOB cpu_kernels CONFIGURE_DEPENDS csrc/ops/*/cpu.cpp)
 
 # NO_EXTRAS: link-time optimisation would mix code of different instruction sets.
-pybind11_add_module(_C NO_EXTRAS csrc/core/module.cpp csrc/cpu/runtime.cpp ${bindings})
+pybind11_add_module(_C NO_EXTRAS csrc/core/module.cpp csrc/cpu/memory.cpp csrc/cpu/runtime.cpp ${bindings})
 target_link_libraries(_C PRIVATE common)
 # Most of a binding's compile time is pybind11's headers, so they are all compiled as one.
 set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

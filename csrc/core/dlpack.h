@@ -27,6 +27,7 @@ inline DType dtype_of(const DLTensor& t) {
   if (t.code == DLTensor::kBFloat && t.bits == 16) return DType::bfloat16;
   if (t.code == DLTensor::kInt && t.bits == 32) return DType::int32;
   if (t.code == DLTensor::kInt && t.bits == 64) return DType::int64;
+  if (t.code == DLTensor::kInt && t.bits == 8) return DType::int8;
   if (t.code == DLTensor::kUnsigned && t.bits == 8) return DType::uint8;
   if (t.code == DLTensor::kBool && t.bits == 8) return DType::boolean;
   fail("no kernel takes DLPack type ", int{t.code}, " of ", int{t.bits}, " bits");

@@ -23,7 +23,7 @@ struct Half {
   uint16_t bits;
 };
 
-enum class DType { float32, bfloat16, float16, int32, int64, boolean, uint8 };
+enum class DType { float32, bfloat16, float16, int32, int64, boolean, uint8, int8 };
 
 struct Tensor {
   static constexpr int kMaxDims = 5;
@@ -59,7 +59,7 @@ struct Tensor {
 
   VK_ANYWHERE int64_t element_size() const {
     if (dtype == DType::bfloat16 || dtype == DType::float16) return 2;
-    return dtype == DType::boolean || dtype == DType::uint8 ? 1 : dtype == DType::int64 ? 8 : 4;
+    return dtype >= DType::boolean ? 1 : dtype == DType::int64 ? 8 : 4;
   }
 };
 

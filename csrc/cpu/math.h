@@ -1,6 +1,8 @@
 // Functions of a vector.
 #pragma once
 
+#include <type_traits>
+
 #include "core/activation.h"
 #include "cpu/simd.h"
 
@@ -59,9 +61,26 @@ VK_INLINE Vec gelu(Vec x) {
 VK_INLINE Vec sigmoid_divisor(Vec x) { return 1.0f + exp2(minimum(splat(128.0f), x * -kLog2E)); }
 VK_INLINE Vec sigmoid(Vec x) { return 1.0f / sigmoid_divisor(x); }
 
+// x / (1 + 2^power), to a relative error of 2e-4.
+VK_INLINE Vec coarse_gate(Vec x, Vec power) {
+  const Vec divisor = 1.0f + exp2<true>(minimum(splat(128.0f), power));
+#if defined(__AVX512F__)
+  return x * _mm512_rcp14_ps(divisor);
+#else
+  return x / divisor;
+#endif
+}
+
+// For a result that will be stored as T. bfloat16 keeps three digits, so it takes shorter ways; its GELU is a
+// minimax fit with an absolute error of 3e-5.
+template <class T = float>
 VK_INLINE Vec activate(Vec x, Activation activation) {
-  if (activation == Activation::silu) return x / sigmoid_divisor(x);
-  return activation == Activation::none ? x : activation == Activation::relu ? maximum(Vec{}, x) : gelu(x);
+  constexpr bool kCoarse = std::is_same_v<T, BFloat16>;
+  if (activation == Activation::silu) return kCoarse ? coarse_gate(x, x * -kLog2E) : x / sigmoid_divisor(x);
+  if (activation != Activation::gelu) return activation == Activation::relu ? maximum(Vec{}, x) : x;
+  if constexpr (!kCoarse) return gelu(x);
+  const Vec square = minimum(splat(50.0f), x * x);
+  return coarse_gate(x, x * fma(fma(splat(0.0010142631f), square, splat(-0.10677572f)), square, splat(-2.3011213f)));
 }
 
 }  // namespace vk::VK_ISA

@@ -1,10 +1,12 @@
 #include "cpu/runtime.h"
 
-#include <sys/mman.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
-#include <new>
 
 #include "core/errors.h"
 
@@ -12,7 +14,6 @@ namespace vk::cpu {
 namespace {
 
 constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
-constexpr std::align_val_t kCacheLine{64};
 
 int best_level() {
 #if defined(__x86_64__)
@@ -30,14 +31,13 @@ int best_level() {
 
 std::atomic<int> current{best_level()};
 
-// Of the huge pages that lie wholly inside a contiguous tensor.
-void advise(const Tensor& tensor, int advice) {
-  constexpr int64_t kHugePage = 2 << 20;
-  int64_t bytes = tensor.element_size();
-  for (int axis = 0; axis < tensor.ndim; ++axis) bytes *= tensor.shape[axis];
-  const int64_t first = reinterpret_cast<intptr_t>(tensor.data), begin = round_up(first, kHugePage);
-  const int64_t end = (first + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+bool has_vex_byte_dot() {
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  return VK_VEX_BYTE_DOT && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+#else
+  return false;
+#endif
 }
 
 }  // namespace
@@ -55,18 +55,20 @@ void use_instruction_set(const std::string& name) {
 
 int level() { return current.load(std::memory_order_relaxed); }
 
-void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
-#if defined(MADV_HUGEPAGE)
-  advise(tensor, MADV_HUGEPAGE);
+bool has_byte_dot() {
+  static const bool narrow = has_vex_byte_dot();
+#if defined(__x86_64__)
+  if (level() > 1) return __builtin_cpu_supports("avx512vnni");
 #endif
+  return level() == 1 && narrow;
 }
 
-void discard(const Tensor& tensor) { advise(tensor, MADV_DONTNEED); }
-
-Buffer::Buffer(int64_t floats, int64_t parts)
-    : stride_(round_up(floats, 16)),
-      data_(static_cast<float*>(::operator new(stride_ * parts * sizeof(float), kCacheLine))) {}
-
-Buffer::~Buffer() { ::operator delete(data_, kCacheLine); }
+int64_t cache_bytes() {
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+  static const int64_t reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return std::clamp<int64_t>(reported, 256 << 10, 2 << 20);
+#endif
+  return 512 << 10;
+}
 
 }  // namespace vk::cpu

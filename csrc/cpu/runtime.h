@@ -1,10 +1,17 @@
-// The choice of instruction set, and the kernels' working memory.
+// What the processor has, and the choice of instruction set.
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "core/tensor.h"
+#include "cpu/memory.h"
+
+// Older toolchains cannot assemble the byte product of AVX2's width.
+#if __GNUC__ >= 11 || __clang_major__ >= 12
+#define VK_VEX_BYTE_DOT 1
+#else
+#define VK_VEX_BYTE_DOT 0
+#endif
 
 namespace vk::cpu {
 
@@ -14,28 +21,10 @@ std::string instruction_set();
 void use_instruction_set(const std::string& name);
 // The place of the set in use in the list of VK_CPU_KERNEL.
 int level();
-
-// Asks for huge pages under a contiguous tensor that has not been written yet. A large allocation is fresh
-// from the system each time, and faulting it in by small pages can take longer than computing it.
-void prefer_huge_pages(const Tensor& tensor);
-// Hands the memory under a contiguous tensor back to the system. Its values are then undefined.
-void discard(const Tensor& tensor);
-
-// Uninitialised floats in equal parts, each aligned to a cache line. Made before a parallel region, from
-// which an exception could not escape.
-class Buffer {
- public:
-  explicit Buffer(int64_t floats, int64_t parts = 1);
-  ~Buffer();
-  Buffer(const Buffer&) = delete;
-  Buffer& operator=(const Buffer&) = delete;
-
-  VK_INLINE float* part(int64_t index = 0) const { return data_ + index * stride_; }
-
- private:
-  int64_t stride_;
-  float* data_;
-};
+// Whether the set in use can multiply bytes on this processor (VNNI).
+bool has_byte_dot();
+// Of one core's second-level cache.
+int64_t cache_bytes();
 
 }  // namespace vk::cpu
 

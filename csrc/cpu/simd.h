@@ -39,6 +39,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 constexpr float kLowest = -__FLT_MAX__;
@@ -124,6 +125,20 @@ VK_INLINE Bits widen(Shorts x) {
 VK_INLINE Vec decode(Vec x, float) { return x; }
 VK_INLINE Vec encode(Vec x, float) { return x; }
 
+VK_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
+Bytes encode(Vec, int8_t);  // never called: it only names what `load` reads
+
+VK_INLINE Vec decode(Bytes x, int8_t) {
+#if defined(__AVX512F__)
+  return to_floats((Ints)_mm512_cvtepi8_epi32((__m128i)x));
+#elif defined(__AVX2__)
+  return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((int64_t)x)));
+#else
+  return to_floats(__builtin_convertvector(x, Ints));
+#endif
+}
+
 VK_INLINE Vec decode(Shorts x, BFloat16) { return (Vec)(widen(x) << 16); }
 
 VK_INLINE Shorts encode(Vec x, BFloat16) {
@@ -173,12 +188,12 @@ VK_INLINE Raw load_raw(const void* from) {
   return raw;
 }
 
-// The first bytes (an even count below sizeof(Raw)), then zeros.
+// The first bytes (fewer than sizeof(Raw)), then zeros.
 template <class Raw>
 VK_INLINE Raw load_raw(const void* from, int64_t bytes) {
   Raw raw{};
 #if defined(__AVX512F__)
-  const __m512i wide = _mm512_maskz_loadu_epi16((1u << bytes / 2) - 1, from);
+  const __m512i wide = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
   memcpy(&raw, &wide, sizeof raw);
 #else
 #if defined(__AVX2__)

@@ -25,7 +25,10 @@ struct Words {
   static constexpr int kPack = 1;  // elements in a word
 
   // A vector of words from a row that runs along the summed axis and has n elements left.
-  static VK_INLINE Vec along(const T* row, int64_t n) { return load(row, n); }
+  template <class Stored>
+  static VK_INLINE Vec along(const Stored* row, int64_t n) {
+    return load(row, n);
+  }
   // A vector of words from kPack rows that follow each other on the summed axis; `second` may be null.
   static VK_INLINE Vec across(const T* first, const T*, int64_t column, int64_t left) {
     return load(first + column, left);

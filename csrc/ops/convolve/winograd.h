@@ -3,11 +3,14 @@
 // in float32, and the textbook's ±1 and ±2 four times as much.
 #pragma once
 
-#include "ops/convolve/tiles.h"
+#include "cpu/parallel.h"
+#include "cpu/tile.h"
+#include "ops/convolve/epilogue.h"
 
 namespace vk::VK_ISA {
 namespace winograd {
 
+constexpr int kRows = kRegisters == 32 ? 12 : 6, kVectors = 2, kPanel = kVectors * kLanes;  // a register tile
 constexpr int kTile = 4, kSide = 6, kTerms = kSide * kSide;
 constexpr float kA = 0.75f, kB = 1.5f, kAA = kA * kA, kBB = kB * kB;
 
@@ -64,18 +67,42 @@ __attribute__((noinline)) void multiply(float* to, const float* strip, const flo
                                         const float* ahead) {
   constexpr int kRun = 64;  // the transform of the sums magnifies their rounding, so each is kept short
   for (int64_t first = 0; first < depth; first += kRun) {
-    Sums<Rows> sums;
+    Vec sums[Rows][kVectors] = {};
     for (int64_t left = min(kRun, depth - first); left > 0; left -= kLanes, strip += kRows * kLanes) {
       VK_UNROLL
       for (int i = 0; i < kRows * kLanes; i += kCacheLine / sizeof(float))
         __builtin_prefetch(strip + 4 * kRows * kLanes + i);
       _Pragma("GCC unroll 8") for (int k = 0; k < kLanes; ++k, weights += kPanel, ahead += kPanel) {
         prefetch(ahead, kPanel * sizeof(float));
-        sums.add(weights, [&](int r) { return strip[r * kLanes + k]; });
+        const Vec columns[kVectors] = {load(weights), load(weights + kLanes)};
+        VK_UNROLL
+        for (int i = 0; i < Rows * kVectors; ++i) {
+          Vec& sum = sums[i / kVectors][i % kVectors];
+          sum = fma(splat(strip[i / kVectors * kLanes + k]), columns[i % kVectors], sum);
+        }
       }
     }
-    sums.flush(to, first == 0);
+    VK_UNROLL
+    for (int i = 0; i < Rows * kVectors; ++i) {
+      const Vec sum = sums[i / kVectors][i % kVectors];
+      store(to + i * kLanes, first ? sum + load(to + i * kLanes) : sum);
+    }
   }
+}
+
+// Lane o of tile[i] is the weight of output + o for channel + i, at one tap. Past the last output, it
+// repeats.
+template <class T>
+VK_INLINE void transpose_weights(Vec (&tile)[kLanes], const Tensor& weight, int64_t output, int64_t y,
+                                 int64_t x, int64_t channel) {
+  const T* from = weight.at<T>(0, y, x, channel);
+  VK_UNROLL
+  for (int o = 0; o < kLanes; ++o) {
+    const T* row = from + min(output + o, weight.shape[0] - 1) * weight.strides[0];
+    __builtin_prefetch(row + 4 * kCacheLine / sizeof(T));
+    tile[o] = load(row, weight.shape[3] - channel);
+  }
+  transpose(tile);
 }
 
 }  // namespace winograd
@@ -104,9 +131,10 @@ class WinogradConvolution {
   void run() const { tiles_.rows() < p_.out.shape[3] ? share_inputs() : share_weights(); }
 
  private:
+  static constexpr int kRows = winograd::kRows, kVectors = winograd::kVectors, kPanel = winograd::kPanel;
   static constexpr int kTile = winograd::kTile, kSide = winograd::kSide, kTerms = winograd::kTerms;
-  static constexpr int kBlockFloats =
-      1536;                         // of one term's inputs, so that all stay in the second-level cache
+  // Of one term's inputs, so that all stay in the second-level cache.
+  static constexpr int kBlockFloats = 1536;
   static constexpr int kSkew = 16;  // keeps the terms' planes in different sets of the cache
 
   // Some tiles, and their inputs as [term][strip].
@@ -160,7 +188,7 @@ class WinogradConvolution {
       Vec taps[kVectors][9][kLanes];
       for (int i = 0; i < kVectors * 9; ++i) {
         Vec tile[kLanes];
-        transpose_weights<T>(tile, p_.weight, panel * kPanel + i / 9 * kLanes, i % 9 / 3, i % 3, channel);
+        winograd::transpose_weights<T>(tile, p_.weight, panel * kPanel + i / 9 * kLanes, i % 9 / 3, i % 3, channel);
         memcpy(taps[i / 9][i % 9], tile, sizeof tile);
       }
       for (int i = 0; i < kLanes * kVectors; ++i, to += kLanes)
@@ -211,19 +239,20 @@ class WinogradConvolution {
         winograd::along_both<kSide, kTile>([](auto get, auto put) { winograd::transform_sums(get, put); },
                                            [=](int y, int x) { return load(sums + (y * kSide + x) * plane); },
                                            [&](int y, int x, Vec value) { outputs[y][x][v] = value; });
-      finish(reinterpret_cast<float*>(outputs), tile, panel);
+      finish(outputs, tile, panel);
     }
   }
 
-  VK_INLINE void finish(float* outputs, const Pixel& tile, int64_t panel) const {
+  VK_INLINE void finish(const Vec (&outputs)[kTile][kTile][kVectors], const Pixel& tile, int64_t panel) const {
     const int64_t top = kTile * tile.y, left = kTile * tile.x;
-    const int64_t height = min(kTile, p_.out.shape[1] - top), width = min(kTile, p_.out.shape[2] - left);
-    Pixel pixels[kTile * kTile];
-    VK_UNROLL
-    for (int i = 0; i < kTile * kTile; ++i) pixels[i] = {tile.image, top + i / kTile, left + i % kTile};
-    if (width == kTile) return finish_panel<T>(p_, outputs, kPanel, pixels, height * kTile, panel * kPanel);
-    for (int y = 0; y < height; ++y)
-      finish_panel<T>(p_, outputs + y * kTile * kPanel, kPanel, pixels + y * kTile, width, panel * kPanel);
+    Epilogue<T, 2 * kTile> epilogue(p_);
+    for (int y = 0; y < kTile && top + y < p_.out.shape[1]; y += 2) {
+      VK_UNROLL
+      for (int i = 0; i < 2 * kTile; ++i)
+        epilogue.aim(i, {tile.image, min(top + y + i / kTile, p_.out.shape[1] - 1),
+                         min(left + i % kTile, p_.out.shape[2] - 1)});
+      epilogue.write(outputs[y][0], kVectors, panel * kPanel);
+    }
   }
 
   const ConvolveParams& p_;

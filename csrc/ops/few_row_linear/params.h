@@ -12,6 +12,8 @@ struct FewRowLinearParams {
   Tensor weight;  // [outputs, inputs]
   Tensor bias;    // [outputs], optional
   Activation activation;
+  Tensor scale = {};     // float32 [outputs], of the weight's rows; optional
+  Tensor residual = {};  // as out, and added before the activation; optional
 };
 
 VK_CPU_KERNEL(few_row_linear, FewRowLinearParams)

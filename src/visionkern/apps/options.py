@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.falcon.layout import KINDS
-from ..models.load import DTYPES, SHORT_NAMES
+from ..models.load import DTYPES, QUANTIZE, SHORT_NAMES
 
 MODEL_HELP = f"a folder, a file, a hub id, or one of {', '.join(SHORT_NAMES)}"
 
@@ -49,6 +49,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--canvas", choices=["full", "fitted"], help="what an image is padded to")
     parser.add_argument("--device", help="default: cuda where there is one, else cpu")
     parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU")
+    parser.add_argument("--quantize", choices=QUANTIZE, help="faster and smaller, and a little less exact")
     parser.add_argument("--memory", type=float, metavar="BYTES", help="for keys, values and features, as 2e9")
     falcon = parser.add_argument_group("Falcon")
     for name, settings in _FALCON_OPTIONS.items():
@@ -67,7 +68,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those given, of the keywords of `load`."""
-    return _given(args, "device", "dtype", "memory", "text_encoder")
+    return _given(args, "device", "dtype", "memory", "text_encoder", "quantize")
 
 
 def predict_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 
 from ..data.checkpoint import Checkpoint, CheckpointError, first_line
 from ..engine.settings import expect_number
+from ..nn import int8
 from ..ops.checks import FLOATS
 from .cpt.predictor import CPT
 from .detr.predictor import DetrPredictor
@@ -34,7 +35,7 @@ _HUB_IDS = {
 }
 SHORT_NAMES = (*_HUB_IDS, *released.SHORT_NAMES)
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
-
+QUANTIZE = ("int8",)
 
 _YOLO_SUFFIXES = (".pt", ".pth")
 
@@ -46,6 +47,13 @@ _FAMILIES: dict[str, Callable[[Checkpoint, torch.device, torch.dtype], Predictor
     "cpt": CPT.from_checkpoint,
     "dq_detr": DqDetrPredictor.from_checkpoint,
     "detr": DetrPredictor.from_checkpoint,
+}
+# The parts of each module whose products may be int8. The heads that give coordinates never are.
+_QUANTIZABLE = {
+    "florence2": ("vision_tower", "multi_modal_projector", "language_model"),
+    "falcon_perception": ("layers", "output"),
+    "falcon_ocr": ("layers", "output"),
+    "detr": ("backbone", "input_projection", "encoder", "decoder"),
 }
 _GPU_DTYPES = {"falcon_perception": falcon.gpu_dtype, "falcon_ocr": falcon.gpu_dtype}
 # Falcon's own loader reads only the architecture, so its fine-tunes may name nothing else.
@@ -59,6 +67,7 @@ def load(
     dtype: str | torch.dtype | None = None,
     memory: int | None = None,
     text_encoder: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
 ) -> Predictor:
     """Loads a model by short name, hub id, folder or weights file.
 
@@ -66,13 +75,18 @@ def load(
     otherwise the CPU. The default dtype is float32 on the CPU; elsewhere it is bfloat16 for Falcon and
     float16 for the others. `memory` is the budget, in bytes, for keys, values and image features.
     `text_encoder` is the folder or hub id of the CLIP that YOLO-World embeds names with.
+    `quantize="int8"` trades a little accuracy for speed and memory, in Florence-2, Falcon and DETR.
     """
     place = read_device(device)
     if memory is not None:
         expect_number("memory, in bytes,", memory, 1, 2**50)
     if dtype not in (None, *DTYPES, *FLOATS):
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    if quantize not in (None, *QUANTIZE):
+        raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")
     name, checkpoint, kind = _identify(os.fspath(source))
+    if quantize and kind not in _QUANTIZABLE:
+        raise ValueError(f"quantize is for Florence-2, Falcon and DETR, and {name} is a {kind} model")
     if text_encoder is not None and kind != yolo.MODEL_TYPE:
         raise ValueError(f"text_encoder is for YOLO-World, and {name} is a {kind} model")
     if dtype is None:
@@ -92,7 +106,9 @@ def load(
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise CheckpointError(f"{name}: its settings do not describe a {kind} model: {cause}") from error
-    model.memory = None if memory is None else int(memory)
+    model.memory, model.quantize = None if memory is None else int(memory), quantize
+    for part in _QUANTIZABLE[kind] if quantize else ():
+        setattr(model.module, part, int8.quantize(getattr(model.module, part)))
     return model
 
 

@@ -49,6 +49,7 @@ class Predictor(ABC):
     encode_options: ClassVar[tuple[str, ...]] = ()  # those of them that change what the model sees
 
     module: nn.Module
+    quantize: str | None = None  # as `load` was given it
     memory: int | None = None  # the budget that `load` was given
     _predicting = 0  # calls under way, on any thread
     _paused: tuple[nn.Module, ...] = ()  # taken out of training mode until the last of them ends
@@ -81,7 +82,7 @@ class Predictor(ABC):
         return next(self.module.parameters()).dtype
 
     def __repr__(self) -> str:
-        return f"<{self.family} on {self.device} in {self.dtype}>"
+        return f"<{self.family} on {self.device} in {self.dtype}{f', {self.quantize} weights' if self.quantize else ''}>"
 
     def predict(
         self, image: ImageLike | Encoded, prompt: Prompt = None, *, task: str | None = None, **options: Any
@@ -129,6 +130,8 @@ class Predictor(ABC):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes safetensors and JSON that `visionkern.load` reads."""
+        if self.quantize:
+            raise ValueError("a quantised model has lost its exact weights; load it without quantize to save it")
         self._save(Path(folder).expanduser())
 
     def clear_cache(self) -> None:  # noqa: B027 (not every model has one)

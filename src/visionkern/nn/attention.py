@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import products
+from ..ops.processors import recycled
 from . import glue
 
 
@@ -72,17 +73,18 @@ def _folded(
 
     QᵀK follows from XᵀX, and its softmax folds into the projections: two long products in place of four.
     """
-    tokens, mean = x.shape[1], x[0].mean(0)
-    centred = x - mean  # or a large mean would drown the variance in rounding
+    def times(a: Tensor, transposed: Tensor) -> Tensor:
+        return products.linear(a, transposed, None, "none", None)
+
+    tokens, mean = x.shape[1], x[0].mean(0, keepdim=True)
+    centred = torch.sub(x, mean, out=recycled(x.new_empty(x.shape)))  # or a large mean would drown the variance
+    channels = recycled(x.new_empty(x.shape[2], tokens)).copy_(centred[0].T)
     wq, wk, wv = (qkv.weight.view(*parts, -1)[i] for i in roles)
-    # In float64, as every token shares these three's rounding error.
-    means = torch.addmv(qkv.bias.double(), qkv.weight.double(), mean.double()).float().view(*parts, 1)
-    mean_q, mean_k, mean_v = (means[i] for i in roles)
-    logits = wq @ (centred[0].T @ centred[0]) @ wk.mT + tokens * mean_q * mean_k.mT
+    mean_q, mean_k, mean_v = (glue.linear(qkv, mean).view(*parts, 1)[i] for i in roles)
+    logits = times(wq, times(channels, channels)) @ wk.mT + tokens * mean_q * mean_k.mT
     mixing = (logits * scale).softmax(2)
-    weight = proj.weight @ (mixing @ wv).flatten(0, 1)
-    bias = torch.addmv(proj.bias, proj.weight, (mixing @ mean_v).flatten())
-    return products.linear(centred, weight, bias, "none", residual)
+    weight = times(proj.weight, (mixing @ wv).flatten(0, 1).T)
+    return products.linear(centred, weight, glue.linear(proj, (mixing @ mean_v).view(1, -1))[0], "none", residual)
 
 
 class WindowAttention(nn.Module):

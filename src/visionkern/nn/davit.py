@@ -8,21 +8,9 @@ from torch import Tensor, nn
 from . import glue
 from .attention import ChannelAttention, WindowAttention
 
-# A CPU allocation this large is fresh from the system, page by page, so such hidden layers are made in bands.
-_FRESH_BYTES, _BAND_BYTES = 32 << 20, 8 << 20
-
 
 def mlp(fc1: nn.Linear, fc2: nn.Linear, x: Tensor, residual: Tensor | None) -> Tensor:
-    """`fc2(gelu(fc1(x))) + residual`."""
-
-    def apply(x: Tensor, residual: "Tensor | None") -> Tensor:
-        return glue.linear(fc2, glue.linear(fc1, x, "gelu"), residual=residual)
-
-    plain = glue.inferring_on_cpu(x) and all(glue.is_plain(fc, nn.Linear) for fc in (fc1, fc2))
-    if residual is None or not plain or (hidden := x.nbytes // x.shape[-1] * len(fc1.weight)) < _FRESH_BYTES:
-        return apply(x, residual)
-    bands = (part.flatten(0, -2).chunk(hidden // _BAND_BYTES) for part in (x, residual))
-    return torch.cat([apply(*band) for band in zip(*bands, strict=True)]).view(x.shape)
+    return glue.linear(fc2, glue.linear(fc1, x, "gelu"), residual=residual)
 
 
 class Mlp(nn.Module):

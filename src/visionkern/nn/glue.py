@@ -4,6 +4,8 @@ Weights are read from the modules at every call, so there is no packed copy to g
 being compiled or hooked, or that was replaced (by LoRA, say), is simply called.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
@@ -13,8 +15,7 @@ from ..ops.checks import FLOATS, autocasting
 from ..ops.tape import constant, repeatable
 from ..reference import falcon as plain
 from ..reference.fused import activate
-
-FEW_ROWS = 32  # up to here, streaming the weight beats a blocked product
+from .int8 import Int8Linear
 
 
 def inferring(x: Tensor) -> bool:
@@ -51,11 +52,13 @@ def is_unhooked(module: nn.Module) -> bool:
 
 def linear(module: nn.Linear, x: Tensor, activation: str = "none", residual: Tensor | None = None) -> Tensor:
     """`activation(module(x))`, or `module(x) + residual`."""
+    if is_plain(module, Int8Linear):
+        return cast(Int8Linear, module).fused(x, activation, residual)
     if torch.is_grad_enabled() and _eager(x) and _trains_faster(module, x):
         y = activate(trained_linear.linear(x, module.weight, module.bias), activation)
     elif not (inferring(x) and is_plain(module, nn.Linear)):
         y = activate(module(x), activation)
-    elif x.numel() > FEW_ROWS * x.shape[-1]:
+    elif x.numel() > fused.FEW_ROWS * x.shape[-1]:
         return products.linear(x, module.weight, module.bias, activation, residual)
     elif x.ndim == 2:
         y = fused.few_row_linear(x, module.weight, module.bias, activation)

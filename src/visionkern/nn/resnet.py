@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from ..ops import products
 from ..reference.fused import activate
 from ..reference.precision import widen
 from . import glue
+from .int8 import Int8Pointwise
 
 
 class FrozenNorm(nn.Module):
@@ -43,6 +45,9 @@ def _conv_norm(
         return products.conv(
             x, conv.weight, *norm.affine(), conv.stride[0], int(conv.padding[0]), activation, into
         )
+    if glue.is_plain(conv, Int8Pointwise) and glue.is_plain(norm, FrozenNorm):
+        added = None if into is None else into.movedim(1, 3)
+        return cast(Int8Pointwise, conv).fused(x.movedim(1, 3), activation, added, norm.affine()).movedim(3, 1)
     y = norm(conv(x))
     return activate(y if into is None else y + into, activation)
 
@@ -103,4 +108,4 @@ class ResNet(nn.Module):
 
 
 def _is_ours(module: nn.Module) -> bool:
-    return any(glue.is_plain(module, kind) for kind in (nn.Conv2d, FrozenNorm, _Bottleneck, nn.Sequential))
+    return any(glue.is_plain(module, kind) for kind in (nn.Conv2d, Int8Pointwise, FrozenNorm, _Bottleneck, nn.Sequential))

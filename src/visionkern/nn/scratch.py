@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..ops.processors import prefer_huge_pages
+from ..ops.processors import recycled
 from ..ops.tape import constant
 
 
@@ -24,6 +24,5 @@ class Scratch:
         key, count = (name, dtype or self._dtype), math.prod(shape)
         if key not in self._buffers or len(self._buffers[key]) < count:
             with torch.inference_mode(False):  # or else no call outside that mode could write it
-                self._buffers[key] = torch.empty(count, dtype=key[1], device=self._device)
-            prefer_huge_pages(self._buffers[key])
+                self._buffers[key] = recycled(torch.empty(count, dtype=key[1], device=self._device))
         return constant(self._buffers[key][:count].view(shape))

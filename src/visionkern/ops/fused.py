@@ -10,6 +10,7 @@ from .checks import FLOATS, INDICES, expect, expect_writable
 from .registry import define, recomputed
 
 ACTIVATIONS = ("none", "relu", "gelu", "silu")
+FEW_ROWS = 32  # up to here, streaming the weight beats a blocked product
 
 
 def _expect_channels(x: Tensor, **vectors: Tensor) -> None:
@@ -17,7 +18,7 @@ def _expect_channels(x: Tensor, **vectors: Tensor) -> None:
         expect(name, vector, (x.shape[-1],), (x.dtype,))
 
 
-def _expect_activation(activation: str) -> None:
+def expect_activation(activation: str) -> None:
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
 
@@ -66,7 +67,7 @@ def _linear_outputs(x: Tensor, weight: Tensor, bias: Tensor | None, activation: 
     expect("weight", weight, ("outputs", inputs), dtype)
     outputs = weight.shape[0]
     expect("bias", bias, (outputs,), dtype)
-    _expect_activation(activation)
+    expect_activation(activation)
     return (x.new_empty((rows, outputs)),)
 
 
@@ -102,7 +103,7 @@ def _convolved_shape(
     expect("scale", scale, shape[3:], (torch.float32,))
     expect("bias", bias, shape[3:], (torch.float32,))
     expect("residual", residual, shape, (x.dtype,))
-    _expect_activation(activation)
+    expect_activation(activation)
     return shape
 
 

@@ -8,11 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from .. import _C
 
-_HUGE_BYTES = 4 << 20
+_RECYCLED_BYTES, _HUGE_BYTES = 512 << 10, 4 << 20
+
+
+def recycled(fresh: Tensor) -> Tensor:
+    """In place of a contiguous tensor that has not been written yet, one over memory that has been."""
+    large = fresh.is_cpu and fresh.nbytes >= _RECYCLED_BYTES
+    return from_dlpack(_C.recycled_like(to_dlpack(fresh))) if large else fresh
 
 
 def prefer_huge_pages(fresh: Tensor) -> None:
@@ -36,8 +42,6 @@ class Cpu:
 
     def launch(self, op: str, results: Sequence[Tensor], args: Sequence[Any]) -> Callable[[], object]:
         """Runs a kernel on `args`, whose tensors are capsules, and returns a call that runs it again."""
-        for result in results:
-            prefer_huge_pages(result)
         call = partial(getattr(_C, op), torch.get_num_threads(), *map(to_dlpack, results), *args)
         call()
         return call

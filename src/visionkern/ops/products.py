@@ -1,7 +1,7 @@
 """Large products and convolutions with fused epilogues, for inference, on weights as modules store them.
 
-On a CPU they go to oneDNN where it is at the processor's ceiling, and otherwise to our `convolve`. On a GPU
-they stay with cuBLAS and cuDNN. This is the only module that names torch's private oneDNN ops.
+With AVX2 or AVX-512 they go to our `convolve`. oneDNN takes them where it has instructions that we lack (AMX,
+Arm), and cuBLAS and cuDNN on a GPU. This is the only module that names torch's private oneDNN ops.
 """
 
 import functools
@@ -20,14 +20,11 @@ _GPU_FILLED = 128 * 64 * 64  # with fewer results than this, `convolve` has too 
 
 
 @functools.cache
-def provider(instruction_set: str, dtype: torch.dtype, work: str = "") -> str:
-    """Who computes: "onednn", "ours" or "torch". A convolution is wide if its channels fill a vector."""
-    if instruction_set == "avx2":
-        return "ours"  # oneDNN reaches about two thirds of the ceiling there, and less with GELU
-    if instruction_set == "avx512" and dtype == torch.float32 and work == "large linear":
-        return "ours"  # about a tenth faster than oneDNN on an Ice Lake
-    if work == "wide conv" and dtype == torch.float32 and instruction_set != "baseline":
-        return "ours"  # oneDNN has no Winograd, and would scale and reorder the weight at every call
+def provider(instruction_set: str, dtype: torch.dtype) -> str:
+    """Who computes: "onednn", "ours" or "torch"."""
+    tiles = dtype == torch.bfloat16 and instruction_set == "avx512_bf16" and torch.cpu._is_amx_tile_supported()
+    if instruction_set.startswith("avx") and not tiles:
+        return "ours"
     if torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, op) for op in _ONEDNN_OPS):
         if dtype == torch.float32:
             return "onednn"
@@ -38,18 +35,17 @@ def provider(instruction_set: str, dtype: torch.dtype, work: str = "") -> str:
     return "torch" if dtype == torch.float32 else "ours"
 
 
-def _provider_for(x: Tensor, work: str) -> str:
+def _provider_for(x: Tensor) -> str:
     if backend.on_gpu(x.device):
         return "ours" if recording() else "torch"  # a tape cannot hold cuBLAS's own allocations
-    return provider(backend.current(), x.dtype, work)
+    return provider(backend.current(), x.dtype)
 
 
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str, residual: Tensor | None
 ) -> Tensor:
     """A linear layer, followed by either an activation or the addition of `residual`."""
-    large = x.numel() >= 256 * x.shape[-1] and weight.numel() >= 1 << 20
-    chosen = _provider_for(x, "large linear" if large else "linear")
+    chosen = _provider_for(x)
     count = x.numel() // x.shape[-1] * len(weight)
     if chosen == "ours" and backend.on_gpu(x.device) and residual is None and count < _GPU_FILLED:
         return fused.few_row_linear(x.flatten(0, -2), weight, bias, activation).view(*x.shape[:-1], -1)
@@ -80,7 +76,7 @@ def conv(
 
     `into` may be overwritten.
     """
-    chosen = _provider_for(x, "wide conv" if x.shape[1] >= 16 else "conv")
+    chosen = _provider_for(x)
     if chosen == "ours":
         operands = x.movedim(1, 3), weight.movedim(1, 3), scale, as_float32(bias)
         if into is None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import backend
 from .kernel import Kernel, as_tuple
-from .processors import Gpu
+from .processors import Gpu, recycled
 from .selfcheck import trusted
 from .tape import recording
 
@@ -51,6 +51,8 @@ def define(
             if tape:
                 tape.complete = False
         elif not results or results[0].numel():
+            if not isinstance(processor, Gpu):
+                results = tuple(map(recycled, results))
             again, read = kernel.launch(processor, args, results)
             if tape:
                 tape.add(again, read, results)

@@ -79,6 +79,11 @@ class CoreSamples(Source):
         for inputs in 296, 36, 30:
             yield self._x(11, inputs), self._x(20, inputs), self._x(20), "gelu"
 
+    def int8_linear(self) -> Cases:
+        for x, weight, bias, activation in self.few_row_linear():
+            steps = (weight * 40).clamp(-127, 127).to(torch.int8)
+            yield x, steps, self._floats(20) / 40, bias, self._x(11, 20), activation, False
+
     def convolve(self) -> Cases:
         for inputs in 72, 3:
             operands = self._x(1, 9, 8, inputs), self._x(20, 3, 3, inputs)

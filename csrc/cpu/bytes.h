@@ -1,0 +1,76 @@
+// Products of 8-bit integers, on processors for which cpu::has_byte_dot().
+#pragma once
+
+#include "cpu/runtime.h"
+#include "cpu/simd.h"
+
+namespace vk::VK_ISA {
+
+// As Words, with four bytes in a word and sums that are int32.
+struct ByteWords {
+  static constexpr int kPack = 4;
+
+  template <class Byte>
+  static VK_INLINE Vec along(const Byte* row, int64_t n) {
+    if (__builtin_expect(n >= 4 * kLanes, 1)) return load_raw<Vec>(row);
+    Vec words{};
+    memcpy(&words, row, n);
+    return words;
+  }
+
+  // The instruction is written out, as the build that holds it also serves processors without it.
+  static VK_INLINE Vec multiply_add([[maybe_unused]] Vec unsigned_bytes, [[maybe_unused]] Vec signed_bytes,
+                                    Vec sum) {
+#if defined(__AVX512F__)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+#elif defined(__AVX2__) && VK_VEX_BYTE_DOT
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
+#endif
+    return sum;
+  }
+};
+
+constexpr bool kMayHaveByteDot = kLanes > 4;
+
+// To the nearest, for sizes below 2^31.
+VK_INLINE Ints round_to_ints(Vec x) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtps_epi32(x);
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtps_epi32(x);
+#else
+  return __builtin_convertvector(x + (x < 0.0f ? splat(-0.5f) : splat(0.5f)), Ints);
+#endif
+}
+
+// Writes the low byte of each lane.
+VK_INLINE void store_low_bytes(void* to, Ints x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i picked = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1));
+#else
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+#endif
+  memcpy(to, &bytes, kLanes);
+}
+
+// The least and the greatest of a row and zero. Both are NaN if any value is not finite.
+struct Range {
+  float low, high;
+
+  template <class T>
+  static VK_INLINE Range of(const T* row, int64_t n) {
+    Vec low[2] = {}, high[2] = {}, poison[2] = {};
+    const auto take = [&](int chain, Vec x) {
+      low[chain] = minimum(low[chain], x), high[chain] = maximum(high[chain], x);
+      poison[chain] = (Vec)((Bits)poison[chain] | (Bits)(x * 0.0f));
+    };
+    int64_t i = 0;
+    for (; i + 2 * kLanes <= n; i += 2 * kLanes) take(0, load(row + i)), take(1, load(row + i + kLanes));
+    for (; i < n; i += kLanes) take(0, load(row + i, n - i));
+    const float nan = sum_all(poison[0] + poison[1])[0];
+    return {nan - max_all(-minimum(low[0], low[1]))[0], nan + max_all(maximum(high[0], high[1]))[0]};
+  }
+};
+
+}  // namespace vk::VK_ISA

@@ -1,0 +1,14 @@
+#include "core/binding.h"
+#include "ops/int8_linear/params.h"
+
+namespace vk {
+
+static void int8_linear(int threads, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
+                        Tensor residual, const std::string& name, bool round_inputs) {
+  if (round_inputs && !cpu::has_byte_dot()) fail("round_inputs needs a processor with VNNI");
+  cpu::int8_linear({{threads, out, x, weight, bias, activation_named(name), scale, residual}, round_inputs});
+}
+
+static const Binding int8_linear_binding("int8_linear", int8_linear);
+
+}  // namespace vk

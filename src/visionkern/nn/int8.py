@@ -1,0 +1,83 @@
+"""Layers for inference whose weights are 8-bit integers, with a scale for each output."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..ops import backend, int8
+from ..ops.fused import FEW_ROWS
+from ..ops.processors import prefer_huge_pages
+from ..ops.tape import constant, recording
+from ..reference.fused import activate
+
+_PIECE = 1 << 16  # values that are rounded at once, inside the cache
+
+
+class Int8Linear(nn.Module):
+    weight: Tensor
+    scale: Tensor
+    bias: Tensor | None
+
+    @torch.no_grad()
+    def __init__(self, layer: nn.Linear | nn.Conv2d) -> None:
+        super().__init__()
+        given = layer.weight.flatten(1)
+        weight, scale = given.new_empty(given.shape, dtype=torch.int8), given.new_empty(len(given)).float()
+        prefer_huge_pages(weight)
+        rows = max(1, _PIECE // given.shape[1]) if given.is_cpu else len(given)
+        for source, steps, step in zip(*(x.split(rows) for x in (given, weight, scale)), strict=True):
+            source = source.float()
+            step.copy_(source.abs().amax(1) / 127)
+            steps.copy_((source / step.clamp(min=1e-30)[:, None]).round_())
+        self.register_buffer("weight", weight)
+        self.register_buffer("scale", scale)
+        self.register_buffer("bias", None if layer.bias is None else layer.bias.detach())
+        self.train(layer.training)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]}, {self.weight.shape[0]}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fused(x)
+
+    def fused(
+        self,
+        x: Tensor,
+        activation: str = "none",
+        residual: Tensor | None = None,
+        affine: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """`activation(layer(x) * affine[0] + affine[1] + residual)`, over the last axis."""
+        if x.requires_grad and torch.is_grad_enabled():
+            raise RuntimeError("an int8 layer has no gradient; load the model without quantize to train it")
+        rows, scale, bias = x.reshape(-1, x.shape[-1]), self.scale.float(), self.bias
+        if affine is not None:
+            scale, bias = scale * affine[0], affine[1] if bias is None else bias * affine[0] + affine[1]
+        bias = None if bias is None else bias.to(x.dtype)
+        added = None if residual is None else residual.reshape(len(rows), len(scale))
+        large = len(rows) > FEW_ROWS and not recording()  # a decode step never rounds, whatever its batch
+        if large and backend.on_gpu(x.device):
+            y = F.linear(rows, (self.weight * scale[:, None]).to(x.dtype), bias)
+            y = activate(y if added is None else y.add_(added), activation)
+        else:
+            weights = constant(self.weight), constant(scale), constant(bias)
+            y = int8.int8_linear(rows, *weights, added, activation, large and int8.can_round_inputs(x.device))
+        return y.view(*x.shape[:-1], len(scale))
+
+
+class Int8Pointwise(Int8Linear):
+    """A 1x1 convolution of [batch, channels, height, width]."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fused(x.movedim(1, 3)).movedim(3, 1)
+
+
+def quantize(root: nn.Module) -> nn.Module:
+    """Replaces the linear layers and the 1x1 convolutions in a module, or the module itself if it is one."""
+    if type(root) is nn.Linear:
+        return Int8Linear(root)
+    if type(root) is nn.Conv2d and root.kernel_size == root.stride == (1, 1):
+        return Int8Pointwise(root)
+    for name in [name for name, _ in root.named_children()]:
+        setattr(root, name, quantize(getattr(root, name)))
+    return root
