@@ -97,7 +97,8 @@ def compare(network, dtype, peers, rounds):
     x, kind, official = example(network), getattr(torch, dtype), network.official()
     ours, wanted = network.ours(dtype), network.compared(official(x))
     calls = dict(zip((network.stack, "torch.compile"), in_torch(official, x, kind), strict=True))
-    calls = {"ours": lambda: ours(x.to(kind))} | {k: call for k, call in calls.items() if not peers or k in peers}
+    given = x.to(kind, memory_format=torch.channels_last)
+    calls = {"ours": lambda: ours(given)} | {k: call for k, call in calls.items() if not peers or k in peers}
     for runtime in runtimes.installed(dtype):
         if not peers or runtime in peers:
             run = runtimes.opened(runtime, exported(network, runtime), dtype, torch.get_num_threads())

@@ -1,8 +1,8 @@
 // Products of 8-bit integers, on processors for which cpu::has_byte_dot().
 #pragma once
 
+#include "cpu/bits.h"
 #include "cpu/runtime.h"
-#include "cpu/simd.h"
 
 namespace vk::VK_ISA {
 
@@ -12,10 +12,7 @@ struct ByteWords {
 
   template <class Byte>
   static VK_INLINE Vec along(const Byte* row, int64_t n) {
-    if (__builtin_expect(n >= 4 * kLanes, 1)) return load_raw<Vec>(row);
-    Vec words{};
-    memcpy(&words, row, n);
-    return words;
+    return (Vec)load_bytes(reinterpret_cast<const uint8_t*>(row), n);
   }
 
   // The instruction is written out, as the build that holds it also serves processors without it.
@@ -47,7 +44,8 @@ VK_INLINE Ints round_to_ints(Vec x) {
 VK_INLINE void store_low_bytes(void* to, Ints x) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   const __m256i picked = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-  const __m128i bytes = _mm_unpacklo_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1));
+  const __m128i bytes =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(picked), _mm256_extracti128_si256(picked, 1));
 #else
   const Bytes bytes = __builtin_convertvector(x, Bytes);
 #endif

@@ -80,7 +80,8 @@ VK_INLINE Vec activate(Vec x, Activation activation) {
   if (activation != Activation::gelu) return activation == Activation::relu ? maximum(Vec{}, x) : x;
   if constexpr (!kCoarse) return gelu(x);
   const Vec square = minimum(splat(50.0f), x * x);
-  return coarse_gate(x, x * fma(fma(splat(0.0010142631f), square, splat(-0.10677572f)), square, splat(-2.3011213f)));
+  return coarse_gate(
+      x, x * fma(fma(splat(0.0010142631f), square, splat(-0.10677572f)), square, splat(-2.3011213f)));
 }
 
 }  // namespace vk::VK_ISA

@@ -22,7 +22,8 @@ Block kept[kMostKept];  // oldest first
 int64_t kept_count = 0, kept_bytes = 0;
 
 // A fork must not copy the mutex while another thread holds it.
-const int fork_handlers = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+const int fork_handlers =
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
 
 Block take(int64_t index) {
   const Block block = kept[index];
@@ -47,7 +48,8 @@ void prefer_huge_pages([[maybe_unused]] Block block) {
 }
 
 Block map(int64_t bytes) {
-  void* const mapped = mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+  void* const mapped =
+      mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
   if (mapped == MAP_FAILED) throw std::bad_alloc();
   const int64_t skipped = -reinterpret_cast<intptr_t>(mapped) & (kHugePage - 1);
   const Block block{static_cast<char*>(mapped) + skipped, bytes};

@@ -34,7 +34,9 @@ class Buffer {
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 
-  VK_INLINE float* part(int64_t index = 0) const { return static_cast<float*>(block_.data) + index * stride_; }
+  VK_INLINE float* part(int64_t index = 0) const {
+    return static_cast<float*>(block_.data) + index * stride_;
+  }
 
  private:
   int64_t stride_;

@@ -18,21 +18,31 @@ struct FlushSubnormals {
 #endif
 };
 
-// Calls body(begin, end, thread) for runs that cover [0, count), each taken by whichever thread is free.
-// Runs shrink towards the end, but not below `grain` items. The body must not throw.
+// Calls body(begin, end, thread) for runs that cover [0, count). The body must not throw.
+//
+// A thread starts on a share of its own, so that it finds what it wrote in the last op in its cache and reads
+// memory in long streams. Then it helps with the others'. Runs shrink, but not below `grain` items.
 template <class Body>
 void parallel_for(int threads, int64_t count, int64_t grain, Body body) {
+  constexpr int kMostShares = 64;
+  struct alignas(64) Share {
+    int64_t next, end;
+  } shares[kMostShares];
   grain = max(grain, 1);
-  int64_t next = 0;
+  const int64_t used = max(1, min(min(threads, kMostShares), count / grain));
+  for (int64_t i = 0; i < used; ++i) shares[i] = {count * i / used, count * (i + 1) / used};
   const auto work = [&](int thread) {
     [[maybe_unused]] const FlushSubnormals flush;
-    int64_t begin = __atomic_load_n(&next, __ATOMIC_RELAXED);
-    while (begin < count) {
-      const int64_t end = min(count, begin + max(grain, (count - begin) / (2 * threads)));
-      if (!__atomic_compare_exchange_n(&next, &begin, end, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
-        continue;
-      body(begin, end, thread);
-      begin = end;
+    for (int64_t i = 0; i < used; ++i) {
+      Share& share = shares[(thread + i) % used];
+      int64_t begin = __atomic_load_n(&share.next, __ATOMIC_RELAXED);
+      while (begin < share.end) {
+        const int64_t end = min(share.end, begin + max(grain, (share.end - begin) / 3));
+        if (!__atomic_compare_exchange_n(&share.next, &begin, end, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+          continue;
+        body(begin, end, thread);
+        begin = end;
+      }
     }
   };
 #if defined(_OPENMP)

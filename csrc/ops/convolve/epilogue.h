@@ -38,6 +38,19 @@ class Epilogue {
     if (p_.shortcut.data) shortcut_[r] = p_.shortcut.at<T>(at.image, at.y, at.x);
   }
 
+  // At so many neighbours in a line, from one row on.
+  template <int Pixels = Rows>
+  VK_INLINE void aim_line(int first, const Pixel& at) {
+    aim(first, at);
+    const auto follow = [&](auto* rows, const Tensor& x, int shift) {
+      VK_UNROLL
+      for (int i = 1; i < Pixels; ++i) rows[i] = rows[0] + ((i + (at.x & shift)) >> shift) * x.strides[2];
+    };
+    follow(out_ + first, p_.out, 0);
+    if (p_.residual.data) follow(residual_ + first, p_.residual, p_.residual_shift);
+    if (p_.shortcut.data) follow(shortcut_ + first, p_.shortcut, 0);
+  }
+
   VK_INLINE void fetch(int64_t output, int64_t count) const {
     VK_UNROLL
     for (int r = 0; r < Rows; ++r) {

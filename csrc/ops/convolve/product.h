@@ -14,7 +14,7 @@ constexpr int kStripRows = 6, kPanelVectors = kRegisters / 8;  // a register til
 struct Strip {
   const char* rows[kStripRows];
   const Run *runs, *end;
-  int64_t ahead;                   // bytes from a row to the same row of the next strip
+  int64_t ahead;                    // bytes from a row to the same row of the next strip
   const float* affine[kStripRows];  // for bytes: a row's values are its bytes * affine[0] + affine[1]
 };
 
@@ -88,15 +88,22 @@ class Product {
     const int64_t height = round_up(ceil_div(rows, down), kStripRows), bands = ceil_div(rows, height);
     const int64_t weights = block * panel_size(), sums = sliced ? height * block * width_ : 0;
     const cpu::Buffer memory((1 + weights + sums) * kLanes + kLanes * spare_stride(), threads);
-    const auto held = [&](int thread) -> int64_t& { return *reinterpret_cast<int64_t*>(memory.part(thread)); };
+    const auto held = [&](int thread) -> int64_t& {
+      return *reinterpret_cast<int64_t*>(memory.part(thread));
+    };
     for (int thread = 0; thread < threads; ++thread) held(thread) = -1;
 
     parallel_for(threads, bands * across, 1, [&](int64_t begin, int64_t end, int thread) {
       Vec* const own = reinterpret_cast<Vec*>(memory.part(thread)) + 1;
       for (int64_t i = begin; i < end; ++i) {
         const int64_t row = i % bands * height, vector = i / bands * block * width_;
-        const Item item{row, min(rows, row + height), vector, min(vectors_, vector + block * width_),
-                        own, own + weights, reinterpret_cast<float*>(own + weights + sums)};
+        const Item item{row,
+                        min(rows, row + height),
+                        vector,
+                        min(vectors_, vector + block * width_),
+                        own,
+                        own + weights,
+                        reinterpret_cast<float*>(own + weights + sums)};
         for (int64_t s = 0; s < windows_.slices(); ++s) {
           if (sliced || held(thread) != vector) load_weights(item, windows_.slice(s));
           multiply(item, s);
@@ -167,6 +174,26 @@ class Product {
     return row;
   }
 
+  // Takes the next pixels, and says whether all their windows lie inside x.
+  VK_INLINE bool locate(Pixel& next, int64_t count, Pixel* pixels, const X** corners,
+                        Epilogue<T, kStripRows>& epilogue) const {
+    const Pixel end{next.image, next.y, next.x + kStripRows - 1};
+    corners[0] = windows_.template corner<X>(next);
+    if (count == kStripRows && corners[0] && windows_.template corner<X>(end)) {  // nearly always: one line
+      VK_UNROLL
+      for (int r = 1; r < kStripRows; ++r) corners[r] = corners[r - 1] + p_.stride * p_.x.strides[2];
+      epilogue.aim_line(0, next);
+      grid_.advance(next = end);
+      return true;
+    }
+    bool inside = true;
+    for (int r = 0; r < kStripRows; ++r, grid_.advance(next)) {
+      epilogue.aim(r, pixels[r] = r < count ? next : pixels[0]);
+      inside &= (corners[r] = windows_.template corner<X>(pixels[r])) != nullptr;
+    }
+    return inside;
+  }
+
   __attribute__((noinline)) void multiply(const Item& item, int64_t index) const {
     const Slice& slice = windows_.slice(index);
     const bool first = index == 0, last = index + 1 == windows_.slices();
@@ -175,22 +202,20 @@ class Product {
     Vec tile[kStripRows * kPanelVectors], *sums = first && last ? tile : item.sums;
     Pixel next = grid_.at(item.first_row);
     for (int64_t row = item.first_row; row < item.end_row; row += kStripRows) {
-      Strip strip{{}, slice.runs, slice.end, ahead_ * int64_t{sizeof(X)}, {}};
+      const int64_t count = min(kStripRows, item.end_row - row);
+      const X* corners[kStripRows];
       Pixel pixels[kStripRows];
-      bool in_place = in_place_;
+      const bool inside = locate(next, count, pixels, corners, epilogue);
+      Strip strip{{}, slice.runs, slice.end, ahead_ * int64_t{sizeof(X)}, {}};
       VK_UNROLL
-      for (int r = 0; r < kStripRows; ++r, grid_.advance(next)) {
-        const bool inside = row + r < item.end_row;
-        pixels[r] = inside ? next : pixels[0];
-        strip.rows[r] = reinterpret_cast<const char*>(windows_.template corner<X>(pixels[r]));
-        in_place &= strip.rows[r] != nullptr;
-        if (last) epilogue.aim(r, pixels[r]);
-        if constexpr (kPack == 4) strip.affine[r] = affine_ + 2 * (inside ? row + r : row);
+      for (int r = 0; r < kStripRows; ++r) {
+        strip.rows[r] = reinterpret_cast<const char*>(corners[r]);
+        if constexpr (kPack == 4) strip.affine[r] = affine_ + 2 * (r < count ? row + r : row);
       }
-      if (!in_place) {
+      if (!(inside && in_place_)) {
         for (int r = 0; r < kStripRows; ++r) {
           float* const copy = item.spare + r * spare_stride();
-          windows_.template gather<Dot, X>(copy, slice, pixels[r], ahead_);
+          windows_.template gather<Dot>(copy, slice, pixels[r], corners[r], ahead_);
           strip.rows[r] = reinterpret_cast<const char*>(copy);
         }
         strip.runs = &whole, strip.end = &whole + 1, strip.ahead = 0;

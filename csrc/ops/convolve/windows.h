@@ -53,11 +53,13 @@ class Windows {
     return inside ? p_.x.at<X>(at.image, top, left) : nullptr;
   }
 
-  // Copies a slice of a window as elements of Dot's words, with zeros after it. `to` may overrun by a vector.
+  // Copies a slice of a window as elements of Dot's words, with zeros after it. It may overrun by a vector.
+  // `from` is the window's corner, and only without one is `at` read.
   template <class Dot, class X>
-  VK_INLINE void gather(float* words, const Slice& slice, const Pixel& at, int64_t ahead) const {
+  VK_INLINE void gather(float* words, const Slice& slice, const Pixel& at, const X* from,
+                        int64_t ahead) const {
     char* to = reinterpret_cast<char*>(words);
-    if (const X* from = corner<X>(at)) {
+    if (from) {
       for (const Run* run = slice.runs; run < slice.end; ++run) {
         prefetch(from + run->offset + ahead, run->count * sizeof(X));
         to = copy<Dot>(to, from + run->offset, run->count);

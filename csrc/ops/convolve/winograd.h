@@ -188,7 +188,8 @@ class WinogradConvolution {
       Vec taps[kVectors][9][kLanes];
       for (int i = 0; i < kVectors * 9; ++i) {
         Vec tile[kLanes];
-        winograd::transpose_weights<T>(tile, p_.weight, panel * kPanel + i / 9 * kLanes, i % 9 / 3, i % 3, channel);
+        winograd::transpose_weights<T>(tile, p_.weight, panel * kPanel + i / 9 * kLanes, i % 9 / 3, i % 3,
+                                       channel);
         memcpy(taps[i / 9][i % 9], tile, sizeof tile);
       }
       for (int i = 0; i < kLanes * kVectors; ++i, to += kLanes)
@@ -243,14 +244,20 @@ class WinogradConvolution {
     }
   }
 
-  VK_INLINE void finish(const Vec (&outputs)[kTile][kTile][kVectors], const Pixel& tile, int64_t panel) const {
+  VK_INLINE void finish(const Vec (&outputs)[kTile][kTile][kVectors], const Pixel& tile,
+                        int64_t panel) const {
     const int64_t top = kTile * tile.y, left = kTile * tile.x;
     Epilogue<T, 2 * kTile> epilogue(p_);
     for (int y = 0; y < kTile && top + y < p_.out.shape[1]; y += 2) {
-      VK_UNROLL
-      for (int i = 0; i < 2 * kTile; ++i)
-        epilogue.aim(i, {tile.image, min(top + y + i / kTile, p_.out.shape[1] - 1),
-                         min(left + i % kTile, p_.out.shape[2] - 1)});
+      for (int line = 0; line < 2; ++line) {
+        const int64_t down = min(top + y + line, p_.out.shape[1] - 1), last = p_.out.shape[2] - 1;
+        if (left + kTile - 1 <= last) {
+          epilogue.template aim_line<kTile>(line * kTile, {tile.image, down, left});
+        } else {
+          for (int x = 0; x < kTile; ++x)
+            epilogue.aim(line * kTile + x, {tile.image, down, min(left + x, last)});
+        }
+      }
       epilogue.write(outputs[y][0], kVectors, panel * kPanel);
     }
   }

@@ -52,19 +52,24 @@ class StreamedLinear {
   // A register tile. Its outputs come from far-apart parts of the weight, since a core reads several streams
   // from memory a quarter faster than one.
   static constexpr int kStreams = 4, kRows = (kRegisters == 32 ? 6 : 3) / kParts;
-  static constexpr int kPrefetchBytes = 1024;
+  static constexpr int kLine = max(kStep, kCacheLine / sizeof(W)), kPrefetchBytes = 1536;
 
   VK_INLINE Vec* row(int64_t r) const { return reinterpret_cast<Vec*>(x_.part()) + r * stride_; }
 
   // A vector of outputs of each stream, for every row. The streams are `apart` outputs apart.
   void compute(Vec* products, int64_t first, int64_t apart) const {
     const int64_t rows = p_.x.shape[0], outputs = p_.weight.shape[0];
+    const int64_t passes = ceil_div(rows, kRows), height = ceil_div(rows, passes);
+    const int64_t share = n_ * sizeof(W) / passes, pace = ceil_div(kLine * sizeof(W), passes);
+    const int64_t lead = kPrefetchBytes + share * (passes - 1);
     for (int lane = 0; lane < kLanes; ++lane) {
       const W* weights[kStreams];
-      for (int s = 0; s < kStreams; ++s) weights[s] = p_.weight.at<W>(min(first + s * apart + lane, outputs - 1));
-      for (int64_t r = 0; r < rows; r += kRows)
-        with_count<kRows>(rows - r, [&](auto count) {
-          multiply<count>(products + r * kStreams * kLanes + lane, row(r), weights);
+      for (int s = 0; s < kStreams; ++s)
+        weights[s] = p_.weight.at<W>(min(first + s * apart + lane, outputs - 1));
+      // The passes over these weights share the fetching of the next, so that the memory never idles.
+      for (int64_t r = 0, ahead = lead; r < rows; r += height, ahead += share)
+        with_count<kRows>(min(height, rows - r), [&](auto count) {
+          multiply<count>(products + r * kStreams * kLanes + lane, row(r), weights, ahead, pace);
         });
     }
     for (int64_t s = 0; s < kStreams && first < outputs; ++s, first += apart) {
@@ -81,8 +86,8 @@ class StreamedLinear {
 
   // Unreduced dot products of some rows with a row of each stream, into products[row][stream][0].
   template <int Height>
-  VK_INLINE void multiply(Vec* products, const Vec* x, const W* const (&weights)[kStreams]) const {
-    constexpr int kLine = max(kStep, kCacheLine / sizeof(W));
+  __attribute__((noinline)) void multiply(Vec* products, const Vec* x, const W* const (&weights)[kStreams],
+                                          int64_t ahead, int64_t pace) const {
     const int64_t n = n_, stride = stride_;
     Vec sums[Height][kStreams][kParts];
     const auto each = [](auto body) {
@@ -106,9 +111,9 @@ class StreamedLinear {
       words += kParts;
     };
     int64_t i = 0;
-    for (; i + kLine <= n; i += kLine) {
+    for (; i + kLine <= n; i += kLine, ahead += pace) {
       VK_UNROLL
-      for (const W* stream : weights) prefetch(stream + i + kPrefetchBytes / sizeof(W), kCacheLine);
+      for (const W* stream : weights) __builtin_prefetch(reinterpret_cast<const char*>(stream) + ahead);
       VK_UNROLL
       for (int j = 0; j < kLine; j += kStep) step(i + j, Count<kStep>{});
     }

@@ -23,7 +23,8 @@ VK_DEVICE void finish(const Params& p, int64_t row, int64_t output, float sum) {
   if (row >= p.out.shape[0] || output >= p.out.shape[1]) return;
   if (p.scale.ndim) sum *= load(p.scale.at<float>(output));
   if (p.bias.ndim) sum += load_float(p.bias.data, p.bias.dtype, output);
-  if (p.residual.ndim) sum += load_float(p.residual.data, p.residual.dtype, row * p.residual.strides[0] + output);
+  if (p.residual.ndim)
+    sum += load_float(p.residual.data, p.residual.dtype, row * p.residual.strides[0] + output);
   store_float(p.out.data, p.out.dtype, row * p.out.strides[0] + output, activate(sum, p.activation));
 }
 
@@ -63,7 +64,10 @@ VK_KERNEL(kThreads, 2) linear_kernel(const Params p) {
         x[i] = chunk(T{}, p.x, first_row + 8 * n + fragment_row(), first + i * kThreads);
       VK_UNROLLED (int i = 0; i < kAhead; ++i) {
         VK_UNROLLED (int j = 0; j < 4; j += 2) {
-          mma<T>(sums[n], {pair_of<T>(upper[i], j), pair_of<T>(lower[i], j), pair_of<T>(upper[i], j + 1), pair_of<T>(lower[i], j + 1)}, x[i][j], x[i][j + 1]);
+          mma<T>(sums[n],
+                 {pair_of<T>(upper[i], j), pair_of<T>(lower[i], j), pair_of<T>(upper[i], j + 1),
+                  pair_of<T>(lower[i], j + 1)},
+                 x[i][j], x[i][j + 1]);
         }
       }
     }
@@ -90,7 +94,8 @@ VK_KERNEL(kThreads, 2) plain_linear_kernel(const Params p) {
   const int64_t first_row = int64_t{p.row_groups.remainder(block_index())} * kPlainRows;
   if (output >= p.weight.shape[0]) return;
   const auto values = [&](auto type, const Tensor& x, int64_t row, int64_t input) {
-    return Loaded<decltype(type), N>(x.at<decltype(type)>(row) + input, row < x.shape[0] && input < x.shape[1]);
+    return Loaded<decltype(type), N>(x.at<decltype(type)>(row) + input,
+                                     row < x.shape[0] && input < x.shape[1]);
   };
   float sums[kPlainRows] = {};
   for (int64_t first = N * lane_index(); first < p.x.shape[1]; first += kAhead * 32 * N) {
@@ -122,12 +127,14 @@ void stream_weight(Context& context, Params p) {
   if (suits_tensor_cores(context, p.x, p.weight)) {
     dispatch_narrow(p.x.dtype, [&](auto type) {
       using T = decltype(type);
-      run(linear_kernel<T, std::conditional_t<kInt8, int8_t, T>>, kRows, kOutputs, kWarps * kRows * kOutputs * sizeof(float));
+      run(linear_kernel<T, std::conditional_t<kInt8, int8_t, T>>, kRows, kOutputs,
+          kWarps * kRows * kOutputs * sizeof(float));
     });
   } else {
     dispatch_vectors(p.x.dtype, all_aligned(4, p.x, p.weight), [&](auto type, auto count) {
       using T = decltype(type);
-      run(plain_linear_kernel<T, std::conditional_t<kInt8, int8_t, T>, decltype(count)::value>, kPlainRows, kWarps, 0);
+      run(plain_linear_kernel<T, std::conditional_t<kInt8, int8_t, T>, decltype(count)::value>, kPlainRows,
+          kWarps, 0);
     });
   }
 }

@@ -72,8 +72,16 @@ Tensor with_four_axes(Tensor x, int row_axis) {
 
 template <class T>
 void multiply_blocks(const FewRowLinearParams& p, bool round_inputs) {
-  ConvolveParams c{p.threads, with_four_axes(p.out, 2), with_four_axes(p.x, 2), with_four_axes(p.weight, 0),
-                   p.scale, p.bias, with_four_axes(p.residual, 2), 1, 0, p.activation};
+  ConvolveParams c{p.threads,
+                   with_four_axes(p.out, 2),
+                   with_four_axes(p.x, 2),
+                   with_four_axes(p.weight, 0),
+                   p.scale,
+                   p.bias,
+                   with_four_axes(p.residual, 2),
+                   1,
+                   0,
+                   p.activation};
   if (!round_inputs) return Product<Words<float>, T, int8_t, T>(c).run();
   if constexpr (kMayHaveByteDot) {
     const int64_t rows = p.x.shape[0], n = p.x.shape[1], stride = round_up(n, kCacheLine);

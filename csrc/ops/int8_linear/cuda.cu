@@ -6,7 +6,8 @@ namespace {
 void int8_linear(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
                  Tensor residual, std::string activation, int64_t round_inputs) {
   if (round_inputs) fail("round_inputs needs a CPU with VNNI");
-  stream_weight<true>(context, {out, x, weight, scale, bias, residual, activation_named(activation), Divisor(1)});
+  stream_weight<true>(context,
+                      {out, x, weight, scale, bias, residual, activation_named(activation), Divisor(1)});
 }
 
 const Export exported("int8_linear", int8_linear);

@@ -1,6 +1,7 @@
 // Each pixel of a strip has a vector lane, so its best text is a running maximum. The texts stream past.
 #include "cpu/math.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "cpu/tile.h"
 #include "ops/text_match/params.h"
 
@@ -9,13 +10,13 @@ namespace {
 
 constexpr int kStrip = kTileVectors * kLanes, kChunk = 64;  // of pixels, and of texts whose scores are stored
 
-// The texts as float32 [image][head][text][dim], and their biases. The last fills up a whole tile.
+// The texts as [image][head][text][word], and their biases. The last fills up a whole tile.
 template <class T>
 class Texts {
  public:
   explicit Texts(const TextMatchParams& p)
       : count(round_up(p.texts.shape[1], kTileRows)),
-        stride(round_up(p.texts.shape[3], kLanes)),
+        stride(round_up(words_in<T>(p.texts.shape[3]), kLanes)),
         images_(p.texts.shape[0]),
         heads_(p.texts.shape[2]),
         rows_(images_ * heads_ * count * stride),
@@ -27,8 +28,8 @@ class Texts {
                      biases_.part()[text] = p.bias.ndim ? *p.bias.at<float>(min(text, last)) : 0;
                      for (int64_t image = 0; image < images_; ++image)
                        for (int64_t head = 0; head < heads_; ++head)
-                         load_row(of(image, head) + text * stride,
-                                  p.texts.at<T>(image, min(text, last), head), p.texts.shape[3]);
+                         pack_along(of(image, head) + text * stride,
+                                    p.texts.at<T>(image, min(text, last), head), p.texts.shape[3]);
                    }
                  });
   }
@@ -87,16 +88,17 @@ class Strip {
     return length < kLeastSpread ? kLeastSpread : length;
   }
 
-  // As [dim][pixel].
+  // As [word][pixel].
   void load_panel(int64_t head) const {
+    constexpr int kPack = Words<T>::kPack;
     const int64_t dim = p_.features.shape[4];
     for (int first = 0; first < kStrip; first += kLanes) {
       const T* rows[kLanes];
       for (int i = 0; i < kLanes; ++i) rows[i] = at<T>(p_.features, first + i, head);
-      for (int64_t k = 0; k < dim; k += kLanes) {
+      for (int64_t k = 0; k < words_in<T>(dim); k += kLanes) {
         Vec tile[kLanes];
         VK_UNROLL
-        for (int i = 0; i < kLanes; ++i) tile[i] = load(rows[i] + k, dim - k);
+        for (int i = 0; i < kLanes; ++i) tile[i] = Words<T>::along(rows[i] + k * kPack, dim - k * kPack);
         transpose(tile);
         VK_UNROLL
         for (int i = 0; i < kLanes; ++i) store(panel_ + (k + i) * kStrip + first, tile[i]);
@@ -108,10 +110,10 @@ class Strip {
   template <class Emit>
   VK_INLINE void multiply(int64_t head, int64_t begin, int64_t end, Emit emit) const {
     const float *const rows = texts_.of(image_, head), *const biases = texts_.biases(), *const panel = panel_;
-    const int64_t stride = texts_.stride, dim = p_.features.shape[4];
+    const int64_t stride = texts_.stride, depth = words_in<T>(p_.features.shape[4]);
     for (int64_t text = begin; text < end; text += kTileRows)
-      tile_product<float, kTileVectors>(
-          rows + text * stride, stride, 1, panel, kStrip, dim,
+      tile_product<T, kTileVectors>(
+          rows + text * stride, stride, 1, panel, kStrip, depth,
           [&](int r, int v, Vec sum) { emit(text + r, v, sum + biases[text + r]); });
   }
 
@@ -147,6 +149,7 @@ class Strip {
     for (int64_t first = 0; first < texts; first += kChunk) {
       multiply(0, first, min(first + kChunk, texts_.count),
                [&](int64_t text, int v, Vec product) { products[text - first][v] = product; });
+      for (int i = 0; i < count_; ++i) prefetch(rows[i] + first + kChunk, kChunk * sizeof(float));
       for (int v = 0; v * kLanes < count_; ++v)
         for (int64_t text = first; text < min(first + kChunk, texts); text += kLanes) {
           Vec tile[kLanes];

@@ -131,7 +131,9 @@ class Predictor(ABC):
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes safetensors and JSON that `visionkern.load` reads."""
         if self.quantize:
-            raise ValueError("a quantised model has lost its exact weights; load it without quantize to save it")
+            raise ValueError(
+                "a quantised model has lost its exact weights; load it without quantize to save it"
+            )
         self._save(Path(folder).expanduser())
 
     def clear_cache(self) -> None:  # noqa: B027 (not every model has one)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..data.checkpoint import Checkpoint
+from ..ops.processors import recycled
 
 Rules = Sequence[tuple[str, str]]  # regular expressions and their replacements, applied in order
 
@@ -60,7 +61,8 @@ def read(
 def placed(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A copy. Convolutions read their weights as their activations lie, channels last."""
     layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
-    return tensor.to(device, dtype, copy=True, memory_format=layout)
+    fresh = torch.empty(tensor.shape, dtype=dtype, device=device, memory_format=layout)
+    return recycled(fresh).copy_(tensor)  # on huge pages, which are filled and streamed sooner
 
 
 def assign(module: nn.Module, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:

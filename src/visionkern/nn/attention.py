@@ -73,18 +73,23 @@ def _folded(
 
     QᵀK follows from XᵀX, and its softmax folds into the projections: two long products in place of four.
     """
+
     def times(a: Tensor, transposed: Tensor) -> Tensor:
         return products.linear(a, transposed, None, "none", None)
 
     tokens, mean = x.shape[1], x[0].mean(0, keepdim=True)
-    centred = torch.sub(x, mean, out=recycled(x.new_empty(x.shape)))  # or a large mean would drown the variance
+    centred = torch.sub(
+        x, mean, out=recycled(x.new_empty(x.shape))
+    )  # or a large mean would drown the variance
     channels = recycled(x.new_empty(x.shape[2], tokens)).copy_(centred[0].T)
     wq, wk, wv = (qkv.weight.view(*parts, -1)[i] for i in roles)
     mean_q, mean_k, mean_v = (glue.linear(qkv, mean).view(*parts, 1)[i] for i in roles)
     logits = times(wq, times(channels, channels)) @ wk.mT + tokens * mean_q * mean_k.mT
     mixing = (logits * scale).softmax(2)
     weight = times(proj.weight, (mixing @ wv).flatten(0, 1).T)
-    return products.linear(centred, weight, glue.linear(proj, (mixing @ mean_v).view(1, -1))[0], "none", residual)
+    return products.linear(
+        centred, weight, glue.linear(proj, (mixing @ mean_v).view(1, -1))[0], "none", residual
+    )
 
 
 class WindowAttention(nn.Module):

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..ops import backend, int8
 from ..ops.fused import FEW_ROWS
-from ..ops.processors import prefer_huge_pages
+from ..ops.processors import recycled
 from ..ops.tape import constant, recording
 from ..reference.fused import activate
 
@@ -22,8 +22,8 @@ class Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear | nn.Conv2d) -> None:
         super().__init__()
         given = layer.weight.flatten(1)
-        weight, scale = given.new_empty(given.shape, dtype=torch.int8), given.new_empty(len(given)).float()
-        prefer_huge_pages(weight)
+        weight = recycled(given.new_empty(given.shape, dtype=torch.int8))
+        scale = given.new_empty(len(given), dtype=torch.float32)
         rows = max(1, _PIECE // given.shape[1]) if given.is_cpu else len(given)
         for source, steps, step in zip(*(x.split(rows) for x in (given, weight, scale)), strict=True):
             source = source.float()

@@ -47,7 +47,9 @@ def _conv_norm(
         )
     if glue.is_plain(conv, Int8Pointwise) and glue.is_plain(norm, FrozenNorm):
         added = None if into is None else into.movedim(1, 3)
-        return cast(Int8Pointwise, conv).fused(x.movedim(1, 3), activation, added, norm.affine()).movedim(3, 1)
+        return (
+            cast(Int8Pointwise, conv).fused(x.movedim(1, 3), activation, added, norm.affine()).movedim(3, 1)
+        )
     y = norm(conv(x))
     return activate(y if into is None else y + into, activation)
 
@@ -108,4 +110,7 @@ class ResNet(nn.Module):
 
 
 def _is_ours(module: nn.Module) -> bool:
-    return any(glue.is_plain(module, kind) for kind in (nn.Conv2d, Int8Pointwise, FrozenNorm, _Bottleneck, nn.Sequential))
+    return any(
+        glue.is_plain(module, kind)
+        for kind in (nn.Conv2d, Int8Pointwise, FrozenNorm, _Bottleneck, nn.Sequential)
+    )

@@ -16,7 +16,7 @@ _RECYCLED_BYTES, _HUGE_BYTES = 512 << 10, 4 << 20
 
 
 def recycled(fresh: Tensor) -> Tensor:
-    """In place of a contiguous tensor that has not been written yet, one over memory that has been."""
+    """In place of a dense tensor that has not been written yet, one over memory that has been."""
     large = fresh.is_cpu and fresh.nbytes >= _RECYCLED_BYTES
     return from_dlpack(_C.recycled_like(to_dlpack(fresh))) if large else fresh
 

@@ -22,7 +22,9 @@ _GPU_FILLED = 128 * 64 * 64  # with fewer results than this, `convolve` has too 
 @functools.cache
 def provider(instruction_set: str, dtype: torch.dtype) -> str:
     """Who computes: "onednn", "ours" or "torch"."""
-    tiles = dtype == torch.bfloat16 and instruction_set == "avx512_bf16" and torch.cpu._is_amx_tile_supported()
+    tiles = (
+        dtype == torch.bfloat16 and instruction_set == "avx512_bf16" and torch.cpu._is_amx_tile_supported()
+    )
     if instruction_set.startswith("avx") and not tiles:
         return "ours"
     if torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, op) for op in _ONEDNN_OPS):

@@ -67,7 +67,8 @@ def adapt_bart(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> bool:
     for name in [name for name in tensors if ".self_attn.q_proj." in name]:
         parts = [name.replace("q_proj", f"{part}_proj") for part in "qkv"]
         if all(part in tensors and tensors[part].shape == tensors[name].shape for part in parts):
-            tensors[name.replace("q_proj", "qkv")] = torch.cat([tensors.pop(part) for part in parts])
+            joined = torch.cat([tensors.pop(part) for part in parts])
+            tensors[name.replace("q_proj", "qkv")] = weights.placed(joined, joined.device, joined.dtype)
 
     # Savers keep any one name of a tied table, or all of them.
     names = _SHARED, *(f"language_model.{half}.embed_tokens.weight" for half in ("encoder", "decoder"))
