@@ -107,6 +107,18 @@ def test_a_mistake_gets_one_line(run, detr_peer, arguments, message):
     assert (status, out, len(err)) == (1, "", 1) and message in err[0]
 
 
+@pytest.mark.parametrize(
+    "command", ["run cat.png", "eval val.json", "label cat.png --out x.jsonl", "serve --port 0"]
+)
+def test_quantize_reaches_load(run, yolo_files, command):
+    image = {"id": 1, "file_name": "cat.png", "width": 451, "height": 300}
+    box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 1, 9, 9]}
+    content = {"images": [image], "annotations": [box], "categories": [{"id": 1, "name": "cat"}]}
+    Path("val.json").write_text(json.dumps(content))
+    status, out, err = run(*command.split(), "--model", yolo_files[2], "--quantize", "int8")
+    assert (status, out, len(err)) == (1, "", 1) and "quantize is for" in err[0]
+
+
 def test_a_warning_gets_one_line(run, florence_peer):
     err = run("run", "cat.png", "--model", florence_peer[0], "--prompt", "<OD>", "--max-new-tokens", 3)[2]
     assert len(err) == 2 and err[0].startswith("warning: '<OD>' is taken as the name")

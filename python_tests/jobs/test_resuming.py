@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
+from visionkern.jobs.journal import Journal
 from visionkern.jobs.output import Output
-from visionkern.labelling.journal import Journal
 
 from .files import write_video
 
@@ -111,6 +111,20 @@ def test_other_settings_are_refused(label, yolo, photos, folder):
     assert label(*job, "--batch-size", 2)["images"] == 3
 
 
+def test_a_job_resumes_only_with_its_own_precision(label, detr_peer):
+    job, int8 = ("photos", "--model", detr_peer[0], "--image-size", 64, "--out"), ("--quantize", "int8")
+    with stopped_after(1):
+        label(*job, "plain.jsonl", status=130)
+        label(*job, "int8.jsonl", *int8, status=130)
+    assert "quantize" not in Path("plain.jsonl.progress.jsonl").read_text()
+    assert "whose dtype is None, not 'bfloat16'" in label(
+        *job, "plain.jsonl", "--dtype", "bfloat16", status=1
+    )
+    assert "whose quantize is None, not 'int8'" in label(*job, "plain.jsonl", *int8, status=1)
+    assert "whose quantize is 'int8', not None" in label(*job, "int8.jsonl", status=1)
+    assert label(*job, "plain.jsonl")["images"] == label(*job, "int8.jsonl", *int8)["images"] == 3
+
+
 @pytest.fixture
 def long_job(label, yolo, photos):
     """Starts it as a process, and returns once that has done some. whole.jsonl is what it should write."""
@@ -125,15 +139,7 @@ def long_job(label, yolo, photos):
     job, started = ("photos", *yolo, "--out", "out.jsonl"), []
 
     def start(*options):
-        command = [
-            sys.executable,
-            "-m",
-            "visionkern",
-            "label",
-            "--device",
-            "cpu",
-            *map(str, (*job, *options)),
-        ]
+        command = [sys.executable, "-m", "visionkern", "label", "--device", "cpu", *map(str, job + options)]
         started.append(process := psutil.Popen(command, env=os.environ | env))
         progress = Path("out.jsonl.progress.jsonl")
         while not (progress.exists() and progress.read_bytes().count(b"\n") > 10):

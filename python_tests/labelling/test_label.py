@@ -13,8 +13,8 @@ from pycocotools.coco import COCO
 from visionkern.apps.cli import main
 from visionkern.data.annotations import read_dataset
 from visionkern.data.dataset import Sample
+from visionkern.jobs.journal import Journal, journal
 from visionkern.labelling.captions import as_coco
-from visionkern.labelling.journal import Journal, journal
 from visionkern.models.florence2.parse import Answer, Instance
 from visionkern.models.florence2.predictor import Florence2Predictor
 
@@ -139,6 +139,10 @@ def test_a_bad_image_is_named_and_the_rest_are_labelled(label, yolo, tmp_path):
 )
 def test_bad_options_are_named(label, yolo, options, said):
     assert said in label(*yolo, *options, status=1)
+
+
+def test_an_option_of_the_other_mode_is_refused(label, yolo):
+    assert "--quantize does not go with --captions" in label(*yolo, "--quantize", "int8", status=1)
 
 
 def test_a_model_that_cannot_do_its_part_is_named(label, yolo, falcon_peers):

@@ -53,19 +53,13 @@ def _check(device: torch.device) -> int:
     except (ImportError, RuntimeError) as error:
         print(f"\n{device}: the kernels cannot run: {error}")
         return 1
-    detail = (
-        f"code for sm_{processor.target}"
-        if isinstance(processor, Gpu)
-        else f"{torch.get_num_threads()} threads"
-    )
+    threads = f"{torch.get_num_threads()} threads"
+    detail = f"code for sm_{processor.target}" if isinstance(processor, Gpu) else threads
     print(f"\n{device}: {processor.name}, {detail}")
     problems = 0
     for name, kernel in KERNELS.items():
-        faults = [
-            f"{dtype}: {fault}"
-            for dtype in dtypes_of(name)
-            if (fault := find_fault(kernel, processor, dtype))
-        ]
+        found = {dtype: find_fault(kernel, processor, dtype) for dtype in dtypes_of(name)}
+        faults = [f"{dtype}: {fault}" for dtype, fault in found.items() if fault]
         print(f"  {name:<21} {'FAILED in ' + '; '.join(faults) if faults else 'ok'}", flush=True)
         problems += bool(faults)
     return problems

@@ -15,7 +15,7 @@ from ..data.fields import AnnotationError
 from ..data.predictions import as_line
 from ..data.result import Result
 from ..models.load import load
-from .options import MODEL_HELP, add_options, load_options, predict_options
+from .options import MODEL_HELP, add_options, load_options, predict_options, refuse
 from .report import report
 
 _SECONDS_BETWEEN_REPORTS = 5
@@ -54,10 +54,9 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _from_file(args: argparse.Namespace, dataset: Dataset, whole: Dataset) -> list[Result]:
-    others = {name: True for name in ("save", "task", "labelled_only") if getattr(args, name)}
-    if given := [*load_options(args), *predict_options(args), *others]:
-        flag = f"--{given[0].replace('_', '-')}"
-        raise ValueError(f"{flag} needs --model; a file of predictions is scored as it is")
+    given = [*load_options(args), *predict_options(args)]
+    given += [name for name in ("save", "task", "labelled_only") if getattr(args, name)]
+    refuse(given, "needs --model; a file of predictions is scored as it is")
     # The file may have classes that --class leaves out.
     results = metrics.read_predictions(args.predictions, replace(dataset, categories=whole.categories))
     failures = [

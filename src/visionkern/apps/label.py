@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..models.load import DEFAULT_MODEL
 from . import label_captions, label_files
-from .options import MODEL_HELP, add_options, load_options, predict_options
+from .options import MODEL_HELP, add_options, given, load_options, predict_options, refuse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     if args.captions is None:
-        _refuse([name for name in args.for_captions if getattr(args, name) is not None], "needs --captions")
+        refuse(given(args, *args.for_captions), "needs --captions")
         return label_files.main(args)
     others = (predict_options(args) | load_options(args)).keys() - label_captions.SHARED_OPTIONS
-    given = [name for name in args.for_files if getattr(args, name) is not None]
-    _refuse([*given, *sorted(others)], "does not go with --captions")
+    refuse([*given(args, *args.for_files), *sorted(others)], "does not go with --captions")
     return label_captions.main(args)
-
-
-def _refuse(names: list[str], reason: str) -> None:
-    if names:
-        raise ValueError(f"--{names[0].replace('_', '-')} {reason}")

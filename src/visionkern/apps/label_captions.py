@@ -1,7 +1,6 @@
 """`visionkern label --captions`: training data from captioned images."""
 
 import argparse
-import hashlib
 import json
 import time
 from dataclasses import asdict, fields
@@ -11,15 +10,15 @@ from typing import Any
 from ..data.annotations import image_roots
 from ..data.caption_lists import read_captions
 from ..engine.settings import expect_number
+from ..jobs.journal import digest, journal
 from ..labelling.captions import as_coco, label
-from ..labelling.journal import journal
 from ..labelling.proposals import phrases_of
 from ..labelling.rescoring import DEFAULT_SOURCE, Clip
 from ..labelling.selection import Rules
-from ..models.load import DEFAULT_MODEL, load, read_device
+from ..models.load import DEFAULT_MODEL, read_device
 from ..models.predictor import Predictor
 from ..models.yolo_world.predictor import YoloWorldPredictor
-from .options import public_name
+from .options import flag_of, load_any_family, public_name
 from .report import report
 
 _REPORT_SECONDS = 10
@@ -30,8 +29,7 @@ def add_arguments(parser: argparse._ArgumentGroup) -> list[argparse.Action]:
     add = parser.add_argument
 
     def rule(name: str, meaning: str) -> argparse.Action:
-        flag = f"--{name.replace('_', '-')}"
-        return add(flag, type=float, metavar="N", help=f"{meaning} ({getattr(Rules, name)})")
+        return add(flag_of(name), type=float, metavar="N", help=f"{meaning} ({getattr(Rules, name)})")
 
     return [
         add("--captions", type=Path, metavar="FILE", help="COCO or MDETR JSON, CSV, TSV or JSON Lines"),
@@ -74,11 +72,9 @@ def main(args: argparse.Namespace) -> int:
     models = [_detector(name, args, phrase) for name in names]
     clip = None if args.clip == "none" else Clip(args.clip, read_device(args.device))
     options = {"image_size": args.image_size}
-    listed = json.dumps([(sample.path.name, sample.caption) for sample in samples]).encode()
-    settings = (
-        asdict(rules) | options | {name: getattr(args, name) for name in ("clip", "text_encoder", "dtype")}
-    )
-    settings |= {"models": names, "captions": hashlib.sha256(listed).hexdigest()[:12]}
+    listed = [(sample.path.name, sample.caption) for sample in samples]
+    settings = asdict(rules) | options | {x: getattr(args, x) for x in ("clip", "text_encoder", "dtype")}
+    settings |= {"models": names, "captions": digest([listed])}
     out.parent.mkdir(parents=True, exist_ok=True)
     with journal(out.with_suffix(".progress.jsonl"), settings) as done:
         left, reported = samples[len(done) :], time.monotonic()
@@ -99,21 +95,16 @@ def main(args: argparse.Namespace) -> int:
             "no box was found that passes --threshold and --image-threshold; nothing was written"
         )
     failed = sum("error" in record for record in records)
-    counts = {
-        "captions": len(samples),
-        "labelled": len(accepted["images"]),
-        "boxes": len(accepted["annotations"]),
-    }
+    counts = {"captions": len(samples), "labelled": len(accepted["images"])}
+    counts |= {"boxes": len(accepted["annotations"]), "review": len(doubted["annotations"]), "failed": failed}
     report(f"wrote {' and '.join(map(str, files))}, for --images {root}")
-    print(json.dumps(counts | {"review": len(doubted["annotations"]), "failed": failed}))
+    print(json.dumps(counts))
     return int(bool(failed))
 
 
 def _detector(name: str, args: argparse.Namespace, phrase: str) -> Predictor:
-    model = load(name, device=args.device, dtype=args.dtype)
+    model = load_any_family(name, args.text_encoder, device=args.device, dtype=args.dtype)
     if isinstance(model, YoloWorldPredictor):
-        if args.text_encoder:
-            model = load(name, device=args.device, dtype=args.dtype, text_encoder=args.text_encoder)
         model.predict_many([], phrase)  # a missing encoder would otherwise fail every image in turn
     if "detect" not in model.tasks or "threshold" not in model.options:
         raise ValueError(f"{name} is a {model.family}, which detects nothing")

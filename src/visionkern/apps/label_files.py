@@ -1,10 +1,9 @@
 """`visionkern label` without captions: one request, put to every picture."""
 
 import argparse
-import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,11 @@ from tqdm import tqdm
 from ..engine.settings import expect_number
 from ..jobs import cluster, formats
 from ..jobs.inputs import Inputs
+from ..jobs.journal import Journal, digest, journal
 from ..jobs.output import Output
 from ..jobs.worker import Job, Record, Worker
-from ..labelling.journal import Journal, journal
 from ..models.load import DEFAULT_MODEL, folder_or_id
-from .options import load_options, predict_options, public_name
+from .options import add_request, load_options, predict_options, public_name
 from .report import report
 
 _DPI = 200
@@ -28,8 +27,7 @@ _CHANGEABLE = "batch_size", "device", "memory"  # they change the speed, and ans
 def add_arguments(parser: argparse._ArgumentGroup) -> list[argparse.Action]:
     add = parser.add_argument
     return [
-        add("--task", help="detect (the default), ground, segment, caption, ocr, or a Florence-2 tag"),
-        add("--prompt", action="append", help="a name or a sentence; repeat it for several"),
+        *add_request(parser),
         add("--format", choices=list(formats.FORMATS.values()), help="default: by the suffix of --out"),
         add("--previews", type=Path, metavar="DIR", help="write an annotated picture of each image here"),
         add("--every", type=int, metavar="N", help="take every Nth frame of a video (1)"),
@@ -99,22 +97,15 @@ def _settings(job: Job, kind: str) -> dict[str, Any]:
     weights = [x for x in weights if x.suffix in (".safetensors", ".bin", ".pt", ".pth")]
     return {
         "model": job.model,
-        "weights": _digest((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in weights),
+        "weights": digest((x.name, x.stat().st_size, x.stat().st_mtime_ns) for x in weights),
         "task": job.task,
         "prompt": job.prompt,
         "format": kind,
         "previews": job.previews and str(job.previews),
         "every": job.inputs.every,
         "dpi": job.inputs.dpi,
-        "list of files": _digest((str(job.inputs.path(x)), x.parts) for x in job.inputs.files),
+        "list of files": digest((str(job.inputs.path(x)), x.parts) for x in job.inputs.files),
     } | {name: value for name, value in (job.loading | job.options).items() if name not in _CHANGEABLE}
-
-
-def _digest(values: Iterable[object]) -> str:
-    digest = hashlib.sha256()
-    for value in values:
-        digest.update(json.dumps(value).encode())
-    return digest.hexdigest()[:12]
 
 
 def _complete(job: Job, done: Journal, output: Output, args: argparse.Namespace) -> None:
@@ -122,9 +113,8 @@ def _complete(job: Job, done: Journal, output: Output, args: argparse.Namespace)
     if not len(done):
         output.clear()
     try:
-        records = (
-            cluster.records(job, len(done), args.workers) if args.ray else Worker(job).records(len(done))
-        )
+        start = len(done)
+        records = cluster.records(job, start, args.workers) if args.ray else Worker(job).records(start)
         output.begin(job)
         _predict(job, done, records, output.kind)
     finally:

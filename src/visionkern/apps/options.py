@@ -1,11 +1,14 @@
 """The flags that choose a model and set its options, for every command that predicts."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..models.falcon.layout import KINDS
-from ..models.load import DTYPES, QUANTIZE, SHORT_NAMES
+from ..models.load import DTYPES, QUANTIZE, SHORT_NAMES, load
+from ..models.predictor import Predictor
+from ..models.yolo_world.predictor import YoloWorldPredictor
 
 MODEL_HELP = f"a folder, a file, a hub id, or one of {', '.join(SHORT_NAMES)}"
 
@@ -40,41 +43,62 @@ _YOLO_SWITCHES = {
 }
 
 
+def add_request(parser: argparse._ActionsContainer) -> list[argparse.Action]:
+    add = parser.add_argument
+    return [
+        add("--task", help="detect (the default), ground, segment, caption, ocr, or a Florence-2 tag"),
+        add("--prompt", action="append", help="a name or a sentence; repeat it for several"),
+    ]
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--image-size", type=image_size, metavar="WxH", help="what the model sees, as 768 or 768x384"
-    )
+    add = parser.add_argument
+    add("--image-size", type=image_size, metavar="WxH", help="what the model sees, as 768 or 768x384")
     for name, (kind, meaning) in _NUMBER_OPTIONS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=meaning)
-    parser.add_argument("--canvas", choices=["full", "fitted"], help="what an image is padded to")
-    parser.add_argument("--device", help="default: cuda where there is one, else cpu")
-    parser.add_argument("--dtype", choices=DTYPES, help="default: float32 on a CPU")
-    parser.add_argument("--quantize", choices=QUANTIZE, help="faster and smaller, and a little less exact")
-    parser.add_argument("--memory", type=float, metavar="BYTES", help="for keys, values and features, as 2e9")
-    falcon = parser.add_argument_group("Falcon")
+        add(flag_of(name), type=kind, metavar="N", help=meaning)
+    add("--canvas", choices=["full", "fitted"], help="what an image is padded to")
+    add("--device", help="default: cuda where there is one, else cpu")
+    add("--dtype", choices=DTYPES, help="default: float32 on a CPU")
+    add("--quantize", choices=QUANTIZE, help="faster and smaller, and a little less exact")
+    add("--memory", type=float, metavar="BYTES", help="for keys, values and features, as 2e9")
+    add = parser.add_argument_group("Falcon").add_argument
     for name, settings in _FALCON_OPTIONS.items():
-        falcon.add_argument(f"--{name.replace('_', '-')}", **settings)
-    falcon.add_argument(
-        "--layout-model", dest="layout", metavar="M", help="--layout, with this PP-DocLayoutV3"
-    )
-    yolo = parser.add_argument_group("YOLO-World")
-    yolo.add_argument(
-        "--text-encoder", metavar="M", help="the folder or hub id of the CLIP that embeds names"
-    )
-    yolo.add_argument("--max-detections", type=int, metavar="N", help="the most boxes of an image")
+        add(flag_of(name), **settings)
+    add("--layout-model", dest="layout", metavar="M", help="--layout, with this PP-DocLayoutV3")
+    add = parser.add_argument_group("YOLO-World").add_argument
+    add("--text-encoder", metavar="M", help="the folder or hub id of the CLIP that embeds names")
+    add("--max-detections", type=int, metavar="N", help="the most boxes of an image")
     for name, meaning in _YOLO_SWITCHES.items():
-        yolo.add_argument(f"--{name.replace('_', '-')}", action="store_const", const=True, help=meaning)
+        add(flag_of(name), action="store_const", const=True, help=meaning)
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def refuse(names: Iterable[str], reason: str) -> None:
+    """Names the first of the options that should not have been given."""
+    for name in names:
+        raise ValueError(f"{flag_of(name)} {reason}")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those given, of the keywords of `load`."""
-    return _given(args, "device", "dtype", "memory", "text_encoder", "quantize")
+    return given(args, "device", "dtype", "memory", "text_encoder", "quantize")
 
 
 def predict_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those given, of the keywords of `predict`."""
     names = "image_size", "canvas", "max_detections", *_NUMBER_OPTIONS, *_FALCON_OPTIONS, *_YOLO_SWITCHES
-    return _given(args, *names)
+    return given(args, *names)
+
+
+def load_any_family(name: str, text_encoder: str | None, **options: Any) -> Predictor:
+    """`load` refuses a text encoder for all but YOLO-World, and only the files say which a model is."""
+    model = load(name, **options)
+    if text_encoder and isinstance(model, YoloWorldPredictor):
+        return load(name, text_encoder=text_encoder, **options)
+    return model
 
 
 def public_name(model: str) -> str:
@@ -89,5 +113,5 @@ def image_size(text: str) -> tuple[int, int]:
     return int(sides[0]), int(sides[-1])
 
 
-def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name)) is not None}

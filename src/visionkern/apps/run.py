@@ -8,21 +8,17 @@ from pathlib import Path
 
 from ..data.result import Result
 from ..models.load import DEFAULT_MODEL, load
-from .options import MODEL_HELP, add_options, load_options, predict_options
+from .options import MODEL_HELP, add_options, add_request, load_options, predict_options
 from .report import report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", nargs="+", metavar="IMAGE")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
-    parser.add_argument(
-        "--task", help="detect (the default), ground, segment, caption, ocr, or a Florence-2 tag"
-    )
-    parser.add_argument("--prompt", action="append", help="a name or a sentence; repeat it for several")
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="write an annotated picture of each image here"
-    )
-    parser.add_argument("--region", type=float, nargs=4, metavar=("X1", "Y1", "X2", "Y2"), help="a pixel box")
+    add = parser.add_argument
+    add("images", nargs="+", metavar="IMAGE")
+    add("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
+    add_request(parser)
+    add("--out", type=Path, metavar="DIR", help="write an annotated picture of each image here")
+    add("--region", type=float, nargs=4, metavar=("X1", "Y1", "X2", "Y2"), help="a pixel box")
     add_options(parser)
 
 
@@ -44,9 +40,8 @@ def main(args: argparse.Namespace) -> int:
             failed = True
             report(f"error: {result.source}: {error.removeprefix(f'{result.source}: ')}")
         else:
-            report(
-                f"[{done}/{len(args.images)}, {time.perf_counter() - start:.1f} s] {result.source}: {outcome}"
-            )
+            seconds = time.perf_counter() - start
+            report(f"[{done}/{len(args.images)}, {seconds:.1f} s] {result.source}: {outcome}")
     return int(failed)
 
 

@@ -48,9 +48,8 @@ def main(args: argparse.Namespace) -> int:
     limits.origins = args.allow_origin or ()
 
     with _listen(args.host, args.port) as listener:  # before the model, which may take long
-        app = make_app(
-            load(args.model, **load_options(args)), public_name(args.model), predict_options(args), limits
-        )
+        model = load(args.model, **load_options(args))
+        app = make_app(model, public_name(args.model), predict_options(args), limits)
         address, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(address).is_loopback:
             report("warning: anyone who can reach this machine can use the server; consider --api-key")

@@ -73,9 +73,9 @@ def _coco(file: TextIO, job: Job, records: Iterable[Record], model: str) -> None
     sentence = job.prompt[0] if job.prompt and len(job.prompt) == 1 else None  # a span does not say of which
 
     def image(number: int, item: Item, record: Record) -> Record:
-        path = (
-            job.stills / f"{item.stem}.jpg" if job.stills and item.file.unit else job.inputs.path(item.file)
-        )
+        path = job.inputs.path(item.file)
+        if job.stills and item.file.unit:
+            path = job.stills / f"{item.stem}.jpg"
         entry = {"id": number, "file_name": path.relative_to(root).as_posix(), "model_labelled": True}
         entry |= dict(zip(("width", "height"), record["size"], strict=True))
         entry |= {name: record[name] for name in ("page", "frame", "time") if name in record}
@@ -122,7 +122,10 @@ def _annotations(record: Record, classes: dict[str, int]) -> Iterator[Record]:
 def _place(path: Path, folder: Path, stem: str) -> None:
     linkable = path.suffix.lower() in _YOLO_SUFFIXES
     (target := folder / f"{stem}{path.suffix if linkable else '.png'}").unlink(missing_ok=True)
-    target.symlink_to(path) if linkable else load_image(path).save(target)
+    if linkable:
+        target.symlink_to(path)
+    else:
+        load_image(path).save(target)
 
 
 def _yolo(folder: Path, job: Job, records: Iterable[Record], model: str) -> None:
@@ -140,8 +143,6 @@ def _yolo(folder: Path, job: Job, records: Iterable[Record], model: str) -> None
             lines.append(f"{classes[name]} {' '.join(f'{x:.6f}' for x in (*shares, *shares_of_size))}\n")
         (folder / "labels" / f"{item.stem}.txt").write_text("".join(lines))
     # A JSON string is a YAML one, but for the pairs in which JSON escapes an emoji.
-    names = "".join(
-        f"  {number}: {json.dumps(name, ensure_ascii=False)}\n" for name, number in classes.items()
-    )
+    names = "".join(f"  {i}: {json.dumps(name, ensure_ascii=False)}\n" for name, i in classes.items())
     header = f"# {CREDIT} Model: {json.dumps(model)}\ntrain: images\nval: images\nnames:\n"
     (folder / "data.yaml").write_text(header + names, "utf-8", "replace")

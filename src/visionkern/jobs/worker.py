@@ -98,9 +98,8 @@ class Worker:
         item, job = picture.item, self._job
         if result.error:
             folder = job.inputs.path(item.file).parent
-            if not item.file.error and not (
-                folder.is_dir() and any(folder.iterdir())
-            ):  # as when a drive drops
+            there = item.file.error or (folder.is_dir() and any(folder.iterdir()))
+            if not there:  # as when a drive drops
                 raise OSError(f"{folder} has gone; bring it back, and repeat the command to resume")
             result.error = picture.error or result.error.removeprefix(f"{result.source}: ")
         elif job.previews:

@@ -45,9 +45,8 @@ def label(
                 continue
             image, likeness = load_image(sample.path), 1.0
             if clip:
-                likeness, found = clip.rescored(
-                    image, sample.caption or "", list(phrases[i]), found, rules.relabel
-                )
+                caption = sample.caption or ""
+                likeness, found = clip.rescored(image, caption, list(phrases[i]), found, rules.relabel)
             accepted, review = ([asdict(each) for each in group] for group in select(found, likeness, rules))
             yield {"size": image.size, "phrases": phrases[i], "accepted": accepted, "review": review}
 
@@ -79,9 +78,7 @@ def as_coco(
                 }
             )
         # LVIS's field, for the phrases of which the other file has more boxes.
-        if split := set.intersection(
-            *({x["phrase"] for x in record[name]} for name in ("accepted", "review"))
-        ):
+        if split := {x["phrase"] for x in record["accepted"]} & {x["phrase"] for x in record["review"]}:
             image["not_exhaustive_category_ids"] = sorted(categories[text] for text in split)
     info = {"description": "Model-labelled from captions by visionkern; no person checked these boxes."}
     return {

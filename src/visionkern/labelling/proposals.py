@@ -47,18 +47,12 @@ def proposals(
 ) -> Iterator[list[Proposal] | str]:
     """For each sample, its boxes or why there are none."""
     closed = isinstance(model, DetrPredictor)  # it has its classes, and takes no other name
-    unscored = isinstance(
-        model, Florence2Predictor
-    )  # its scores rate coordinates, not whether a thing is there
+    # Its scores rate coordinates, not whether a thing is there.
+    unscored = isinstance(model, Florence2Predictor)
     if unscored:
         options = options | {"threshold": 0}
-    results = model.predict_many(
-        [sample.path for sample in samples],
-        prompts=None if closed else phrases,
-        task="detect",
-        on_error="record",
-        **options,
-    )
+    paths, prompts = [sample.path for sample in samples], None if closed else phrases
+    results = model.predict_many(paths, prompts=prompts, task="detect", on_error="record", **options)
     for result, texts in zip(results, phrases, strict=True):
         if result.error is not None:
             yield result.error

@@ -63,11 +63,8 @@ class Clip:
             own = phrases.index(each.phrase)
             column = int(row.argmax()) if relabel and row.max() > row[own] else own
             likeness = float(row[column])
-            rescored.append(
-                replace(
-                    each, phrase=phrases[column], score=math.sqrt(each.score * likeness), likeness=likeness
-                )
-            )
+            score = math.sqrt(each.score * likeness)
+            rescored.append(replace(each, phrase=phrases[column], score=score, likeness=likeness))
         return float(table[0, 0]), rescored
 
 

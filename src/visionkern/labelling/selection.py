@@ -34,9 +34,8 @@ def select(found: Sequence[Proposal], likeness: float, rules: Rules) -> tuple[li
     if not kept or math.sqrt(likeness * fmean(each.likeness for each in kept)) <= rules.image_threshold:
         return [], []
     merged = [_merged(group) for group in _groups(kept, rules.agreement_iou)]
-    return [x for x in merged if len(x.models) >= rules.agree], [
-        x for x in merged if len(x.models) < rules.agree
-    ]
+    accepted = [x for x in merged if len(x.models) >= rules.agree]
+    return accepted, [x for x in merged if len(x.models) < rules.agree]
 
 
 def _suppressed(found: list[Proposal], iou_threshold: float) -> list[Proposal]:
@@ -52,11 +51,8 @@ def _groups(found: list[Proposal], least: float) -> list[list[Proposal]]:
     overlaps, groups = box_iou([x.box for x in found], [x.box for x in found]), list[list[int]]()
 
     def fits(i: int, j: int) -> bool:
-        return (
-            found[i].phrase == found[j].phrase
-            and found[i].models != found[j].models
-            and overlaps[i, j] > least
-        )
+        a, b = found[i], found[j]
+        return a.phrase == b.phrase and a.models != b.models and overlaps[i, j] > least
 
     for i in range(len(found)):
         if home := next((group for group in groups if all(fits(i, j) for j in group)), None):
@@ -69,6 +65,5 @@ def _groups(found: list[Proposal], least: float) -> list[list[Proposal]]:
 def _merged(group: list[Proposal]) -> Proposal:
     box = np.average([x.box for x in group], 0, [x.score + 1e-9 for x in group]).tolist()
     models = tuple(sorted(number for x in group for number in x.models))
-    return Proposal(
-        group[0].phrase, tuple(box), fmean(x.score for x in group), models, fmean(x.likeness for x in group)
-    )
+    score, likeness = fmean(x.score for x in group), fmean(x.likeness for x in group)
+    return Proposal(group[0].phrase, tuple(box), score, models, likeness)

@@ -99,9 +99,8 @@ class Dispatcher:
             if job.done.cancelled() or not work.open:
                 job.generated = time.perf_counter()
                 try:
-                    self._settle(
-                        job, None if job.done.cancelled() else work.finish([x.answer() for x in work.tickets])
-                    )
+                    result = None if job.done.cancelled() else work.finish([x.answer() for x in work.tickets])
+                    self._settle(job, result)
                 except Exception as error:
                     self._settle(job, error)
 

@@ -45,26 +45,24 @@ class Guard:
 
         try:
             self._expect_key(request := Request(scope, noting))
-            await (
-                self._queued(request, send) if request.method == "POST" else self._app(scope, receive, send)
-            )
+            if request.method == "POST":
+                await self._queued(request, send)
+            else:
+                await self._app(scope, receive, send)
         except HTTPException as error:
             if "expect" not in request.headers:  # a client that is still writing would never read the reply
                 with suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(discard(), _DISCARD_SECONDS)
-            await JSONResponse({"detail": error.detail}, error.status_code, error.headers)(
-                scope, receive, send
-            )
+            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
+            await refusal(scope, receive, send)
         except ClientDisconnect:
             pass
 
     def _expect_key(self, request: Request) -> None:
         if (key := self._limits.api_key) is None or request.scope["path"] in _OPEN:
             return
-        given = (
-            request.headers.get("authorization", "").partition(" ")[2],
-            request.headers.get("x-api-key", ""),
-        )
+        headers = request.headers
+        given = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
         if not any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given):
             raise HTTPException(
                 401, "send the API key as 'Authorization: Bearer KEY'", {"WWW-Authenticate": "Bearer"}

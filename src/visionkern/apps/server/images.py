@@ -16,10 +16,8 @@ async def image_bytes(source: ImageSource, limits: Limits) -> bytes:
         raise ValueError("the image needs either base64 or url")
     given = source.base64 or source.url or ""
     if source.base64 or given.startswith("data:"):
-        try:
-            return base64.b64decode(
-                given.rpartition(",")[2] + "==", "-_"
-            )  # padded or not, in either alphabet
+        try:  # padded or not, in either alphabet
+            return base64.b64decode(given.rpartition(",")[2] + "==", "-_")
         except ValueError:
             raise ValueError("the image is not base64") from None
     if not limits.urls:
@@ -29,9 +27,8 @@ async def image_bytes(source: ImageSource, limits: Limits) -> bytes:
     except asyncio.TimeoutError:
         raise ValueError(f"the image's URL took over {_FETCH_SECONDS} seconds") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise ValueError(
-            f"the image's URL cannot be fetched: {str(error) or type(error).__name__:.200}"
-        ) from None
+        cause = str(error) or type(error).__name__
+        raise ValueError(f"the image's URL cannot be fetched: {cause:.200}") from None
 
 
 async def _fetch(url: str, limits: Limits) -> bytes:

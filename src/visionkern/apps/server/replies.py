@@ -27,12 +27,7 @@ def reply(
         "image_width": width,
         "image_height": height,
         **_costs(result, job, arrived),
-        "layout_regions": [
-            dict(zip(("category", "bbox", "score", "text"), region, strict=True))
-            for region in zip(
-                *(whole[x] if is_page else () for x in ("labels", "boxes", "scores", "texts")), strict=True
-            )
-        ],
+        "layout_regions": _regions(whole) if is_page else [],
         "combined_mask": None,
         "result": whole,
     }
@@ -51,6 +46,11 @@ def _instances(result: Result, whole: dict[str, Any]) -> list[dict[str, Any]]:
         }
         for i, number in enumerate(result.label_numbers())
     ]
+
+
+def _regions(whole: dict[str, Any]) -> list[dict[str, Any]]:
+    rows = zip(whole["labels"], whole["boxes"], whole["scores"], whole["texts"], strict=True)
+    return [dict(zip(("category", "bbox", "score", "text"), row, strict=True)) for row in rows]
 
 
 def _text(model: Predictor, result: Result) -> str:
@@ -72,13 +72,12 @@ def _costs(result: Result, job: Job, arrived: float) -> dict[str, float]:
         "decode_time": max((x.decode for x in usages), default=0),
         "finalize_time": job.finished - job.generated,
     }
+    company = sum(x.company for x in usages) / max(1, sum(x.rounds for x in usages))
     contexts = {request.context for request in requests}
     tokens = sum(context.tokens for context in contexts) + sum(len(request.lead) + 1 for request in requests)
     return {f"{name}_ms": round(1e3 * value, 2) for name, value in seconds.items()} | {
         "num_decode_steps": max((x.search.steps for x in job.tickets), default=0),
-        "avg_decode_batch_size": round(
-            sum(x.company for x in usages) / max(1, sum(x.rounds for x in usages)), 2
-        ),
+        "avg_decode_batch_size": round(company, 2),
         "prefill_batch_size": max((x.prefill_batch for x in usages), default=0),
         "prefill_tokens": tokens,
         "num_preemptions": sum(x.preemptions for x in job.tickets),

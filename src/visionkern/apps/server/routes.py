@@ -80,9 +80,8 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
         """Without the input, which may be a whole image."""
-        return _json(
-            {"detail": [{x: each[x] for x in ("type", "loc", "msg")} for each in error.errors()[:20]]}, 422
-        )
+        faults = [{x: each[x] for x in ("type", "loc", "msg")} for each in error.errors()[:20]]
+        return _json({"detail": faults}, 422)
 
     @app.post("/v1/predictions")
     async def predict(request: Prediction) -> Response:
@@ -110,11 +109,8 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
 
     def worker() -> dict[str, int]:
         running = service.dispatcher.running
-        return {
-            "gpu_id": model.device.index or 0,
-            "waiting": max(0, limits.taken - running),
-            "running": running,
-        }
+        waiting = max(0, limits.taken - running)
+        return {"gpu_id": model.device.index or 0, "waiting": waiting, "running": running}
 
     @app.get("/v1/health")
     async def health() -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """What a job has finished so far: a line of its settings, and then a line of JSON for each item."""
 
+import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -20,7 +21,8 @@ class Journal:
         try:
             for number, line in enumerate(self._lines()):
                 content = {**json.loads(line)}
-                stored, end, self._count = stored if number else content, end + len(line), number
+                stored = stored if number else content
+                end, self._count = end + len(line), number
         except (TypeError, ValueError):
             raise ValueError(f"{path} is damaged; delete it to start again") from None
         changed = [name for name in settings | stored if stored.get(name) != settings.get(name)]
@@ -50,6 +52,14 @@ class Journal:
     def _write(self, content: dict[str, Any]) -> None:
         self._file.write(json.dumps(content).encode() + b"\n")
         self._file.flush()
+
+
+def digest(values: Iterable[object]) -> str:
+    """Stands in the settings for a list that is too long to store."""
+    hashed = hashlib.sha256()
+    for value in values:
+        hashed.update(json.dumps(value).encode())
+    return hashed.hexdigest()[:12]
 
 
 @contextmanager
