@@ -199,6 +199,13 @@ def test_models_that_cannot_be_trained_are_named(train, detr_peer, yolo_files, t
     assert "folded in" in train(tmp_path / "folded", fails=True)
 
 
+def test_a_quantised_model_is_refused(florence_peer, falcon_peers, data):
+    for folder in florence_peer[0], falcon_peers["perception"][0]:
+        model = vk.load(folder, quantize="int8")
+        with pytest.raises(ValueError, match="without quantize to train"):
+            recipe_for(model, "")(model, read_dataset(data, split="train"), Settings(1, gram=1))
+
+
 @pytest.mark.hub
 def test_falcon_learns_a_teachers_features_and_the_gram_loss_holds_them(train, data, tmp_path):
     options = "--stage", "distil", "--teacher", "facebook/dinov2-small", "--steps", 40, "--log-every", 1

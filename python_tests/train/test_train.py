@@ -164,6 +164,16 @@ def test_a_saved_size_is_kept_and_dropout_reaches_the_text(start, data):
     assert not torch.equal(*(model.module.text_encoder([example.token_ids]) for _ in range(2)))
 
 
+def test_validation_encodes_each_image_once_and_gives_the_figures_of_eval(start, data):
+    model, dataset = vk.load(start, device="cpu"), vk.metrics.read_dataset(data, split="train")
+    recipe = dq_detr.DqDetrRecipe(model, dataset, Settings(1, image_size=(64, 64)))
+    wanted = vk.metrics.evaluate(model, dataset, "cmap") | vk.metrics.evaluate(model, dataset, "box")
+    model.module.backbone.register_forward_hook(hook := mock.Mock(return_value=None))
+    found = recipe.validate(dataset)
+    assert hook.call_count == len(dataset.samples)
+    assert {"CMAP50", "mAP", "mAP50"} < found.keys() and found.items() <= wanted.items()
+
+
 def test_a_failed_validation_loses_no_step(command, tmp_path):
     with mock.patch.object(dq_detr.DqDetrRecipe, "validate", side_effect=KeyboardInterrupt):
         assert main(command("--steps", 2)) == 130 and vk.load(tmp_path / "out")

@@ -13,10 +13,10 @@ from ..data.annotations import check_images, read_dataset
 from ..data.dataset import Dataset
 from ..engine.settings import expect_number
 from ..models.dq_detr.predictor import DqDetrPredictor
-from ..models.load import folder_or_id, load, read_device
+from ..models.load import folder_or_id, read_device
 from ..models.predictor import Predictor
-from ..models.yolo_world.predictor import YoloWorldPredictor
 from ..train.settings import Settings
+from .options import flag_of, load_any_family
 from .report import report
 from .train_options import FAMILY_FLAGS, NEW_MODEL, add_arguments
 
@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
 
     for name in "epochs", "validate_every", "batch_size", "log_every", "micro_batch_size":
         if (value := getattr(args, name)) is not None:
-            expect_number(f"--{name.replace('_', '-')}", value, 1e-6, 1e9)
+            expect_number(flag_of(name), value, 1e-6, 1e9)
     on_cpu = read_device(args.device).type == "cpu"
     if on_cpu and args.precision == "float16":
         raise ValueError("float16 needs a GPU; a CPU trains in float32 or bfloat16")
@@ -53,7 +53,8 @@ def main(args: argparse.Namespace) -> int:
     kind = recipe_for(model, args.model)
     settings = _settings(args, kind, model, steps_in(args.epochs) if args.steps is None else args.steps)
     recipe = kind(model, training, settings)
-    recipe.check(training, validation)
+    for dataset in filter(None, (training, validation)):
+        recipe.check(dataset)
     trainer = Trainer(recipe, accelerator, args.out.expanduser(), routine, origin)
     if accelerator.is_main_process:
         verb = f"resuming at step {trainer.step} of" if trainer.step else "training for"
@@ -88,10 +89,7 @@ def _model(args: argparse.Namespace, dataset: Dataset) -> tuple[Predictor, str]:
     if args.model == NEW_MODEL:
         text = args.text_encoder or "FacebookAI/roberta-base"
         return DqDetrPredictor.warm_started(args.detr, text), f"{NEW_MODEL} from {args.detr} and {text}"
-    model = load(args.model, device="cpu")
-    if encoder and isinstance(model, YoloWorldPredictor):
-        model = load(args.model, device="cpu", text_encoder=encoder)
-    return model, args.model
+    return load_any_family(args.model, encoder, device="cpu"), args.model
 
 
 def _settings(args: argparse.Namespace, kind: "type[Recipe]", model: Predictor, steps: int) -> Settings:
@@ -110,9 +108,8 @@ def _settings(args: argparse.Namespace, kind: "type[Recipe]", model: Predictor, 
 
 
 def _line(record: dict[str, float], steps: int) -> str:
-    step, epoch, seconds = (record[name] for name in ("step", "epoch", "seconds"))
-    figures = ", ".join(
-        f"{name} {x:.3f}" for name, x in record.items() if name not in ("step", "epoch", "seconds")
-    )
+    rest = dict(record)
+    step, epoch, seconds = map(rest.pop, ("step", "epoch", "seconds"))
+    figures = ", ".join(f"{name} {x:.3f}" for name, x in rest.items())
     left = seconds / step * (steps - step)
     return f"[{step}/{steps}, epoch {epoch:.1f}, {seconds / 60:.1f} min, {left / 60:.0f} left] {figures}"

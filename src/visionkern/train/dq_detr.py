@@ -1,9 +1,10 @@
 """How DQ-DETR is trained."""
 
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from itertools import tee
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,13 +14,16 @@ from ..data.captions import captioned
 from ..data.dataset import Dataset, Instance, Sample
 from ..data.fields import Problems
 from ..data.images import load_image
+from ..data.result import Result
 from ..models.detr.framing import resized
 from ..models.dq_detr.predictor import DqDetrPredictor
 from ..models.dq_detr.roberta import Caption
+from ..models.predictor import Encoded
 from ..nn.transformer import PostNormLayer
 from .grounding_loss import WEIGHTS, Targets, losses, noised_anchors
 from .recipe import Recipe
 from .settings import FLIPS, Settings
+from .validation import has_classes, headline
 
 _SHORT_SIDES = range(480, 801, 32)
 _WARM_UP, _DROP = 0.01, 0.8  # shares of the run
@@ -34,6 +38,16 @@ class Example(NamedTuple):
     token_ids: Tensor
     targets: Targets
     noised: Tensor
+
+
+class _OnEncoded:
+    """A model that answers a metric from encoded images, in place of the paths that it is given."""
+
+    def __init__(self, model: DqDetrPredictor, images: Iterator[Encoded]) -> None:
+        self.model, self.images, self.options = model, images, model.options
+
+    def predict_many(self, _: object, **asked: Any) -> Iterator[Result]:
+        return self.model.predict_many(self.images, **asked)
 
 
 class DqDetrRecipe(Recipe):
@@ -72,25 +86,24 @@ class DqDetrRecipe(Recipe):
         groups = [{"part": part, "params": chosen} for part, chosen in parts.items() if chosen]
         return torch.optim.AdamW(groups, weight_decay=self.weight_decay, fused=True)
 
-    def check(self, training: Dataset, validation: Dataset | None) -> None:
-        if self.settings.flips != "none" and any(sample.caption is not None for sample in training.samples):
+    def check(self, dataset: Dataset) -> None:
+        if dataset is self.dataset and self.settings.flips != "none" and not has_classes(dataset):
             raise ValueError(
-                f"{training.source} has captions, which a flip would falsify; train without flips"
+                f"{dataset.source} has captions, which a flip would falsify; train without flips"
             )
-        for dataset in filter(None, (training, validation)):
-            if not any(sample.instances for sample in dataset.samples):
-                raise ValueError(f"{dataset.source} has no boxes")
-            problems = Problems(dataset.source)
-            for sample in dataset.samples:
-                with problems.of(f"image {sample.id}"):
-                    if sample.caption is not None:
-                        self._targets(sample, self.model.captions(sample.caption))
-                    elif not dataset.categories:
-                        raise ValueError("it has no caption, and there are no categories to make one from")
-            problems.raise_any()
-        if validation:
-            for metric in _metrics_of(validation):
-                metrics.prepare(validation, metric)
+        if not any(sample.instances for sample in dataset.samples):
+            raise ValueError(f"{dataset.source} has no boxes")
+        problems = Problems(dataset.source)
+        for sample in dataset.samples:
+            with problems.of(f"image {sample.id}"):
+                if sample.caption is not None:
+                    self._targets(sample, self.model.captions(sample.caption))
+                elif not dataset.categories:
+                    raise ValueError("it has no caption, and there are no categories to make one from")
+        problems.raise_any()
+        if dataset is not self.dataset:
+            for metric in ("cmap", "box") if has_classes(dataset) else ("cmap",):
+                metrics.prepare(dataset, metric)
 
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
         if sample.caption is None:
@@ -115,22 +128,22 @@ class DqDetrRecipe(Recipe):
             [example.token_ids for example in examples],
             [example.noised.to(device) for example in examples],
         )
+        targets = [Targets(*(x.to(device) for x in example.targets)) for example in examples]
         with torch.autocast(device.type, enabled=False):
             found = [
-                losses(
-                    prediction, Targets(*(x.to(device) for x in example.targets)), module.config.num_queries
-                )
-                for prediction, example in zip(predictions, examples, strict=True)
+                losses(*pair, module.config.num_queries) for pair in zip(predictions, targets, strict=True)
             ]
         return {name: torch.stack([each[name] for each in found]).sum() for name in WEIGHTS}
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
-        return {
-            name: x
-            for metric in _metrics_of(dataset)
-            for name, x in metrics.evaluate(self.model, dataset, metric).items()
-            if name in ("CMAP50", "mAP", "mAP50") or name.startswith("AP50/")
-        }
+        if not has_classes(dataset):
+            return metrics.evaluate(self.model, dataset, "cmap")
+        # The metrics advance together, so the backbone runs once for both and few of its maps are held.
+        first, second = tee(self.model.encode(sample.path) for sample in dataset.samples)
+        grounding = metrics.predict(_OnEncoded(self.model, first), dataset, "cmap")
+        detecting = metrics.predict(_OnEncoded(self.model, second), dataset, "box")
+        grounded, detected = zip(*zip(grounding, detecting, strict=True), strict=True)
+        return metrics.score(dataset, grounded, "cmap") | headline(metrics.score(dataset, detected, "box"))
 
     def _backbone(self, example: Example) -> Tensor:
         """A frozen one runs once for each picture, while there is room."""
@@ -155,10 +168,6 @@ class DqDetrRecipe(Recipe):
                 boxes.append(torch.cat([(low + high) / 2, high - low], 1))
                 tokens.append(_tokens_of(instance, caption)[None])
         return Targets(torch.cat(boxes), torch.cat(tokens))
-
-
-def _metrics_of(dataset: Dataset) -> tuple[str, ...]:
-    return ("cmap", "box") if all(sample.caption is None for sample in dataset.samples) else ("cmap",)
 
 
 def _tokens_of(instance: Instance, caption: Caption) -> Tensor:

@@ -5,7 +5,7 @@ import random
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -46,12 +46,8 @@ class Example:
 
 
 class FalconRecipe(Recipe):
-    defaults: ClassVar[dict[str, Any]] = {"learning_rate": 2e-5, "queries": 8}
-    scratch_defaults: ClassVar[dict[str, Any]] = {
-        "learning_rate": 2e-3,
-        "blur": 0.02,
-        "muon": ("backbone", "heads"),
-    }
+    defaults: ClassVar = {"learning_rate": 2e-5, "queries": 8}
+    scratch_defaults: ClassVar = {"learning_rate": 2e-3, "blur": 0.02, "muon": ("backbone", "heads")}
     rates: ClassVar = {"backbone": 1.0, "embeddings": 1.0, "heads": 1.0, "upsampler": 1.0}
     unadapted = "_encoder.embed", "itok_upsampler"
     weight_decay, max_gradient_norm = 0.01, 1
@@ -93,28 +89,27 @@ class FalconRecipe(Recipe):
             group["muon"] = group["part"] in parts and group["params"][0].ndim > 1
         return MuonAdamW(groups, betas=(0.9, 0.98))
 
-    def check(self, training: Dataset, validation: Dataset | None) -> None:
-        positions = self.model.module.config.max_seq_len
-        for dataset in filter(None, (training, validation)):
-            problems = Problems(dataset.source)
-            for sample in dataset.samples:
-                width, height = self.framing.in_patches(self.framing.bounded(sample.size))
-                with problems.of(f"image {sample.id}"):
-                    if (patches := width * height // PATCH**2) + _ROOM > positions:
-                        raise ValueError(
-                            f"its {patches} patches fill the {positions} positions; lower --image-size"
-                        )
-            problems.raise_any()
+    def check(self, dataset: Dataset) -> None:
+        positions, problems = self.model.module.config.max_seq_len, Problems(dataset.source)
+        for sample in dataset.samples:
+            width, height = self.framing.in_patches(self.framing.bounded(sample.size))
+            with problems.of(f"image {sample.id}"):
+                if (patches := width * height // PATCH**2) + _ROOM > positions:
+                    raise ValueError(
+                        f"its {patches} patches fill the {positions} positions; lower --image-size"
+                    )
+        problems.raise_any()
 
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
         flip = Flip.drawn(self.settings.flips, sample, chance)
-        pixels = self.pixels_of(sample, flip)
+        framed = self.framing.frame(flip.image(load_image(sample.path)))
+        pixels = normalised(framed.pixels, torch.device("cpu"))
         if self.settings.stage == "distil":
-            return Example(pixels, Document.of_image(self.model.vocabulary, patches_in(pixels), ()))
+            return self.image_alone(pixels)
         return self.taught(sample, pixels, flip, chance, progress)
 
-    def pixels_of(self, sample: Sample, flip: Flip) -> Tensor:
-        return normalised(self.framing.frame(flip.image(load_image(sample.path))).pixels, torch.device("cpu"))
+    def image_alone(self, pixels: Tensor) -> Example:
+        return Example(pixels, Document.of_image(self.model.vocabulary, patches_in(pixels), ()))
 
     def weights(self, example: Example) -> dict[str, float]:
         weights = {"text": float(sum(label != UNTAUGHT for label in example.document.labels))}
@@ -136,9 +131,9 @@ class FalconRecipe(Recipe):
                 for each, patches in pairs
             )  # type: ignore[assignment]
         if self.settings.gram:
-            anchor, words = self.aids["anchor"], self.model.vocabulary
+            anchor = self.aids["anchor"]
             assert isinstance(anchor, Falcon)
-            bare = [Example(x.pixels, Document.of_image(words, patches_in(x.pixels), ())) for x in examples]
+            bare = [self.image_alone(each.pixels) for each in examples]
             with torch.no_grad():
                 anchored = _states(anchor, bare).split([len(each.document.ids) for each in bare])
             with torch.autocast(device.type, enabled=False):

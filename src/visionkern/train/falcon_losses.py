@@ -36,7 +36,6 @@ def gram_loss(features: Tensor, anchor: Tensor) -> Tensor:
     It is expanded into products of [dim, dim], as those of [patches, patches] grow with the image.
     """
     ours, theirs = F.normalize(features.float(), dim=1), F.normalize(anchor.float(), dim=1)
-    own, shared, other = (
-        (a.T @ b).square().sum() for a, b in ((ours, ours), (ours, theirs), (theirs, theirs))
-    )
+    pairs = (ours, ours), (ours, theirs), (theirs, theirs)
+    own, shared, other = ((a.T @ b).square().sum() for a, b in pairs)
     return (own - 2 * shared + other) / len(ours) ** 2

@@ -16,18 +16,16 @@ from .flips import Flip
 class FalconOcrRecipe(FalconRecipe):
     options = "teachers", "gram", "muon"
 
-    def check(self, training: Dataset, validation: Dataset | None) -> None:
-        super().check(training, validation)
-        for dataset in filter(None, (training, validation)):
-            needs.texts(dataset)
+    def check(self, dataset: Dataset) -> None:
+        super().check(dataset)
+        needs.texts(dataset)
 
     def taught(
         self, sample: Sample, pixels: Tensor, flip: Flip, chance: random.Random, progress: float
     ) -> Example:
         words, positions = self.model.vocabulary, self.model.module.config.max_seq_len
-        return Example(
-            pixels, reading(words, patches_in(pixels), instruction(words, "text"), _text(sample), positions)
-        )
+        document = reading(words, patches_in(pixels), instruction(words, "text"), _text(sample), positions)
+        return Example(pixels, document)
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
         longest = max(len(self.model.vocabulary.encode(_text(sample))) for sample in dataset.samples)

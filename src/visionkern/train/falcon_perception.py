@@ -30,15 +30,8 @@ _STAGE_ENDS = 450 / 685, 675 / 685  # the first two stages' share of the publish
 
 class FalconPerceptionRecipe(FalconRecipe):
     options = (
-        "queries",
-        "text_encoder",
-        "blur",
-        "stage",
-        "teachers",
-        "gram",
-        "muon",
-        "upsample_ratio",
-        "upsampled",
+        *("queries", "text_encoder", "blur", "stage", "teachers", "gram", "muon"),
+        *("upsample_ratio", "upsampled"),
     )
 
     def __init__(self, model: FalconPredictor, dataset: Dataset, settings: Settings) -> None:
@@ -47,11 +40,10 @@ class FalconPerceptionRecipe(FalconRecipe):
         if source != "none" and settings.stage != "distil" and len(self._phrases.classes) > 2:
             self._phrases.learn_likeness(sentences.SentenceEncoder(Checkpoint(source)))
 
-    def check(self, training: Dataset, validation: Dataset | None) -> None:
-        super().check(training, validation)
+    def check(self, dataset: Dataset) -> None:
+        super().check(dataset)
         if self.settings.stage != "distil":
-            for dataset in filter(None, (training, validation)):
-                expect_phrases(dataset)
+            expect_phrases(dataset)
 
     def taught(
         self, sample: Sample, pixels: Tensor, flip: Flip, chance: random.Random, progress: float
@@ -67,13 +59,9 @@ class FalconPerceptionRecipe(FalconRecipe):
         asked = chance.sample(texts, min(len(texts), settings.queries))
         queries = [(text, [i for i in order if owners[i] == text]) for text in asked]
         reached = 1 + sum(progress >= end for end in _STAGE_ENDS)
-        stage, words = (
-            STAGES[str(reached) if settings.stage == "all" else settings.stage],
-            self.model.vocabulary,
-        )
-        document = perception(
-            words, patches_in(pixels), queries, stage, config.do_segmentation, config.max_seq_len
-        )
+        stage = STAGES[str(reached) if settings.stage == "all" else settings.stage]
+        words, patches = self.model.vocabulary, patches_in(pixels)
+        document = perception(words, patches, queries, stage, config.do_segmentation, config.max_seq_len)
         example = Example(pixels, document, boxes[document.instances])
         shown = [instances[i] for i in document.instances]
         example.masked = [i for i, each in enumerate(shown) if config.do_segmentation and each.segmentation]
@@ -125,9 +113,8 @@ class FalconPerceptionRecipe(FalconRecipe):
         if example.upsampled:  # at the released size, each image would hold 1.5 GB until the backward pass
             return checkpoint(self._upsampled_logits, example, patches, tokens, use_reentrant=False)
         coarse = torch.einsum("yxc,nc->nyx", canvas_features(self.model.module, patches), tokens)
-        return F.interpolate(
-            coarse[None].float(), scale_factor=self.settings.upsample_ratio, mode="bilinear"
-        )[0]
+        ratio = self.settings.upsample_ratio
+        return F.interpolate(coarse[None].float(), scale_factor=ratio, mode="bilinear")[0]
 
     def _upsampled_logits(self, example: Example, patches: Tensor, tokens: Tensor) -> Tensor:
         module, ratio, (rows, columns) = self.model.module, self.settings.upsample_ratio, example.grid

@@ -108,6 +108,5 @@ def key_ranges(documents: Sequence[Document]) -> Tensor:
     """int32 [tokens, 2, 2], of documents that are packed end to end."""
     lengths = torch.tensor([len(each.ids) for each in documents])
     starts = (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
-    return (
-        (torch.tensor([x for each in documents for x in each.ranges]) + starts[:, None]).view(-1, 2, 2).int()
-    )
+    ranges = torch.tensor([x for each in documents for x in each.ranges])
+    return (ranges + starts[:, None]).view(-1, 2, 2).int()

@@ -64,17 +64,16 @@ class Florence2Recipe(Recipe):
     def part_of(self, name: str) -> str:
         return next((part for start, part in _PARTS.items() if name.startswith(start)), "embeddings")
 
-    def check(self, training: Dataset, validation: Dataset | None) -> None:
-        for dataset in filter(None, (training, validation)):
-            problems, source = Problems(dataset.source), Targets(self.model.vocabulary, dataset)
-            if not any(self._teaches(source, tag) for tag in self.tags):
-                raise ValueError(f"{dataset.source} has nothing for the tasks {', '.join(self.tags)}")
-            for sample in dataset.samples:
-                # A token is at least a byte.
-                if "<CAPTION_TO_PHRASE_GROUNDING>" in self.tags and len((sample.caption or "").encode()) > 64:
-                    with problems.of(f"image {sample.id}"):
-                        self._queries(source, sample, Flip(sample.size), random.Random(0), len(TAGS))
-            problems.raise_any()
+    def check(self, dataset: Dataset) -> None:
+        problems, source = Problems(dataset.source), Targets(self.model.vocabulary, dataset)
+        if not any(self._teaches(source, tag) for tag in self.tags):
+            raise ValueError(f"{dataset.source} has nothing for the tasks {', '.join(self.tags)}")
+        for sample in dataset.samples:
+            # A token is at least a byte.
+            if "<CAPTION_TO_PHRASE_GROUNDING>" in self.tags and len((sample.caption or "").encode()) > 64:
+                with problems.of(f"image {sample.id}"):
+                    self._queries(source, sample, Flip(sample.size), random.Random(0), len(TAGS))
+        problems.raise_any()
 
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
         return self._example(self._targets, sample, Flip.drawn(self.settings.flips, sample, chance), chance)
@@ -134,12 +133,10 @@ class Florence2Recipe(Recipe):
             spans = any(each.spans for sample in self.dataset.samples for each in sample.instances)
             likely = "ocr", "ground" if spans else "detect", "caption"
             tasks = [next((name for name in likely if {*COMMON_NAMES[name]} & {*teaching}), "detect")]
-        chosen = set[str]()
+        chosen, known = set[str](), ("all", *COMMON_NAMES, *TAGS)
         for task in tasks:
-            if task not in ("all", *COMMON_NAMES, *TAGS):
-                raise ValueError(
-                    f"there is no task {task!r}; there are all, {', '.join((*COMMON_NAMES, *TAGS))}"
-                )
+            if task not in known:
+                raise ValueError(f"there is no task {task!r}; there are {', '.join(known)}")
             if not (tags := set(TAGS if task == "all" else COMMON_NAMES.get(task, [task])) & {*teaching}):
                 needs = f", which needs {_NEEDS[task]}" if task in _NEEDS else ""
                 others = ", ".join(teaching) or "none"

@@ -66,11 +66,11 @@ class _View:
 
     def objects(self) -> _Asked:
         if self.has_classes:
-            yield "", partial(self.labelled, {text: self.present[text] for text in sorted(self.present)})
+            yield "", partial(self.labelled, dict(sorted(self.present.items())))
 
     def descriptions(self) -> _Asked:
         if self.present:
-            yield "", partial(self.labelled, {text: self.present[text] for text in sorted(self.present)})
+            yield "", partial(self.labelled, dict(sorted(self.present.items())))
 
     def proposals(self) -> _Asked:
         if self.has_classes or self.present:
@@ -142,11 +142,8 @@ class _View:
     def polygons(self, instances: list[Instance]) -> Ids:
         words, answer = self.words, list[int]()
         for instance in _largest_first(instances):
-            rings = (
-                torch.tensor(ring, dtype=torch.float32).view(-1, 2)
-                for ring in instance.segmentation
-                if len(ring) >= 6
-            )
+            outlines = (ring for ring in instance.segmentation if len(ring) >= 6)
+            rings = (torch.tensor(ring, dtype=torch.float32).view(-1, 2) for ring in outlines)
             ids = [i for ring in rings for i in (words.sep, *self.places(_in_order(self.flip.points(ring))))]
             answer += ids[1:] if len(instances) == 1 else [words.poly_start, *ids[1:], words.poly_end]
         return answer

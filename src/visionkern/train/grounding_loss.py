@@ -41,15 +41,12 @@ def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
 def match(prediction: Prediction, targets: Targets) -> tuple[Tensor, Tensor]:
     """The pairs and the targets that go together in each layer, both as [layers, matches]."""
     boxes = prediction.boxes[:, :, None]
-    costs = WEIGHTS["l1"] * (boxes - targets.boxes).abs().sum(3) - WEIGHTS["giou"] * generalized_iou(
-        boxes, targets.boxes
-    )
+    costs = WEIGHTS["l1"] * (boxes - targets.boxes).abs().sum(3)
+    costs -= WEIGHTS["giou"] * generalized_iou(boxes, targets.boxes)
     costs -= _PHRASE_COST * prediction.logits.softmax(2)[..., :-1] @ targets.tokens.T.float()
     # A NaN shows in the loss, where the loop reports it.
-    found = [
-        torch.stack([*map(torch.from_numpy, linear_sum_assignment(cost))])
-        for cost in costs.nan_to_num().cpu()
-    ]
+    costs = costs.nan_to_num().cpu()
+    found = [torch.stack([*map(torch.from_numpy, linear_sum_assignment(cost))]) for cost in costs]
     pairs, owners = torch.stack(found).to(boxes.device).unbind(1)
     return pairs, owners
 
@@ -68,9 +65,8 @@ def losses(prediction: Prediction, targets: Targets, learned: int) -> dict[str, 
 
     wanted = torch.zeros_like(logits)
     wanted[..., -1] = NO_PHRASE_WEIGHT
-    wanted[chosen] = (
-        F.pad(targets.tokens / targets.tokens.sum(1, keepdim=True), (0, 1))[owners] * shares[:, None]
-    )
+    spread = F.pad(targets.tokens / targets.tokens.sum(1, keepdim=True), (0, 1))
+    wanted[chosen] = spread[owners] * shares[:, None]
     found, true = boxes[chosen], targets.boxes[owners]
     sums = {
         "phrase": -(wanted * logits.log_softmax(2)).sum(),

@@ -75,9 +75,8 @@ class Trainer:
         saved = start = time.monotonic()
         start -= self.history[-1]["seconds"] if self.history else 0
         ahead = 0 if accelerator.device.type == "cpu" else 2  # a CPU has no cores to spare
-        for examples in batches(
-            self.recipe, self.step, accelerator.process_index, accelerator.num_processes, ahead
-        ):
+        rank, processes = accelerator.process_index, accelerator.num_processes
+        for examples in batches(self.recipe, self.step, rank, processes, ahead):
             self._sums.update(self.gradients(examples) | {"steps": 1})
             self._update()
             if not accelerator.is_main_process:
@@ -105,10 +104,8 @@ class Trainer:
         torch.manual_seed(chance.getrandbits(63))
         weights = [self.recipe.weights(example) for example in examples]
         names = list(weights[0])
-        weight = torch.tensor(
-            [float(sum(x[name] for x in weights)) for name in names], device=accelerator.device
-        )
-        divisor = accelerator.reduce(weight, "sum").clamp(min=1)
+        sums = [float(sum(x[name] for x in weights)) for name in names]
+        divisor = accelerator.reduce(torch.tensor(sums, device=accelerator.device), "sum").clamp(min=1)
         size, total = self.routine.micro_batch_size or len(examples), 0
         for first in range(0, len(examples), size):
             with nullcontext() if first + size >= len(examples) else accelerator.no_sync(self._wrapped):
@@ -187,9 +184,8 @@ def _digests(dataset: Dataset) -> dict[str, str]:
     for sample in dataset.samples:
         labels = [(x.box, x.class_id, x.spans, x.crowd) for x in sample.instances]
         digest.update(repr((sample.path.name, sample.size, sample.caption, labels)).encode())
-        rest.update(
-            repr((sample.model_labelled, [(x.text, x.segmentation) for x in sample.instances])).encode()
-        )
+        others = [(x.text, x.segmentation) for x in sample.instances]
+        rest.update(repr((sample.model_labelled, others)).encode())
     return {
         "data": f"{len(dataset.samples)} samples, {digest.hexdigest()[:12]}",
         "digest of masks and texts": rest.hexdigest()[:12],

@@ -33,16 +33,13 @@ def composed(
         ratio = zoom * min(size[0] / image.width, size[1] / image.height)
         width, height = (max(1, round(side * ratio)) for side in image.size)
         if len(images) == 1:
-            left, top = (
-                round((side - own) // 2 + side * _SHIFT * chance.uniform(-scale, scale))
-                for side, own in zip(size, (width, height), strict=True)
-            )
+            left = round((size[0] - width) // 2 + size[0] * _SHIFT * chance.uniform(-scale, scale))
+            top = round((size[1] - height) // 2 + size[1] * _SHIFT * chance.uniform(-scale, scale))
         else:
             left, top = point[0] - width * (index % 2 == 0), point[1] - height * (index < 2)
+        tile = torch.empty(height, width, 3)
         # The resize that prediction uses, since one that antialiases gives softer pixels.
-        detection.letterbox(
-            tile := torch.empty(height, width, 3), torch.from_numpy(np.array(image)), 0, 0, width, height
-        )
+        detection.letterbox(tile, torch.from_numpy(np.array(image)), 0, 0, width, height)
         seen = tile[max(-top, 0) : max(size[1] - top, 0), max(-left, 0) : max(size[0] - left, 0)]
         canvas[max(top, 0) :, max(left, 0) :][: len(seen), : seen.shape[1]] = seen
         moves.append([[width / image.width, height / image.height] * 2, [left, top] * 2])

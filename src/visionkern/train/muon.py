@@ -16,9 +16,8 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     x = x if x.is_cpu else x.bfloat16()
     for _ in range(5):
         gram = x @ x.T
-        x = torch.addmm(
-            x, torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2]), x, beta=_QUINTIC[0]
-        )
+        rest = torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2])
+        x = torch.addmm(x, rest, x, beta=_QUINTIC[0])
     return (x.T if tall else x).to(matrix.dtype)
 
 

@@ -29,6 +29,10 @@ class Recipe(nn.Module, ABC):
 
     def __init__(self, model: Predictor, dataset: Dataset, settings: Settings) -> None:
         super().__init__()
+        if model.quantize:
+            raise ValueError(
+                "a quantised model has lost its exact weights; load it without quantize to train it"
+            )
         self.model, self.module, self.dataset, self.settings = model, model.module, dataset, settings
         self.aids = nn.ModuleDict()  # weights that the run's state keeps, and the model does not
         if unknown := set(settings.frozen) - self.rates.keys():
@@ -45,8 +49,8 @@ class Recipe(nn.Module, ABC):
         """For a parameter's name, a key of `rates`, or None if it is never trained."""
 
     @abstractmethod
-    def check(self, training: Dataset, validation: Dataset | None) -> None:
-        """Names what this family cannot learn from or be tested on."""
+    def check(self, dataset: Dataset) -> None:
+        """Names what this family cannot learn from, in its own data set, or be tested on, in another."""
 
     @abstractmethod
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Any:

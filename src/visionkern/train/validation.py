@@ -52,11 +52,21 @@ def mean_losses(
     return {"val_loss": sum(sums[name] / max(weights[name], 1) for name in sums)}
 
 
+def headline(figures: dict[str, float]) -> dict[str, float]:
+    """Those of the metric box that the log keeps."""
+    return {name: x for name, x in figures.items() if name in ("mAP", "mAP50") or name.startswith("AP50/")}
+
+
+def has_classes(dataset: Dataset) -> bool:
+    return all(sample.caption is None for sample in dataset.samples)
+
+
 def has_masks(dataset: Dataset) -> bool:
     return all(each.segmentation for sample in dataset.samples for each in targets(sample))
 
 
-def expect_phrases(dataset: Dataset) -> None:
+def expect_phrases(dataset: Dataset) -> Phrases:
     phrases = Phrases(dataset)
     if not any(map(phrases.present, dataset.samples)):
         raise ValueError(f"{dataset.source} has no boxes with a category or with words of a caption")
+    return phrases

@@ -20,7 +20,7 @@ from .mosaic import composed
 from .phrases import Phrases
 from .recipe import Recipe
 from .settings import Settings
-from .validation import expect_phrases, finding
+from .validation import expect_phrases, finding, has_classes, headline
 
 _MOSAIC_ENDS = 0.85  # of the run, so that it ends on whole images
 
@@ -62,14 +62,12 @@ class YoloWorldRecipe(Recipe):
     def part_of(self, name: str) -> str:
         return part if (part := name.partition(".")[0]) in self.rates else "neck"
 
-    def check(self, training: Dataset, validation: Dataset | None) -> None:
-        for dataset in filter(None, (training, validation)):
-            expect_phrases(dataset)
-            phrases = Phrases(dataset)
-            # The longest are those that the encoder may refuse.
-            self.model.embed(sorted(phrases.of_captions or phrases.classes, key=len)[-64:])
-        if validation and _has_classes(validation):
-            metrics.prepare(validation, "box")
+    def check(self, dataset: Dataset) -> None:
+        phrases = expect_phrases(dataset)
+        # The longest are those that the encoder may refuse.
+        self.model.embed(sorted(phrases.of_captions or phrases.classes, key=len)[-64:])
+        if dataset is not self.dataset and has_classes(dataset):
+            metrics.prepare(dataset, "box")
 
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
         settings, samples = self.settings, [sample]
@@ -109,24 +107,18 @@ class YoloWorldRecipe(Recipe):
             return losses(levels, [Truths(*(x.to(device) for x in each.truths)) for each in examples])
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
-        if not _has_classes(dataset):
+        if not has_classes(dataset):
             return finding(self.model, dataset)
-        figures = metrics.evaluate(self.model, dataset, "box").items()
-        return {name: x for name, x in figures if name in ("mAP", "mAP50") or name.startswith("AP50/")}
+        return headline(metrics.evaluate(self.model, dataset, "box"))
 
     def _vocabulary(self, samples: list[Sample], shown: list[str], chance: random.Random) -> list[str]:
         """The online vocabulary: what the canvas shows, then what it lacks, then blanks."""
         texts = list(dict.fromkeys(shown))
         texts = chance.sample(texts, min(len(texts), self._count))
         # A class that was cropped away is as absent as any.
-        cropped = {
-            text: None for each in samples for text in self._phrases.present(each) if text not in shown
-        }
+        present = (text for each in samples for text in self._phrases.present(each))
+        cropped = dict.fromkeys(text for text in present if text not in shown)
         texts += [*cropped, *self._phrases.absent(samples, self._count - len(texts), chance)]
         texts = texts[: self._count]
         chance.shuffle(texts)
         return texts + [BACKGROUND] * (self._count - len(texts))
-
-
-def _has_classes(dataset: Dataset) -> bool:
-    return all(sample.caption is None for sample in dataset.samples)
