@@ -11,7 +11,7 @@ from .dataset import Dataset
 from .fields import Problems
 from .flickr import read_flickr
 from .folders import ImageFolder
-from .images import _open
+from .images import open_image
 
 PathLike = str | os.PathLike[str]
 
@@ -79,7 +79,7 @@ def _upright_size(path: Path) -> tuple[int, int]:
     if not os.path.isfile(path):
         raise ValueError(f"{path} is missing; give the folder that holds the images")
     try:
-        opened = _open(path)
+        opened = open_image(path)
     except Exception as error:  # Pillow's readers raise every kind
         raise ValueError(f"{path} is not an image that Pillow reads: {error}") from None
     with opened as image, suppress(Exception):  # no orientation, or a damaged block

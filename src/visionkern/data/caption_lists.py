@@ -25,9 +25,8 @@ def read_captions(path: Path, images: Path | None) -> list[Sample]:
             with problems.of(f"line {line}"):
                 name, caption = _fields(fields.parse_json(row) if isinstance(row, str) else row)
                 if name.strip() or caption.strip():
-                    samples.append(
-                        Sample(line, finder.find(fields.name(name, "its file name")), (0, 0), (), caption)
-                    )
+                    image = finder.find(fields.name(name, "its file name"))
+                    samples.append(Sample(line, image, (0, 0), (), caption))
         problems.raise_any()
     if not samples:
         raise ValueError(f"{path} has no captions")

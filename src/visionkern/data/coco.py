@@ -43,11 +43,9 @@ def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
             captions[image_id].append(replace(sample, id=id_, caption=_caption(record["caption"])))
         elif sample:
             # SA-Co's boxes and areas are fractions of the image, so they are taken from the mask.
-            masked = saco and record.get("segmentation")
-            instance = _instance(
-                record | {"bbox": None, "area": None} if masked else record, sample, class_ids
-            )
-            instances[image_id].append(instance)
+            if saco and record.get("segmentation"):
+                record = record | {"bbox": None, "area": None}
+            instances[image_id].append(_instance(record, sample, class_ids))
 
     _by_id(records["annotations"], "annotation", problems, add)
     problems.raise_any()

@@ -10,7 +10,7 @@ from typing import Any
 
 from .dataset import Box, Spans
 from .images import MAX_PIXELS
-from .rle import _run_lengths
+from .rle import run_lengths
 
 MOST_LISTED = 100
 
@@ -27,11 +27,8 @@ class AnnotationError(ValueError):
         if count == 1:
             return [f"{self.source}: {self.problems[0]}"]
         rest = [f"  and {count - MOST_LISTED} more"] if count > MOST_LISTED else []
-        return [
-            f"{self.source} has {count} problems:",
-            *(f"  {p}" for p in self.problems[:MOST_LISTED]),
-            *rest,
-        ]
+        shown = [f"  {problem}" for problem in self.problems[:MOST_LISTED]]
+        return [f"{self.source} has {count} problems:", *shown, *rest]
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
@@ -205,7 +202,7 @@ def _rle(value: dict[str, Any], size: tuple[int, int]) -> dict[str, Any]:
     if isinstance(counts, str):
         # The last character of a run is below "P".
         sound = "0" <= min(counts, default="") <= max(counts, default="") <= "o" and counts[-1] < "P"
-        runs = _run_lengths(counts) if sound else []
+        runs = run_lengths(counts) if sound else []
     else:
         runs = counts = [whole(run, "each run of an RLE") for run in listed(counts, "an RLE's counts")]
     if min(runs, default=-1) < 0 or sum(runs) != width * height:

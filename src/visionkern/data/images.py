@@ -33,16 +33,13 @@ def load_image(image: ImageLike) -> Image.Image:
     try:
         if isinstance(image, Image.Image):
             return _to_rgb(image)
-        with _open(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+        with open_image(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
             return _to_rgb(opened)
     except UnidentifiedImageError:
         empty = not (len(image) if isinstance(image, bytes) else os.path.getsize(name))
-        cause = (
-            "the file is empty"
-            if empty
-            else "not an image that Pillow reads, such as JPEG, PNG, WebP or TIFF"
-        )
-        raise ValueError(f"{name}: {cause}") from None
+        if empty:
+            raise ValueError(f"{name}: the file is empty") from None
+        raise ValueError(f"{name}: not an image that Pillow reads, such as JPEG, PNG, WebP or TIFF") from None
     except Image.DecompressionBombError:
         raise ValueError(f"{name}: too large; the limit is {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's decoders raise every kind
@@ -51,7 +48,7 @@ def load_image(image: ImageLike) -> Image.Image:
         raise ValueError(f"{name}: {str(error) or type(error).__name__}") from None
 
 
-def _open(file: str | os.PathLike[str] | io.BytesIO) -> Image.Image:
+def open_image(file: str | os.PathLike[str] | io.BytesIO) -> Image.Image:
     if threading.current_thread() is not threading.main_thread():
         return Image.open(file)  # the filters are the whole process's, and restoring them would race
     with warnings.catch_warnings():
@@ -111,12 +108,9 @@ def _from_deep_grey(image: Image.Image) -> Image.Image:
 
 
 def _from_array(image: NDArray[np.generic] | Tensor) -> Image.Image:
-    if image.ndim != 3 or image.shape[0 if isinstance(image, Tensor) else 2] != 3:
-        wanted = (
-            "tensor must be [3, height, width]"
-            if isinstance(image, Tensor)
-            else "array must be [height, width, 3]"
-        )
+    planar = isinstance(image, Tensor)
+    if image.ndim != 3 or image.shape[0 if planar else 2] != 3:
+        wanted = "tensor must be [3, height, width]" if planar else "array must be [height, width, 3]"
         raise ValueError(f"an image {wanted}, not {list(image.shape)}")
     if isinstance(image, Tensor):
         image = (image.float() if image.is_floating_point() else image).permute(1, 2, 0).numpy(force=True)

@@ -29,9 +29,8 @@ def draw(result: "Result", picture: Image.Image) -> Image.Image:
     canvas = ImageDraw.Draw(picture)
     boxes = [] if result.boxes is None else result.boxes.tolist()
     for i, (x1, y1, x2, y2) in enumerate(boxes):
-        corners = (
-            [x1, y1, x2, y1, x2, y2, x1, y2] if result.quads is None else result.quads[i].flatten().tolist()
-        )
+        outline = [x1, y1, x2, y1, x2, y2, x1, y2]
+        corners = outline if result.quads is None else result.quads[i].flatten().tolist()
         canvas.line(corners + corners[:4], colours[i], thickness, joint="curve")
     # Tags come last, so that no outline crosses one, and the first instance's lies on top.
     for i, (x1, y1, x2, y2) in reversed(list(enumerate(boxes))):

@@ -63,9 +63,8 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with `schema_version`."""
-        return {"schema_version": SCHEMA_VERSION} | {
-            f.name: _plain(getattr(self, f.name)) for f in fields(self)
-        }
+        values = {f.name: _plain(getattr(self, f.name)) for f in fields(self)}
+        return {"schema_version": SCHEMA_VERSION} | values
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Result":
@@ -80,9 +79,7 @@ class Result:
             "scores": _floats,
             "class_ids": lambda ids: torch.tensor(ids, dtype=torch.int64),
             "masks": lambda masks: Masks(tuple(data["size"]), tuple(mask["counts"] for mask in masks)),
-            "polygons": lambda instances: [
-                [_floats(r).view(len(r), 2) for r in rings] for rings in instances
-            ],
+            "polygons": lambda shapes: [[_floats(r).view(len(r), 2) for r in rings] for rings in shapes],
             "quads": lambda quads: _floats(quads).view(len(quads), 4, 2),
             "spans": lambda instances: [[tuple(span) for span in spans] for spans in instances],
             "embeddings": _floats,
@@ -126,9 +123,8 @@ class Result:
         """The result drawn on its image. Pass `image` if the file has moved, or after `from_dict`."""
         image = self._image if image is None else image
         if self.error is not None or image is None:
-            raise ValueError(
-                f"nothing to plot: {self.error or 'this result has no source, so pass the image'}"
-            )
+            cause = self.error or "this result has no source, so pass the image"
+            raise ValueError(f"nothing to plot: {cause}")
         picture = load_image(image)
         if picture.size != self.size:
             raise ValueError(f"the image's size is {picture.size}, but the result is of one of {self.size}")

@@ -70,7 +70,7 @@ class Masks(Sequence[Tensor]):
                 raise TypeError("masks are chosen by a list of indices, not of bools")
             return Masks(self.size, tuple(self.counts[i] for i in index))
         width, height = self.size
-        runs = _run_lengths(self.counts[index])
+        runs = run_lengths(self.counts[index])
         if min(runs, default=-1) < 0 or sum(runs) != width * height:
             raise ValueError(f"mask {index} is damaged: its runs do not cover {width} x {height} pixels")
         columns = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
@@ -110,7 +110,7 @@ def _column_runs(packed: NDArray[np.uint8], width: int) -> NDArray[np.uint32]:
     return np.diff(np.concatenate([*starts, np.array([width * height], np.uint32)]))
 
 
-def _run_lengths(counts: str) -> list[int]:
+def run_lengths(counts: str) -> list[int]:
     """Strings may come from a file, and pycocotools would decode a damaged one into unwritten memory."""
     runs: list[int] = []
     value = bits = 0

@@ -153,14 +153,10 @@ def _of_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
     new = {old: index for index, old in enumerate(kept)}
 
     def narrowed(sample: Sample) -> Sample:
-        return replace(
-            sample,
-            instances=tuple(
-                replace(x, class_id=new[x.class_id]) for x in sample.instances if x.class_id in new
-            ),
-            absent=None if sample.absent is None else frozenset(new[i] for i in sample.absent if i in new),
-            incomplete=frozenset(new[i] for i in sample.incomplete if i in new),
-        )
+        instances = tuple(replace(x, class_id=new[x.class_id]) for x in sample.instances if x.class_id in new)
+        absent = None if sample.absent is None else frozenset(new[i] for i in sample.absent if i in new)
+        incomplete = frozenset(new[i] for i in sample.incomplete if i in new)
+        return replace(sample, instances=instances, absent=absent, incomplete=incomplete)
 
     samples = tuple(map(narrowed, dataset.samples))
     return replace(dataset, samples=samples, categories=tuple(dataset.categories[i] for i in kept))

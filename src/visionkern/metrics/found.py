@@ -64,7 +64,6 @@ def _found(sample: Sample, result: Result, needed: tuple[str, ...]) -> Found:
     order = np.argsort(-scores, kind="stable")
     if "masks" in lengths:
         columns["masks"] = columns["masks"].rle()
-    labels, masks, spans = (
-        [columns[name][i] for i in order] if name in lengths else [] for name in ("labels", "masks", "spans")
-    )
+    ranked = ([columns[x][i] for i in order] if x in lengths else [] for x in ("labels", "masks", "spans"))
+    labels, masks, spans = ranked
     return Found(scores[order], boxes[order], labels, masks, spans, result.text or "")
