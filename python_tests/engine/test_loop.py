@@ -123,10 +123,8 @@ def test_a_gpu_gives_the_cpus_tokens(barts, gpu, queries):
 
 
 def test_a_gpu_samples_the_same_from_the_same_seed(barts, gpu):
-    bart, options = (
-        copy.deepcopy(barts[0]).to(gpu),
-        {"min_new_tokens": 9, "max_new_tokens": 9, "num_beams": 2},
-    )
+    bart = copy.deepcopy(barts[0]).to(gpu)
+    options = {"min_new_tokens": 9, "max_new_tokens": 9, "num_beams": 2}
     first, again, other = generate(bart, [request([9], do_sample=True, seed=s, **options) for s in (1, 1, 2)])
     assert first.tokens == again.tokens != other.tokens
 

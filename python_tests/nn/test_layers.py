@@ -132,10 +132,8 @@ def test_bands_of_a_large_hidden_layer_join_up(block, monkeypatch):
 
 
 def test_drop_path_drops_whole_images_in_training_only():
-    block, x = (
-        vk.nn.DaViTBlock(32, 1, 4, drop_path=(0.5, 0.0)),
-        torch.randn(1, 4, 4, 32).expand(64, -1, -1, -1),
-    )
+    block = vk.nn.DaViTBlock(32, 1, 4, drop_path=(0.5, 0.0))
+    x = torch.randn(1, 4, 4, 32).expand(64, -1, -1, -1)
 
     def outcomes():
         return len(block(x)[:, 0, 0, 0].round(decimals=3).unique())

@@ -10,11 +10,9 @@ from python_tests.peers.random_weights import randomise
 
 @pytest.mark.parametrize("texts", [(5, 24), (2, 5, 24)])
 def test_a_csp_layer_infers_what_it_trains(backend, texts):
-    layer, x, texts = (
-        vk.nn.TextGuidedCSPLayer(20, 48, 24, depth=2, num_heads=3),
-        torch.randn(2, 11, 13, 20),
-        torch.randn(texts),
-    )
+    layer = vk.nn.TextGuidedCSPLayer(20, 48, 24, depth=2, num_heads=3)
+    x = torch.randn(2, 11, 13, 20)
+    texts = torch.randn(texts)
     layer(x, texts)  # moves the norms' statistics
     wanted = layer.eval()(x, texts)
     with torch.no_grad():

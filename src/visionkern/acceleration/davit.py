@@ -41,9 +41,8 @@ def conv_norm(conv: Any, norm: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 def add(x: Tensor, branch: Callable[[Tensor | None], Tensor], drop_path: nn.Module) -> Tensor:
     """`x + drop_path(branch(None))`. Given x, the branch adds it."""
-    if is_named(drop_path, "Identity") or (
-        not drop_path.training and is_named(drop_path, "DropPath", "Florence2DropPath")
-    ):
+    idle = not drop_path.training and is_named(drop_path, "DropPath", "Florence2DropPath")
+    if idle or is_named(drop_path, "Identity"):
         return branch(x)
     return x + drop_path(branch(None))
 

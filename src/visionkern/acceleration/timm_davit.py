@@ -61,9 +61,8 @@ class _Stem(Adapter):
 class _Downsample(Adapter):
     def run(self, x: Tensor) -> Tensor:
         x = davit.normalize(self.norm, x.movedim(1, 3))
-        return davit.convolve(self.conv, _padded(x, self.conv.kernel_size) if self.even_k else x).movedim(
-            3, 1
-        )
+        x = _padded(x, self.conv.kernel_size) if self.even_k else x
+        return davit.convolve(self.conv, x).movedim(3, 1)
 
 
 def _padded(x: Tensor, multiples: tuple[int, int]) -> Tensor:

@@ -17,9 +17,8 @@ class _WindowAttention(Adapter):
 
     def run(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         residual = None if residual is None else residual.view(x.shape)
-        return attend_windows(self.qkv, self.proj, x, self.num_heads, self.window_size, residual).flatten(
-            1, 2
-        )
+        out = attend_windows(self.qkv, self.proj, x, self.num_heads, self.window_size, residual)
+        return out.flatten(1, 2)
 
 
 class _ChannelAttention(Adapter):

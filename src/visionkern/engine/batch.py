@@ -54,9 +54,8 @@ class Batch:
             paths = [(score, [*request.lead, *tokens]) for score, tokens in ticket.search.open_beams()]
             paths += [(-math.inf, paths[0][1])] * (request.settings.num_beams - len(paths))
             beams = [Beam(*path, slots) for path, slots in zip(paths, self._deal(run), strict=True)]
-            self._state.start(
-                place, request.settings.rules_after(request.lead), beams, request.dial, ticket.notes
-            )
+            rules = request.settings.rules_after(request.lead)
+            self._state.start(place, rules, beams, request.dial, ticket.notes)
             self.runs.append(run)
             ticket.notes = None
             known += [(place, run, beam) for beam in beams if ticket.position and beam.score > -math.inf]
@@ -123,9 +122,8 @@ class Batch:
         for place, run in enumerate(self.runs):
             if (first := run.listed) < self._horizon(run):
                 self._state.list_slots(place, first, self._deal(run))
-        steps = min(
-            self._stride, max(run.ticket.request.positions - run.ticket.position for run in self.runs)
-        )
+        longest = max(run.ticket.request.positions - run.ticket.position for run in self.runs)
+        steps = min(self._stride, longest)
         samplers = {place: run.ticket.sampler for place, run in enumerate(self.runs) if run.ticket.sampler}
         stepper = self._stepper_for(bool(samplers))
         for _ in range(steps):
@@ -138,11 +136,7 @@ class Batch:
         places = min(_round_up(len(self.runs), self._stride), self._state.shape.places)
         contexts = [run.context for run in self.runs]
         pages, stepper = max(len(each.pages) for each in contexts), self._stepper
-        if (
-            stepper is None
-            or (stepper.places, stepper.sampling) != (places, sampling)
-            or stepper.pages < pages
-        ):
+        if not stepper or (stepper.places, stepper.sampling) != (places, sampling) or stepper.pages < pages:
             self._stepper = stepper = None  # its buffers go before the next one's come
             state, pool = self._state.first(places), self._contexts.pool
             self._stepper = stepper = Stepper(self._decoder.decode, pool, state, pages, sampling)

@@ -227,9 +227,8 @@ class Engine:
         if self._contexts is None or self._contexts.pool.pages < request.most_pages:
             self._batch = self._contexts = None
             # Contexts that outlast their requests can use the whole budget.
-            useful = (
-                self._pages if request.context.key is not None else request.batch_size * request.most_pages
-            )
+            lasting = request.context.key is not None
+            useful = self._pages if lasting else request.batch_size * request.most_pages
             self._contexts = Contexts(self._layout, max(request.most_pages, min(useful, self._pages)))
         stride = GPU_STRIDE if backend.on_gpu(self._layout.device) else 1
         self._batch = self._batch or Batch(self.decoder, self._contexts, stride)

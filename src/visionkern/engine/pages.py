@@ -43,10 +43,9 @@ class PagePool:
 
     def __init__(self, layout: CacheLayout, pages: int) -> None:
         self.pages, self.device = pages, layout.device
+        slots = layout.layers, pages, PAGE_SIZE
         self.memory = [
-            torch.empty(
-                layout.layers, pages, PAGE_SIZE, heads, layout.dim, dtype=layout.dtype, device=self.device
-            )
+            torch.empty(*slots, heads, layout.dim, dtype=layout.dtype, device=self.device)
             for heads in (layout.key_heads, layout.value_heads)
         ]
         for part in self.memory:

@@ -31,9 +31,8 @@ class Sampler:
         drawn = (chances / noise).topk(min(self.settings.rules.candidates, len(chances))).indices
         tokens = (drawn % vocabulary).expand(beams, -1)
         others = drawn // vocabulary != torch.arange(beams, device=logits.device)[:, None]
-        gains, order = (
-            gains.gather(1, tokens).masked_fill(others, -math.inf).sort(descending=True, stable=True)
-        )
+        own = gains.gather(1, tokens).masked_fill(others, -math.inf)
+        gains, order = own.sort(descending=True, stable=True)
         tokens = tokens.gather(1, order)
         return gains, log_probs.gather(1, tokens), tokens
 

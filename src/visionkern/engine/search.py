@@ -11,6 +11,10 @@ from typing import NamedTuple
 from .settings import SearchSettings
 
 
+def not_finite(what: str = "the model's outputs") -> FloatingPointError:
+    return FloatingPointError(f"{what} are not finite: its weights are damaged, or need float32")
+
+
 @dataclass(frozen=True)
 class Hypothesis:
     tokens: tuple[int, ...]  # from the start token on
@@ -55,9 +59,7 @@ class Search:
     def follow(self, ranked: list[list[float]]) -> None:
         """Takes in one step's candidates, as `advance_beams` ranked them."""
         if math.isnan(ranked[0][0]):
-            raise FloatingPointError(
-                "the model's logits are not finite: its weights are damaged, or need float32"
-            )
+            raise not_finite("the model's logits")
         settings = self.settings
         self.steps += 1
         last = self.steps == settings.max_new_tokens

@@ -75,9 +75,8 @@ class State(NamedTuple):
         self.scores[place, :count] = self.scores.new_tensor([beam.score for beam in beams])
         self.paths[place, 0, :count, :length] = new([beam.tokens for beam in beams])
         self.list_slots(place, 0, [beam.slots for beam in beams])
-        cursors = [
-            (b.tokens[-1], length - 1, b.slots[length - 1], length) for b in beams if b.score > -math.inf
-        ]
+        alive = [beam for beam in beams if beam.score > -math.inf]
+        cursors = [(beam.tokens[-1], length - 1, beam.slots[length - 1], length) for beam in alive]
         self.cursor[place, :, : len(cursors)] = new(cursors).T
         if notes is not None:
             self.notes[place, : len(notes)] = notes

@@ -28,9 +28,8 @@ class Stepper:
         tokens, at, slots, lengths = (row.view(-1) for row in state.cursor.unbind(1))
         tables = Table(state.paths[:, 1].view(len(tokens), -1), lengths, None), Table(*self._contexts)
         first_notes = torch.arange(len(tokens), device=pool.device) // width * (positions + 1)
-        step = Step(
-            pool, tokens, at, slots, *tables, state.notes, first_notes, state.paths[:, 0, 0], state.dials
-        )
+        rest = state.notes, first_notes, state.paths[:, 0, 0], state.dials
+        step = Step(pool, tokens, at, slots, *tables, *rest)
         # Drawing takes torch's generators, so a step that samples is replayed only up to there.
         function = partial(_score if sampling else _search, decode, step, state)
         self._replay = Replay(function, [*state, *self._contexts, first_notes, *pool.memory])

@@ -156,9 +156,8 @@ class SplitLayer(nn.Module):
     def write_parts(self, x: Tensor, scratch: Scratch, coarse: Tensor | None = None) -> Tensor:
         """The input of `cv2`, with the extra parts still to be written."""
         joined = scratch("joined", *x.shape[:3], self.cv2.conv.in_channels)
-        self.cv1.write(
-            x, joined[..., : 2 * self.half_width], coarse=None if coarse is None else (coarse, scratch)
-        )
+        halves = joined[..., : 2 * self.half_width]
+        self.cv1.write(x, halves, coarse=None if coarse is None else (coarse, scratch))
         parts = joined.split(self.half_width, 3)
         for block, source, target in zip(self.m, parts[1:], parts[2:], strict=False):
             block.write(source, target, scratch)  # type: ignore[operator]

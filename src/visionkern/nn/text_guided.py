@@ -148,9 +148,8 @@ class ImagePoolingAttention(nn.Module):
             for name, (norm, linear) in (("keys", self.key), ("values", self.value))
         )
         attended, plus = self._attend(texts, keys, values)[:, None], texts[:, None].expand(batch, -1, -1, -1)
-        return write_linear(self.proj.weight, self.proj.bias, attended, scratch("texts", *plus.shape), plus)[
-            :, 0
-        ]
+        out = scratch("texts", *plus.shape)
+        return write_linear(self.proj.weight, self.proj.bias, attended, out, plus)[:, 0]
 
     def _attend(self, texts: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         batch, count = len(keys), texts.shape[1]

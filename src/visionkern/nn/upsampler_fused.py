@@ -41,10 +41,8 @@ def _encode_pixels(
     encoded, trunk, spare = (new_map(unit, canvas) for _ in range(3))
 
     # The first layer's output is never stored: both passes that need it make it again from the colours.
-    stem, layers = (
-        module.image_encoder[0].weight.flatten(1).T.float().contiguous(),
-        _layers(module.image_encoder),
-    )
+    stem = module.image_encoder[0].weight.flatten(1).T.float().contiguous()
+    layers = _layers(module.image_encoder)
     moments = _apply(layers[0], encoded, image, _stem_moments(image, stem), stem=stem)
     moments = _apply(layers[1], encoded, encoded, moments, residual=image, stem=stem)
     moments = _apply(layers[2], spare, encoded, moments)

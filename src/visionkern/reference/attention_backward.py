@@ -100,10 +100,8 @@ def _unshared(x: Tensor, heads: int) -> Tensor:
 def _blocks(key_ranges: Tensor, heads: int) -> Iterator[tuple[slice, slice]]:
     """Queries, and the keys that they span. Where it can, a block ends with a sequence."""
     begins, ends = key_ranges.long().unbind(2)
-    lows, highs = (
-        begins.masked_fill(begins >= ends, 1 << 62).amin(1),
-        ends.masked_fill(begins >= ends, 0).amax(1),
-    )
+    empty = begins >= ends
+    lows, highs = begins.masked_fill(empty, 1 << 62).amin(1), ends.masked_fill(empty, 0).amax(1)
     cuts, first = ((lows[1:] >= highs[:-1]).nonzero()[:, 0] + 1).tolist(), 0
     for last in *cuts, len(lows):
         if last - first < (1 if last == len(lows) else _FEWEST_QUERIES):

@@ -69,9 +69,8 @@ def choose_boxes(
         return bins.masked_fill(values.isneginf(), 0).float().mT
 
     offers, span = best_bins(centres, CENTRE_TRIES) / centres.shape[2], math.log2(sizes.shape[2])
-    counted = (tokens == centre_token) & (
-        torch.arange(tokens.shape[1], device=tokens.device) <= positions[:, None]
-    )
+    reached = torch.arange(tokens.shape[1], device=tokens.device) <= positions[:, None]
+    counted = (tokens == centre_token) & reached
     near = (offers[:, :, None] - earlier[:, None].float()).abs().amax(3) < distances[:, None, None].float()
     first_fresh = (near & counted[:, None]).any(2).int().argmin(1)
     chosen = offers[torch.arange(len(offers), device=offers.device), first_fresh]
