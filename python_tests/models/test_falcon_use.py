@@ -197,10 +197,8 @@ def test_a_module_with_a_hook_is_never_served_from_the_cache(model, photos):
 @pytest.mark.parametrize("wrap", [list, iter])
 def test_many_images_give_what_each_gives_alone_on_little_memory(falcon_peers, falcon, photos, wrap):
     model = vk.load(falcon_peers["perception"][0], memory=150_000)
-    images, prompts = (
-        [*photos, "gone.png", *photos],
-        [["cat", "dog"], "cup", "x" * 900, "cat", "flag", "dog", "cat"],
-    )
+    images = [*photos, "gone.png", *photos]
+    prompts = [["cat", "dog"], "cup", "x" * 900, "cat", "flag", "dog", "cat"]
     results = list(
         model.predict_many(
             wrap(images), prompts=prompts, task="segment", on_error="record", batch_size=3, **SMALL

@@ -129,10 +129,8 @@ def test_tags_in_a_users_text_stay_text(florence, photos):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_dtypes_err_no_more_than_twice_transformers(florence_peer, photos, dtype):
     folder, model, processor = florence_peer
-    inputs, answers = (
-        processor(images=photos[0], text="<OD>", return_tensors="pt"),
-        torch.randint(3, 1300, (1, 50)),
-    )
+    inputs = processor(images=photos[0], text="<OD>", return_tensors="pt")
+    answers = torch.randint(3, 1300, (1, 50))
     ours = vk.load(folder, dtype=dtype)
     with torch.no_grad():
         exact = model(**inputs, decoder_input_ids=answers).logits[..., :1300]
@@ -146,10 +144,8 @@ def test_narrow_dtypes_err_no_more_than_twice_transformers(florence_peer, photos
 def test_gradients(florence_peer, photos):
     folder, theirs, processor = florence_peer
     ours, theirs = vk.load(folder).module, copy.deepcopy(theirs)
-    inputs, answers = (
-        processor(images=photos[0], text="<OD>", return_tensors="pt"),
-        torch.randint(3, 1300, (1, 9)),
-    )
+    inputs = processor(images=photos[0], text="<OD>", return_tensors="pt")
+    answers = torch.randint(3, 1300, (1, 9))
     theirs(**inputs, decoder_input_ids=answers).logits[..., :1300].logsumexp(2).sum().backward()
     ours(inputs["pixel_values"], inputs["input_ids"][:, 26:], answers)[..., :1300].logsumexp(
         2

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import visionkern as vk
+from visionkern.models.detr.framing import resized
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,23 @@ def test_an_encoded_image_belongs_to_its_model_and_size(model, florence, photos)
         florence.predict(model.encode(photos[0]))
     with pytest.raises(ValueError, match="another size"):
         model.predict(model.encode(photos[0]), image_size=64)
+
+
+def test_an_encoded_image_takes_the_defaults_that_it_was_made_with(
+    model, florence, falcon, yolo_files, photos
+):
+    yolo, photo = vk.load(yolo_files[2]), photos[1]
+    brief, size = {"max_new_tokens": 2}, resized(model.preprocessing.size, photo.size)
+    for each, prompt, given, made, defaults in [
+        (model, None, {}, {}, {"image_size": size}),
+        (florence, None, brief, {}, {"image_size": florence.image_size}),
+        (falcon, "cat", brief, {"image_size": 64}, {"min_image_size": 64, "max_pixels": 1_003_520}),
+        (yolo, None, {}, {}, {"image_size": yolo.module.config.image_size, "canvas": "fitted"}),
+    ]:
+        encoded = each.encode(photo, **made)
+        assert each.predict(encoded, prompt, **given, **defaults) == each.predict(encoded, prompt, **given)
+    with pytest.raises(ValueError, match="give canvas to encode"):
+        yolo.predict(encoded, canvas="full")
 
 
 @pytest.mark.parametrize(

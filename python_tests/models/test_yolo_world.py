@@ -133,10 +133,8 @@ def test_the_cuda_kernels_replay_the_cpus_detections(gpu, yolo_files, photos, ve
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_narrow_dtype_errs_no_more_than_twice_plain_torch(yolo_files, photos, version, dtype):
     images, texts = batch_of(photos[:1], (128, 128)), F.normalize(torch.randn(9, 512), dim=1)
-    exact, module = (
-        vk.load(yolo_files[version]).module(images, texts),
-        vk.load(yolo_files[version], dtype=dtype).module,
-    )
+    exact = vk.load(yolo_files[version]).module(images, texts)
+    module = vk.load(yolo_files[version], dtype=dtype).module
     rough = module(images.to(dtype), texts.to(dtype))
     with torch.no_grad():
         ours = module(images.to(dtype), texts.to(dtype))

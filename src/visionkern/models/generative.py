@@ -37,11 +37,8 @@ class Generative(Predictor):
             self._engine.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_engine", "_engine_lock", "_fingerprint")
-        }
+        own = "_engine", "_engine_lock", "_fingerprint"
+        return {name: value for name, value in vars(self).items() if name not in own}
 
     def _submit(self, requests: Sequence[Request], finish: Callable[[list[Answer]], Result]) -> Work:
         return Work(finish, self.engine, self.engine.submit(requests))

@@ -29,6 +29,13 @@ _TOKEN = re.compile(r"\w+(?:(?:[-'\u2019&]|(?<=\d)[.,](?=\d))\w+)*|\S")
 _LOCK = threading.Lock()  # TextBlob's lexicon seems ready while another thread is still filling it
 
 
+def one_sentence(texts: list[str]) -> str:
+    """The prompt of the task `ground`."""
+    if len(texts) != 1:
+        raise ValueError(f"ground takes one sentence as its prompt, not {len(texts)}; detect takes a list")
+    return texts[0]
+
+
 def noun_phrases(sentence: str) -> list[tuple[int, int]]:
     """Half-open spans of characters, in order."""
     spans = _tokens(sentence)

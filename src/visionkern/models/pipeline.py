@@ -101,9 +101,8 @@ class Pipeline:
         try:
             job.plan = self._stages.plan(image, prompt)
             if self._jobs:  # or else there is no work for the reading to overlap
-                if isinstance(image, Tensor) or not (
-                    self._listed or isinstance(image, str | bytes | os.PathLike)
-                ):
+                lasts = self._listed or isinstance(image, str | bytes | os.PathLike)
+                if isinstance(image, Tensor) or not lasts:
                     image = self._stages.detach(image)
                 with suppress(RuntimeError):  # no thread can start once the main one has ended
                     return replace(job, prepared=self._reader.submit(self._stages.prepare, image))

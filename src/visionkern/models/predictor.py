@@ -185,8 +185,11 @@ class Call:
     def _options_for(self, encoded: Encoded) -> Options:
         if encoded.model is not self.model:
             raise ValueError("this image was encoded by another model; encode it with this one")
+        used = encoded.options
+        if with_defaults := getattr(self.model, "_frame_options", None):
+            used = with_defaults(encoded.size, used)
         for name in "image_size", *self.model.encode_options:
-            if self.options.get(name) not in (None, encoded.options.get(name)):
+            if self.options.get(name) not in (None, used.get(name)):
                 raise ValueError(
                     f"this image is already encoded at another size; give {name} to encode instead"
                 )

@@ -22,6 +22,10 @@ def read_region(region: Any) -> Box | None:
     return x1, y1, x2, y2
 
 
+def touches(box: Box, size: tuple[int, int]) -> bool:
+    return box[0] < size[0] and box[1] < size[1] and min(box[2:]) > 0
+
+
 def expect_inside(region: Box, size: tuple[int, int]) -> None:
-    if region[0] >= size[0] or region[1] >= size[1] or min(region[2:]) <= 0:
+    if not touches(region, size):
         raise ValueError(f"region {list(region)} lies outside the image of {size[0]} x {size[1]} pixels")

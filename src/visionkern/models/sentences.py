@@ -22,9 +22,8 @@ class SentenceEncoder:
     def __init__(self, checkpoint: Checkpoint, device: torch.device | str = "cpu") -> None:
         pooling = checkpoint.json("1_Pooling/config.json")
         modes = {name for name, used in pooling.items() if name.startswith("pooling_mode_") and used}
-        if modes not in ({"pooling_mode_mean_tokens"}, {"pooling_mode_cls_token"}) or "Dense" in (
-            checkpoint.text("modules.json") or ""
-        ):
+        dense = "Dense" in (checkpoint.text("modules.json") or "")
+        if dense or modes not in ({"pooling_mode_mean_tokens"}, {"pooling_mode_cls_token"}):
             raise checkpoint.error(
                 f"it is not a sentence-transformers model that only takes the mean or the first of its "
                 f"tokens, as {DEFAULT_SOURCE} is"

@@ -60,9 +60,8 @@ def read(
     from ..load import load  # which imports this package
 
     config = checkpoint.config
-    if config.get("model_type") != MODEL_TYPE or not all(
-        isinstance(config.get(name), dict) for name in ("settings", "scorer")
-    ):
+    whole = all(isinstance(config.get(name), dict) for name in ("settings", "scorer"))
+    if config.get("model_type") != MODEL_TYPE or not whole:
         raise checkpoint.error("this is not a folder that CPT.save wrote; a scorer's own goes to its class")
     arguments = config["settings"] | {"detector": detector}
     arguments["scorer"] = _read_scorer(checkpoint, device, dtype, scorer)

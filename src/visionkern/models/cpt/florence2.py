@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ... import masks
 from ..florence2.predictor import Florence2Predictor
 from ..florence2.tasks import TASKS
 from ..predictor import Predictor, Size, _read_options
@@ -56,10 +55,7 @@ class Florence2Scorer(TokenScorer):
     def logits(self, encoded: Tensor, text: Cloze) -> Tensor:
         bart, (count, length, _) = self.model.language_model, encoded.shape
         begun = bart.embed(torch.tensor(self.text_ids(text), device=encoded.device))
-        starts, context_starts = ([i * step for i in range(count + 1)] for step in (len(begun), length))
-        causal = masks.hybrid(torch.zeros(starts[-1], dtype=torch.bool, device=encoded.device), starts)
-        context_ranges = masks.full(starts, context_starts).to(encoded.device)
-        states = bart.decoder([begun] * count, causal, encoded.flatten(0, 1), context_ranges)
+        states = bart.states([begun] * count, encoded.flatten(0, 1), [i * length for i in range(count + 1)])
         last = states.unflatten(0, (count, -1))[:, -1].contiguous()
         return bart.logits(last)[:, : self.predictor.vocabulary.size]  # later rows were never trained
 

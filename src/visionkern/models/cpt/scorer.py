@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ...data.images import ImageLike, load_image
+from ...engine.search import not_finite
 from .settings import Cloze, expect_words
 
 # Gives logits [images, words] for each word in the text's blank.
@@ -110,7 +111,5 @@ def _checked(answer: Any, shape: tuple[int, int]) -> Tensor:
     if logits.shape != shape:
         raise ValueError(f"{wanted}, not {list(logits.shape)}")
     if not logits.isfinite().all():
-        raise FloatingPointError(
-            "the scorer's logits are not finite: its weights are damaged, or need float32"
-        )
+        raise not_finite("the scorer's logits")
     return logits

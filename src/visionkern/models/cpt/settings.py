@@ -1,12 +1,12 @@
 """How a question is put: the colours, their opacity and the sentence."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
 from ...engine.settings import expect_number
+from ..tokens import expect_unicode
 
 RGB = tuple[int, int, int]
 Colors = str | Sequence[str] | Mapping[str, Sequence[int]]
@@ -82,8 +82,7 @@ class Settings:
         return self.template.index(_QUERY) < self.template.index(_BLANK)
 
     def cloze(self, expression: str) -> Cloze:
-        if found := re.search(r"[\ud800-\udfff]", expression):
-            raise ValueError(f"the expression is not valid Unicode at character {found.start()}")
+        expect_unicode("expression", expression)
         if not (query := expression.replace(".", "").strip()):
             raise ValueError(f"the expression {expression!r:.40} has no words; give one like 'the left dog'")
         # Splitting first keeps a "{color}" in the query from becoming the blank.

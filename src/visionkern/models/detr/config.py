@@ -42,19 +42,14 @@ class DetrConfig:
                 raise ValueError("the ResNet must halve its grid in the 3x3 convolutions of stages 2 to 4")
             resnet = from_keys(BackboneConfig, backbone)
         else:
-            name = (
-                backbone.get("backbone")
-                or backbone.get("architecture")
-                or config.get("backbone")
-                or "resnet50"
-            )
+            name = backbone.get("backbone") or backbone.get("architecture")
+            name = name or config.get("backbone") or "resnet50"
             if (depths := _TIMM_DEPTHS.get(name.partition(".")[0])) is None:
                 raise ValueError(f"the backbone is {name}, not one of {', '.join(_TIMM_DEPTHS)}")
             resnet = BackboneConfig(depths)
         # transformers leaves out id2label when it has its default of two classes.
-        names = {
-            int(i): str(name) for i, name in config.get("id2label", {0: "LABEL_0", 1: "LABEL_1"}).items()
-        }
+        stored = config.get("id2label", {0: "LABEL_0", 1: "LABEL_1"})
+        names = {int(i): str(name) for i, name in stored.items()}
         labels = [names.get(i, f"LABEL_{i}") for i in range(len(names))]
         return from_keys(cls, config | {"labels": labels, "resnet": resnet})
 

@@ -3,9 +3,28 @@
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
-from ..predictor import Size
+from ..config import Preprocessing
+from ..predictor import Options, Predictor, Size
+
+
+class DetrLike(Predictor):
+    options = ("threshold",)
+
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        self.preprocessing = preprocessing
+        resized(preprocessing.size, (1, 1))  # refuses a bad rule now, not at first use
+
+    def _frame_options(self, size: Size, options: Options) -> Options:
+        return {"image_size": options.get("image_size") or resized(self.preprocessing.size, size)}
+
+    def _frame(self, image: Image.Image, options: Options) -> Image.Image:
+        return self.preprocessing.resize(image, self._frame_options(image.size, options)["image_size"])
+
+    def _pixels(self, framed: Image.Image) -> Tensor:
+        return self.preprocessing.apply(framed, framed.size).to(self.device, self.dtype)
 
 
 def resized(rule: Any, size: Size) -> Size:

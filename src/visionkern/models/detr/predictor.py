@@ -7,10 +7,11 @@ from torch import Tensor
 
 from ...data import checkpoint as files
 from ...data.result import Result
+from ...engine.search import not_finite
 from ..config import Preprocessing, read_preprocessing
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Predictor, Size
-from .framing import corners, resized
+from .framing import DetrLike, corners
 from .modules import Detr
 from .weights import load_module, stored_tensors
 
@@ -24,16 +25,15 @@ class _Plan:
     threshold: float
 
 
-class DetrPredictor(Predictor):
+class DetrPredictor(DetrLike):
     family = "DETR"
     tasks = ("detect",)
-    options = ("threshold",)
 
     module: Detr
 
     def __init__(self, module: Detr, preprocessing: Preprocessing) -> None:
-        self.module, self.preprocessing = module, preprocessing
-        resized(preprocessing.size, (1, 1))
+        super().__init__(preprocessing)
+        self.module = module
 
     @classmethod
     def from_checkpoint(
@@ -43,11 +43,9 @@ class DetrPredictor(Predictor):
         return cls(load_module(checkpoint, device, dtype), preprocessing)
 
     def _save(self, folder: Path) -> None:
-        preprocessing = files.as_json(
-            {"image_processor_type": "DetrImageProcessor"} | asdict(self.preprocessing)
-        )
-        config = self.module.config.to_json()
-        files.save(folder, stored_tensors(self.module), config, {"preprocessor_config.json": preprocessing})
+        images = {"image_processor_type": "DetrImageProcessor"} | asdict(self.preprocessing)
+        texts = {"preprocessor_config.json": files.as_json(images)}
+        files.save(folder, stored_tensors(self.module), self.module.config.to_json(), texts)
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         labels = self.module.config.labels
@@ -60,12 +58,8 @@ class DetrPredictor(Predictor):
             class_ids = [asked.index(name) if name in asked else -1 for name in known]
         return _Plan(texts or labels, torch.tensor(class_ids), options.get("threshold", DEFAULT_THRESHOLD))
 
-    def _frame(self, image: Image.Image, options: Options) -> Image.Image:
-        size = options.get("image_size") or resized(self.preprocessing.size, image.size)
-        return self.preprocessing.resize(image, size)
-
     def _encode(self, framed: Image.Image) -> Tensor:
-        logits, boxes = self.module(self.preprocessing.apply(framed, framed.size).to(self.device, self.dtype))
+        logits, boxes = self.module(self._pixels(framed))
         return torch.cat([boxes[0], logits[0].float().softmax(1)[:, :-1]], 1).cpu()
 
     def _start(self, source: Encoded | Image.Image, size: Size, plan: _Plan) -> Work:
@@ -74,9 +68,7 @@ class DetrPredictor(Predictor):
 
     def _result(self, features: Tensor, size: Size, plan: _Plan) -> Result:
         if features.isnan().any():
-            raise FloatingPointError(
-                "the model's outputs are not finite: its weights are damaged, or need float32"
-            )
+            raise not_finite()
         boxes, probabilities = features.tensor_split([4], 1)
         if probabilities.shape[1] != len(plan.class_ids):
             raise ValueError(

@@ -55,8 +55,5 @@ class DqDetrConfig:
 
     @classmethod
     def from_json(cls, config: dict[str, Any]) -> "DqDetrConfig":
-        parts = {
-            "resnet": from_keys(BackboneConfig, config["resnet"]),
-            "text": from_keys(TextConfig, config["text"]),
-        }
-        return from_keys(cls, config | parts)
+        resnet, text = from_keys(BackboneConfig, config["resnet"]), from_keys(TextConfig, config["text"])
+        return from_keys(cls, config | {"resnet": resnet, "text": text})

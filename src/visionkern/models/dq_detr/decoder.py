@@ -49,10 +49,8 @@ class DecoderLayer(PostNormLayer):
     ) -> Tensor:
         """`position` is [pairs, dim]. `text_mask` [pairs, m] is for the last m keys of a pair's sample."""
         x = self.add_norm(self.self_attn_layer_norm, x, self._attend_self(x, position, key_ranges))
-        x = self.add_norm(
-            self.encoder_attn_layer_norm, x, self._attend_memory(x, position, waves, memory, text_mask)
-        )
-        return self.feed_forward(x)
+        seen = self._attend_memory(x, position, waves, memory, text_mask)
+        return self.feed_forward(self.add_norm(self.encoder_attn_layer_norm, x, seen))
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.reshape(-1, *self.self_attn.parts)

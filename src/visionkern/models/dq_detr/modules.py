@@ -61,10 +61,8 @@ class DqDetr(nn.Module):
         self.backbone = ResNet(resnet.depths, resnet.hidden_sizes, resnet.embedding_size)
         self.text_encoder = Roberta(config.text)
         self.input_projection = nn.Conv2d(resnet.hidden_sizes[-1], dim, 1)
-        self.text_projection, self.text_norm = (
-            nn.Linear(config.text.hidden_size, dim),
-            nn.LayerNorm(dim, 1e-12),
-        )
+        self.text_projection = nn.Linear(config.text.hidden_size, dim)
+        self.text_norm = nn.LayerNorm(dim, 1e-12)
         self.modalities = nn.Parameter(0.1 * torch.randn(2, dim))  # image, text
         self.noised_content = nn.Parameter(torch.zeros(2, dim))
         sizes = DetrConfig([], d_model=dim, dropout=config.dropout), config.num_heads, config.ffn_dim
@@ -111,9 +109,8 @@ class DqDetr(nn.Module):
             boxes.append((anchors.logit(_EPS) + self.bbox_predictor(image_queries)).sigmoid())
             logits.append(self.phrase_head(text_queries, keys, pairs))
             anchors = boxes[-1].detach()
-            text_mask = (
-                torch.cat([_text_mask(each, max(lengths)) for each in logits[-1]]) | is_noised[:, None]
-            )
+            chosen = torch.cat([_text_mask(each, max(lengths)) for each in logits[-1]])
+            text_mask = chosen | is_noised[:, None]
         own_logits = map(torch.stack, zip(*logits, strict=True))
         return [Prediction(*own) for own in zip(torch.stack(boxes).split(pairs, 1), own_logits, strict=True)]
 
@@ -155,9 +152,8 @@ class DqDetr(nn.Module):
         every = waves(anchors[:, [1, 0, 2, 3]], dim // 2)
         sharpness = (self.reference_size(x).sigmoid() / anchors[:, None, 2:].clamp(min=0.01)).flip(2)
         centre = every[:, None, :dim] * sharpness.repeat_interleave(dim // 2, 2)
-        return self.anchor_position(every.to(x.dtype)), (
-            centre * self.wave_scale(x) if scaled else centre
-        ).to(x.dtype)
+        centre = centre * self.wave_scale(x) if scaled else centre
+        return self.anchor_position(every.to(x.dtype)), centre.to(x.dtype)
 
 
 def _text_mask(logits: Tensor, length: int) -> Tensor:

@@ -8,9 +8,11 @@ from torch import Tensor
 from ...data import checkpoint as files
 from ...data.captions import MOST_CLASSES, joined
 from ...data.result import Result
+from ...engine.search import not_finite
 from .. import weights
 from ..config import Preprocessing, read_preprocessing
-from ..detr.framing import corners, resized
+from ..detr.framing import DetrLike, corners
+from ..phrases import one_sentence
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Predictor, Size
 from .config import MODEL_TYPE, DqDetrConfig
@@ -31,16 +33,15 @@ class _Plan:
     batch_size: int
 
 
-class DqDetrPredictor(Predictor):
+class DqDetrPredictor(DetrLike):
     family = "DQ-DETR"
     tasks = ("detect", "ground")
-    options = ("threshold",)
 
     module: DqDetr
 
     def __init__(self, module: DqDetr, captions: Captions, preprocessing: Preprocessing) -> None:
-        self.module, self.captions, self.preprocessing = module, captions, preprocessing
-        resized(preprocessing.size, (1, 1))
+        super().__init__(preprocessing)
+        self.module, self.captions = module, captions
 
     @classmethod
     def from_checkpoint(
@@ -78,11 +79,7 @@ class DqDetrPredictor(Predictor):
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         settings = options.get("threshold", DEFAULT_THRESHOLD), options["batch_size"]
         if task == "ground":
-            if len(texts) != 1:
-                raise ValueError(
-                    f"ground takes one sentence as its prompt, not {len(texts)}; detect takes a list"
-                )
-            return _Plan([self.captions(texts[0])], [], [], *settings)
+            return _Plan([self.captions(one_sentence(texts))], [], [], *settings)
         if not 1 <= len(texts) <= MAX_NAMES:
             raise ValueError(
                 f"DQ-DETR detects 1 to {MAX_NAMES:,} names, given as the prompt, not {len(texts):,}"
@@ -94,17 +91,12 @@ class DqDetrPredictor(Predictor):
             name_tokens.append(torch.stack([captions[-1].covering((span,)) for span in spans]))
         return _Plan(captions, texts, name_tokens, *settings)
 
-    def _frame(self, image: Image.Image, options: Options) -> Image.Image:
-        size = options.get("image_size") or resized(self.preprocessing.size, image.size)
-        return self.preprocessing.resize(image, size)
-
     def _encode(self, framed: Image.Image) -> Tensor:
-        return self.module.backbone(
-            self.preprocessing.apply(framed, framed.size).to(self.device, self.dtype)
-        )[0]
+        return self.module.backbone(self._pixels(framed))[0]
 
     def _start(self, source: Encoded | Image.Image, size: Size, plan: _Plan) -> Work:
-        features, found = source.features if isinstance(source, Encoded) else self._encode(source), []
+        features = source.features if isinstance(source, Encoded) else self._encode(source)
+        found = []
         for first in range(0, len(plan.captions), plan.batch_size):
             ids = [caption.ids for caption in plan.captions[first : first + plan.batch_size]]
             predictions = self.module.ground([features] * len(ids), ids)
@@ -114,15 +106,11 @@ class DqDetrPredictor(Predictor):
 
 def _result(found: list[Prediction], size: Size, plan: _Plan) -> Result:
     if not all(x.isfinite().all() for each in found for x in each):
-        raise FloatingPointError(
-            "the model's outputs are not finite: its weights are damaged, or need float32"
-        )
+        raise not_finite()
     boxes = corners(torch.cat([each.boxes for each in found])) * torch.tensor(size * 2)
     chances = [each.logits.softmax(1)[:, :-1] for each in found]
     if plan.names:
-        best = [
-            (own @ tokens.T.float()).max(1) for own, tokens in zip(chances, plan.name_tokens, strict=True)
-        ]
+        best = [(x @ tokens.T.float()).max(1) for x, tokens in zip(chances, plan.name_tokens, strict=True)]
         scores = torch.cat([each.values for each in best])
     else:
         scores = chances[0].sum(1)

@@ -16,6 +16,7 @@ from ...data.dataset import Spans
 from ...nn import glue
 from ...nn.attention import CrossAttention
 from ...nn.transformer import PostNormLayer
+from ..tokens import expect_unicode, keep_literal
 from .config import TextConfig
 
 
@@ -82,9 +83,7 @@ class Captions:
 
     def __init__(self, tokenizer: Tokenizer, config: TextConfig) -> None:
         self.tokenizer, self.config = tokenizer, config
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        tokenizer.encode_special_tokens = True  # "</s>" in a user's text is only text
+        keep_literal(tokenizer)
         if tokenizer.get_vocab_size() > config.vocab_size:
             raise ValueError(f"tokenizer.json has more tokens than the {config.vocab_size} that are embedded")
 
@@ -97,13 +96,10 @@ class Captions:
         return cls(tokenizer, config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Captions, (self.tokenizer, self.config)  # a copied tokenizer forgets `encode_special_tokens`
+        return Captions, (self.tokenizer, self.config)  # see `keep_literal`
 
     def __call__(self, text: str) -> Caption:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the caption is not valid Unicode at character {error.start}") from None
+        expect_unicode("caption", text)
         found = self.tokenizer.encode(text)
         if len(found) > self.config.max_tokens:
             raise ValueError(
@@ -111,13 +107,10 @@ class Captions:
                 f"{self.config.max_tokens}; shorten it"
             )
         offsets = [_trimmed(text, *span) for span in found.offsets]
-        words = [
-            _trimmed(text, *((i is not None and found.word_to_chars(i)) or (0, 0))) for i in found.word_ids
-        ]
+        wholes = ((i is not None and found.word_to_chars(i)) or (0, 0) for i in found.word_ids)
+        pairs = zip(offsets, (_trimmed(text, *span) for span in wholes), strict=True)
         # Scripts of wide characters put no spaces between words.
-        words = [
-            own if _is_wide(text[slice(*word)]) else word for own, word in zip(offsets, words, strict=True)
-        ]
+        words = [own if _is_wide(text[slice(*word)]) else word for own, word in pairs]
         return Caption(text, torch.tensor(found.ids), torch.tensor(offsets), torch.tensor(words))
 
 

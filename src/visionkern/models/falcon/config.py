@@ -54,9 +54,8 @@ class FalconConfig:
             return len(tensors[f"{name}.weight"])
 
         def count(prefix: str) -> int:
-            return len(
-                {name.removeprefix(prefix).split(".")[0] for name in tensors if name.startswith(prefix)}
-            )
+            rests = (name.removeprefix(prefix) for name in tensors if name.startswith(prefix))
+            return len({rest.split(".")[0] for rest in rests})
 
         heads, quarter, _ = tensors["freqs_cis_golden"].shape
         sizes: dict[str, Any] = {
@@ -72,17 +71,13 @@ class FalconConfig:
         }
         for head in ("coord", "size") if sizes["perception_heads"] else ():
             sizes[f"{head}_enc_dim"] = 2 * rows(f"{head}_encoder.embed")
-            sizes[f"{head}_dec_dim"], sizes[f"{head}_out_dim"] = (
-                rows(f"{head}_decoder.w{i}") for i in (1, 2)
-            )
+            sizes[f"{head}_dec_dim"] = rows(f"{head}_decoder.w1")
+            sizes[f"{head}_out_dim"] = rows(f"{head}_decoder.w2")
         if sizes["do_segmentation"]:
             sizes |= {"segm_out_dim": rows("conv_segm"), "num_segm_layers": 1 + count("proj_segm.layers.")}
         return from_keys(cls, {**stored, **sizes})
 
     def to_json(self) -> dict[str, Any]:
-        kind, name = (
-            ("falcon_perception", PERCEPTION_ARCHITECTURE)
-            if self.perception_heads
-            else ("falcon_ocr", OCR_ARCHITECTURE)
-        )
+        kind = "falcon_perception" if self.perception_heads else "falcon_ocr"
+        name = PERCEPTION_ARCHITECTURE if self.perception_heads else OCR_ARCHITECTURE
         return {"model_type": kind, "architectures": [name]} | asdict(self)

@@ -53,12 +53,10 @@ class FalconDecoder:
             return prefill.attend(layer, q, sinks) if wanted else None
 
         states, opening = self.module.states(x, attend).split(counts), len(self.module.specials.opening)
-        return [
-            (each[opening:].unflatten(0, (len(pixels) // PATCH, -1)).clone(),)
-            if self.config.do_segmentation
-            else ()
-            for each, pixels in zip(states, inputs, strict=True)
-        ]
+        if not self.config.do_segmentation:
+            return [()] * len(inputs)
+        pairs = zip(states, inputs, strict=True)
+        return [(each[opening:].unflatten(0, (len(pixels) // PATCH, -1)).clone(),) for each, pixels in pairs]
 
     def catch_up(self, step: Step) -> Tensor:
         turns = repeatable(torch.index_select, constant(self._turns), 0, step.positions)
@@ -75,13 +73,9 @@ class FalconDecoder:
         module, hidden = self.module, self.catch_up(step)
         logits = glue.linear(module.output, hidden)
         if self.config.perception_heads:
-            bins, earlier = (
-                (module.coord_decoder(hidden), module.size_decoder(hidden)),
-                step.notes[:, :-1, :2],
-            )
-            boxes = fused.choose_boxes(
-                *bins, step.paths, earlier, step.positions, step.dials, module.specials.coord
-            )
+            bins = module.coord_decoder(hidden), module.size_decoder(hidden)
+            earlier, centre = step.notes[:, :-1, :2], module.specials.coord
+            boxes = fused.choose_boxes(*bins, step.paths, earlier, step.positions, step.dials, centre)
             notes = constant(boxes.new_empty(len(boxes), step.notes.shape[2]))
             repeat(Tensor.copy_, notes[:, BOX], boxes)
             for column, token in enumerate(self._verdicts, VERDICT.start):

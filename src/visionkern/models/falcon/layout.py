@@ -11,6 +11,7 @@ from PIL import Image
 
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
+from ..detr.framing import corners
 from ..region import Box
 
 DEFAULT_DETECTOR = "PaddlePaddle/PP-DocLayoutV3_safetensors"
@@ -68,17 +69,15 @@ class PageDetector:
         pixels = torch.from_numpy(np.array(image)).to(self._model.device).movedim(2, 0)[None].float()
         pixels = F.interpolate(pixels, (_DETECTOR_SIDE, _DETECTOR_SIDE), mode="bicubic").clamp(0, 255) / 255
         found = self._model(pixel_values=pixels.to(self._model.dtype))
-        logits, boxes, order = (
-            x[0].float().cpu() for x in (found.logits, found.pred_boxes, found.order_logits)
-        )
+        outputs = found.logits, found.pred_boxes, found.order_logits
+        logits, boxes, order = (x[0].float().cpu() for x in outputs)
         scores, best = logits.sigmoid().flatten().topk(len(logits))
         queries, classes = best // logits.shape[1], best % logits.shape[1]
         # Above the diagonal is the chance that one query comes before another.
         before = order.sigmoid().triu(1).sum(0) + (1 - order.sigmoid()).triu(1).sum(1)
         reading = before[queries].argsort(stable=True)
-        centres, sides = boxes[queries[reading]].split(2, 1)
         return Result(
-            boxes=torch.cat([centres - sides / 2, centres + sides / 2], 1) * torch.tensor(image.size * 2),
+            boxes=corners(boxes[queries[reading]]) * torch.tensor(image.size * 2),
             scores=scores[reading],
             labels=[self._model.config.id2label[i] for i in classes[reading].tolist()],
         )
@@ -98,8 +97,8 @@ def regions_to_read(found: Result, threshold: float) -> list[Region]:
         raise ValueError("a layout detector must give finite boxes, with one label and score for each")
     sure = [i for i, score in enumerate(scores) if score >= threshold]
     regions, boxes = [Region(tuple(boxes[i].tolist()), labels[i], scores[i]) for i in sure], boxes[sure]
-    corners = boxes[:, None, :2].maximum(boxes[:, :2]), boxes[:, None, 2:].minimum(boxes[:, 2:])
-    shared = (corners[1] - corners[0]).clamp(min=0).prod(2)
+    lows, highs = boxes[:, None, :2].maximum(boxes[:, :2]), boxes[:, None, 2:].minimum(boxes[:, 2:])
+    shared = (highs - lows).clamp(min=0).prod(2)
     areas = shared.diagonal()
     nested = shared > _NESTED * areas[:, None]
     # Equals are duplicates by the same share of their union.

@@ -83,10 +83,8 @@ class Falcon(nn.Module):
     def __init__(self, config: FalconConfig, specials: Specials) -> None:
         super().__init__()
         self.config, self.specials, dim = config, specials, config.dim
-        self.img_projector, self.tok_embeddings = (
-            _linear(3 * PATCH**2, dim),
-            nn.Embedding(config.vocab_size, dim),
-        )
+        self.img_projector = _linear(3 * PATCH**2, dim)
+        self.tok_embeddings = nn.Embedding(config.vocab_size, dim)
         self.layers = nn.ModuleList(Block(config, index) for index in range(config.n_layers))
         self.norm, self.output = nn.RMSNorm(dim, config.norm_eps), _linear(dim, config.vocab_size)
         self.register_buffer("freqs_cis_golden", torch.zeros(config.n_heads, config.head_dim // 4, 2))
@@ -165,9 +163,8 @@ class Falcon(nn.Module):
         turns = torch.cat([turns, self.text_turns(len(token_ids)).expand(-1, heads, -1)])
         states = self._attended(x, turns, masks.hybrid(torch.arange(len(x), device=x.device) < len(image)))
         patches, hidden = states.tensor_split([len(self.specials.opening), len(image)])[1:]
-        return Outputs(
-            glue.linear(self.output, hidden), hidden, patches.unflatten(0, (len(pixels) // PATCH, -1))
-        )
+        grid = patches.unflatten(0, (len(pixels) // PATCH, -1))
+        return Outputs(glue.linear(self.output, hidden), hidden, grid)
 
     def packed_states(
         self,
@@ -182,9 +179,8 @@ class Falcon(nn.Module):
         x, opening = self.embed(token_ids, boxes), len(self.specials.opening)
         turns = self.text_turns(int(times.max()) + 1)[times].repeat(1, self.config.n_heads, 1)
         is_patch, image_turns = torch.zeros(len(x), 1, dtype=torch.bool), functools.cache(self._image_turns)
-        for pixels, its_turns, marks in zip(
-            images, turns.split(lengths), is_patch.split(lengths), strict=True
-        ):
+        documents = zip(images, turns.split(lengths), is_patch.split(lengths), strict=True)
+        for pixels, its_turns, marks in documents:
             found = image_turns(len(pixels) // PATCH, pixels.shape[1] // PATCH)
             its_turns[: len(found)], marks[opening : len(found)] = found, True
         patches = torch.cat([_patches(pixels) for pixels in images]).to(self.tok_embeddings.weight)

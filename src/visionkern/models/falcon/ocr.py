@@ -14,7 +14,7 @@ from ...data.result import Generation, Result
 from ...engine.request import Answer, Request
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Size
-from ..region import Box, expect_inside, read_region
+from ..region import Box, expect_inside, read_region, touches
 from .framing import FRAMING_OPTIONS, Framed, Framing
 from .layout import DEFAULT_DETECTOR, KINDS, PageDetector, Region, markdown, regions_to_read
 from .modules import Falcon
@@ -86,7 +86,7 @@ class OcrPredictor(FalconPredictor):
         return self._submit([self._reading(source, plan.kind, plan)], self._result)
 
     def _start_page(self, page: Image.Image, found: Result, plan: _Plan) -> Work:
-        regions = [each for each in regions_to_read(found, plan.threshold) if _touches(each.box, page.size)]
+        regions = [each for each in regions_to_read(found, plan.threshold) if touches(each.box, page.size)]
         regions = regions or [Region((0, 0, *page.size), "text", 1.0)]
         crops = (plan.framing.frame(_crop(page, each.box)) for each in regions)
         requests = [self._reading(crop, each.kind, plan) for crop, each in zip(crops, regions, strict=True)]
@@ -96,9 +96,8 @@ class OcrPredictor(FalconPredictor):
         return self._request(self._context(source), instruction(self.vocabulary, kind), plan.search)
 
     def _result(self, answers: Sequence[Answer]) -> Result:
-        generations = [
-            Generation(None, list(each.best.tokens[1:]), None, each.best.truncated) for each in answers
-        ]
+        found = [answer.best for answer in answers]
+        generations = [Generation(None, list(each.tokens[1:]), None, each.truncated) for each in found]
         truncated = any(each.truncated for each in generations)
         return Result(text=self._text(answers[0]), truncated=truncated, generations=generations)
 
@@ -115,10 +114,6 @@ class OcrPredictor(FalconPredictor):
 
 def instruction(words: Vocabulary, kind: str | None) -> list[int]:
     return [*words.encode(f"Extract the {kind} content from this image.\n"), words["OCR_PLAIN"]]
-
-
-def _touches(box: Box, size: Size) -> bool:
-    return box[0] < size[0] and box[1] < size[1] and min(box[2:]) > 0
 
 
 def _crop(image: Image.Image, box: Box) -> Image.Image:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...data.result import Generation, Result
 from ...engine.request import Answer, Context
 from ...engine.settings import expect_number
+from ..detr.framing import corners
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Size
 from .decoder import BOX, MASK, VERDICT
@@ -42,12 +43,7 @@ class _Instance:
 class DetectionPredictor(FalconPredictor):
     family = "Falcon Perception 300M"
     tasks: ClassVar[tuple[str, ...]] = ("detect", "ground")
-    options: ClassVar[tuple[str, ...]] = (
-        "threshold",
-        "duplicate_distance",
-        *FRAMING_OPTIONS,
-        *SEARCH_OPTIONS,
-    )
+    options: ClassVar[tuple[str, ...]] = "threshold", "duplicate_distance", *FRAMING_OPTIONS, *SEARCH_OPTIONS
     shortest_side, most_new_tokens = 256, 2048
     special_tokens: ClassVar[tuple[str, ...]] = ("start_of_query", "REF_SEG", "presence", "absence")
 
@@ -78,29 +74,21 @@ class DetectionPredictor(FalconPredictor):
         for query, (text, answer) in enumerate(zip(plan.texts, answers, strict=True)):
             present, absent = answer.notes[1, VERDICT]
             presence = float((present - absent).sigmoid())
-            generations.append(
-                Generation(text, list(answer.best.tokens[1:]), presence, answer.best.truncated)
-            )
-            found += [
-                each for each in self._instances(query, answer, presence) if each.score >= plan.threshold
-            ]
+            best, instances = answer.best, self._instances(query, answer, presence)
+            generations.append(Generation(text, list(best.tokens[1:]), presence, best.truncated))
+            found += [each for each in instances if each.score >= plan.threshold]
         result = Result(truncated=any(each.truncated for each in generations), generations=generations)
         result.scores = torch.tensor([each.score for each in found], dtype=torch.float32)
         result.class_ids = torch.tensor([each.query for each in found], dtype=torch.int64)
         if plan.task == "segment":
-            segmenter = Segmenter(
-                self.module, self.engine.features, context, answers[0].features, plan.masking
-            )
+            cache, features = self.engine.features, answers[0].features
+            segmenter = Segmenter(self.module, cache, context, features, plan.masking)
             tokens = [each.seg_token for each in found]
             kept, result.masks = segmenter.masks(tokens, result.scores, result.class_ids, size)
-            found, result.scores, result.class_ids = (
-                [found[i] for i in kept],
-                result.scores[kept],
-                result.class_ids[kept],
-            )
+            found = [found[i] for i in kept]
+            result.scores, result.class_ids = result.scores[kept], result.class_ids[kept]
         fractions = torch.tensor([each.box for each in found], dtype=torch.float32).view(-1, 4)
-        centres, sides = fractions[:, :2], fractions[:, 2:].flip(1)
-        result.boxes = torch.cat([centres - sides / 2, centres + sides / 2], 1) * torch.tensor(size * 2)
+        result.boxes = corners(fractions[:, [0, 1, 3, 2]]) * torch.tensor(size * 2)
         result.labels = [plan.texts[each.query] for each in found]
         if plan.task == "ground":
             result.spans = [[(0, len(plan.texts[0]))] for _ in found]

@@ -1,7 +1,7 @@
 """What Falcon Perception and Falcon OCR share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from ...engine.request import Context, Request
 from ...engine.settings import SearchSettings
 from .. import weights
 from ..generative import SAMPLING_OPTIONS, Generative
-from ..predictor import Encoded, Options
+from ..predictor import Encoded, Options, Size
 from .config import PATCH
 from .decoder import FalconDecoder
 from .framing import FRAMING_OPTIONS, Framed, Framing
@@ -59,6 +59,10 @@ class FalconPredictor(Generative):
     def framing(self, options: Options) -> Framing:
         return Framing.of(options, self.shortest_side, self.module.config.max_image_size)
 
+    def _frame_options(self, size: Size, options: Options) -> Options:
+        shortest, longest, max_pixels = astuple(self.framing(options))
+        return {"image_size": (longest, longest), "min_image_size": shortest, "max_pixels": max_pixels}
+
     def _frame(self, image: Image.Image, options: Options) -> Framed:
         return self.framing(options).frame(image)
 
@@ -77,11 +81,9 @@ class FalconPredictor(Generative):
     def _search(self, options: Options) -> Search:
         given = {"max_new_tokens": self.most_new_tokens, "top_k": 0}
         given |= {name: options[name] for name in SEARCH_OPTIONS if name in options}
-        ends = {
-            "eos_token_id": self.vocabulary["end_of_query"],
-            "other_eos_token_id": self.vocabulary["end_of_text"],
-        }
-        return Search(SearchSettings(0, **ends, **given), options["batch_size"])  # type: ignore[arg-type]
+        eos, other = self.vocabulary["end_of_query"], self.vocabulary["end_of_text"]
+        settings = SearchSettings(0, eos, other_eos_token_id=other, **given)  # type: ignore[arg-type]
+        return Search(settings, options["batch_size"])
 
     def _request(self, context: Context, prompt: Sequence[int], search: Search) -> Request:
         """An answer also ends where the model's positions do."""

@@ -73,9 +73,8 @@ class Segmenter:
     ) -> tuple[list[int], Masks]:
         """The instances that stay, and a mask for each, which is empty where there is no seg token."""
         given = [i for i, token in enumerate(tokens) if token is not None]
-        counts = dict.fromkeys(
-            range(len(tokens)), Masks.from_polygons([[]], size).counts[0] if tokens else ""
-        )
+        empty = Masks.from_polygons([[]], size).counts[0] if tokens else ""
+        counts = dict.fromkeys(range(len(tokens)), empty)
         if given:  # or else nothing is upsampled
             draw = self._drawer(torch.stack([x for x in tokens if x is not None]).to(self._states))
             chosen = self._suppress(draw, scores[given], queries[given])

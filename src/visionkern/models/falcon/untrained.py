@@ -17,12 +17,12 @@ from .vocabulary import Vocabulary
 
 _SMALL = FalconConfig(768, 22, head_dim=64, ffn_dim=2304, do_segmentation=False)
 _TINY = FalconConfig(
-    128,
-    4,
-    4,
-    2,
-    32,
-    192,
+    dim=128,
+    n_layers=4,
+    n_heads=4,
+    n_kv_heads=2,
+    head_dim=32,
+    ffn_dim=192,
     max_seq_len=2048,
     coord_enc_dim=64,
     coord_dec_dim=256,
@@ -45,17 +45,8 @@ NAMES = tuple(_SIZES)
 _SPECIALS = (
     *("pad", "end_of_text", "image", "start_of_image", "end_of_image", "image_row_sep", "image_cls"),
     *(f"image_reg_{i}" for i in range(1, 5)),
-    *(
-        "coord",
-        "size",
-        "seg",
-        "presence",
-        "absence",
-        "start_of_query",
-        "end_of_query",
-        "REF_SEG",
-        "OCR_PLAIN",
-    ),
+    *("coord", "size", "seg", "presence", "absence"),
+    *("start_of_query", "end_of_query", "REF_SEG", "OCR_PLAIN"),
 )
 
 

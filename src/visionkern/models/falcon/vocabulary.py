@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from ...data.checkpoint import Checkpoint
+from ..tokens import expect_unicode, keep_literal
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
@@ -28,9 +29,7 @@ class Vocabulary:
         for token in stored["added_tokens"]:
             token["special"] |= bool(re.fullmatch(r"<\|.+\|>", token["content"]))
         self.tokenizer = Tokenizer.from_str(json.dumps(stored))
-        self.tokenizer.no_padding()
-        self.tokenizer.no_truncation()
-        self.tokenizer.encode_special_tokens = True  # "<|seg|>" in a user's text is only text
+        keep_literal(self.tokenizer)
 
     @classmethod
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "Vocabulary":
@@ -43,7 +42,7 @@ class Vocabulary:
             raise checkpoint.error(f"tokenizer.json is damaged: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self.files,)  # a copied tokenizer forgets `encode_special_tokens`
+        return Vocabulary, (self.files,)  # see `keep_literal`
 
     def __getitem__(self, name: str) -> int:
         if (found := self.tokenizer.token_to_id(f"<|{name}|>")) is None:
@@ -55,10 +54,7 @@ class Vocabulary:
         return Specials(opening, *((self["coord"], self["size"]) if boxes else (-1, -1)))
 
     def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
+        expect_unicode("prompt", text)
         return self.tokenizer.encode(text, add_special_tokens=False).ids
 
     def decode(self, token_ids: Iterable[int]) -> str:

@@ -39,10 +39,8 @@ class DecoderLayer(PostNormLayer):
 
     def forward(self, x: Tensor, key_ranges: Tensor, context: Tensor, context_ranges: Tensor) -> Tensor:
         x = self.add_norm(self.self_attn_layer_norm, x, self.self_attn(x, key_ranges))
-        x = self.add_norm(
-            self.encoder_attn_layer_norm, x, self.encoder_attn(x, context, context, context_ranges)
-        )
-        return self.feed_forward(x)
+        seen = self.encoder_attn(x, context, context, context_ranges)
+        return self.feed_forward(self.add_norm(self.encoder_attn_layer_norm, x, seen))
 
     def decode(self, x: Tensor, step: Step, layer: int) -> Tensor:
         """As `forward`, with keys and values from the cache."""
@@ -65,17 +63,13 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def start(self, x: Tensor, positions: Tensor) -> Tensor:
-        x = glue.norm(
-            self.layernorm_embedding, x, glue.embed(self.embed_positions, positions, _POSITION_OFFSET)
-        )
-        return F.dropout(x, self.dropout, self.training)
+        placed = glue.embed(self.embed_positions, positions, _POSITION_OFFSET)
+        return F.dropout(glue.norm(self.layernorm_embedding, x, placed), self.dropout, self.training)
 
     def forward(self, sequences: Sequence[Tensor], *attending: Tensor) -> Tensor:
         """Packs sequences of [tokens, dim] and runs the layers, which take `attending` too."""
-        longest, most = (
-            max(x.shape[0] for x in sequences),
-            self.embed_positions.num_embeddings - _POSITION_OFFSET,
-        )
+        longest = max(x.shape[0] for x in sequences)
+        most = self.embed_positions.num_embeddings - _POSITION_OFFSET
         if longest > most:
             raise ValueError(f"a sequence has {longest} tokens, but this model has {most} positions")
         positions = torch.cat([torch.arange(x.shape[0], device=x.device) for x in sequences])
@@ -117,12 +111,15 @@ class Bart(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         return repeatable(torch.add, glue.linear(self.lm_head, x), constant(self.final_logits_bias))
 
-    def forward(self, prompts: Sequence[Tensor], answers: Sequence[Tensor]) -> Tensor:
-        """The packed logits [tokens, vocabulary] that follow each token of the answers."""
+    def states(self, answers: Sequence[Tensor], context: Tensor, context_starts: list[int]) -> Tensor:
+        """The decoder's, packed. Each answer sees its own part of the encoder's output."""
         device, starts = answers[0].device, _starts(answers)
         causal = masks.hybrid(torch.zeros(starts[-1], dtype=torch.bool, device=device), starts)
-        context_ranges = masks.full(starts, _starts(prompts)).to(device)
-        return self.logits(self.decoder(answers, causal, self.encode(prompts), context_ranges))
+        return self.decoder(answers, causal, context, masks.full(starts, context_starts).to(device))
+
+    def forward(self, prompts: Sequence[Tensor], answers: Sequence[Tensor]) -> Tensor:
+        """The packed logits [tokens, vocabulary] that follow each token of the answers."""
+        return self.logits(self.states(answers, self.encode(prompts), _starts(prompts)))
 
 
 class BartDecoder:
@@ -143,13 +140,11 @@ class BartDecoder:
         self, inputs: Sequence[tuple[Callable[[], Tensor], Tensor]], prefill: Prefill
     ) -> list[Features]:
         weight = self.bart.shared.weight
-        context = self.bart.encode(
-            [self.bart.prompt(image().to(weight), ids.to(weight.device)) for image, ids in inputs]
-        )
+        prompts = [self.bart.prompt(image().to(weight), ids.to(weight.device)) for image, ids in inputs]
+        context = self.bart.encode(prompts)
         for index, layer in enumerate(self.layers):
-            ops.append_kv(
-                *layer.encoder_attn.keys_values(context, context), *prefill.caches(index), prefill.slots
-            )
+            k, v = layer.encoder_attn.keys_values(context, context)
+            ops.append_kv(k, v, *prefill.caches(index), prefill.slots)
         return [()] * len(inputs)
 
     def catch_up(self, step: Step) -> Tensor:

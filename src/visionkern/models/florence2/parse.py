@@ -19,15 +19,8 @@ _STOP_WORDS = (
     "whose which what all another any anybody anyone anything each everybody everyone everything few many "
     "nobody none several some somebody someone something image images the a an lots"
 )
-STOP_PHRASES = {
-    *_STOP_WORDS.split(),
-    "each other",
-    "one another",
-    "the image",
-    "a group",
-    "other objects",
-    "a set",
-}
+_LONGER = "each other", "one another", "the image", "a group", "other objects", "a set"
+STOP_PHRASES = {*_STOP_WORDS.split(), *_LONGER}
 
 Token = tuple[int, float]  # an id and its log-probability
 
@@ -101,14 +94,12 @@ class Answer:
         for instance in instances:
             if paired := [ring[: len(ring) // 2 * 2] for ring in instance if len(ring) > 1]:
                 rings = [self._points(ring) for ring in paired]
-                yield Instance(
-                    label, _score([mark for ring in paired for mark in ring]), torch.cat(rings), rings
-                )
+                score = _score([mark for ring in paired for mark in ring])
+                yield Instance(label, score, torch.cat(rings), rings)
 
     def _points(self, places: list[Token]) -> Tensor:
-        return self.vocabulary.quantizer.dequantize(
-            torch.tensor([token for token, _ in places]).view(-1, 2), self.size
-        )
+        tokens = torch.tensor([token for token, _ in places]).view(-1, 2)
+        return self.vocabulary.quantizer.dequantize(tokens, self.size)
 
 
 def find_spans(phrase: str, caption: str, start: int) -> list[tuple[int, int]]:

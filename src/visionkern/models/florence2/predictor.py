@@ -29,17 +29,8 @@ from .weights import load_module, native_layout
 
 _STRIDE = 32  # pixels to an image token
 _RELEASED_SEARCH = {"num_beams": 3, "no_repeat_ngram_size": 3, "early_stopping": True}
-_SEARCH_OPTIONS = (
-    *(
-        "max_new_tokens",
-        "min_new_tokens",
-        "num_beams",
-        "length_penalty",
-        "early_stopping",
-        "no_repeat_ngram_size",
-    ),
-    *SAMPLING_OPTIONS,
-)
+_BEAM_OPTIONS = ("num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size")
+_SEARCH_OPTIONS = ("max_new_tokens", "min_new_tokens", *_BEAM_OPTIONS, *SAMPLING_OPTIONS)
 _UNAPPLIED = {
     "repetition_penalty": 1,
     "num_beam_groups": 1,
@@ -77,12 +68,8 @@ class Florence2Predictor(Generative):
     def __init__(
         self, module: Florence2, vocabulary: Vocabulary, preprocessing: Preprocessing, search: SearchSettings
     ) -> None:
-        self.module, self.vocabulary, self.preprocessing, self.search = (
-            module,
-            vocabulary,
-            preprocessing,
-            search,
-        )
+        self.module, self.vocabulary = module, vocabulary
+        self.preprocessing, self.search = preprocessing, search
         size = preprocessing.size
         self.image_size: Size = (size, size) if isinstance(size, int) else (size["width"], size["height"])
         self.image_tokens(None)
@@ -125,9 +112,8 @@ class Florence2Predictor(Generative):
         if region is not None:
             bodies = [encode(before) + [-1] * 4 + encode(after)]
         else:
-            bodies = [
-                encode(before + text.strip() + after, tags=task == "generate") for text in texts or [""]
-            ]
+            tags = task == "generate"
+            bodies = [encode(before + text.strip() + after, tags=tags) for text in texts or [""]]
         queries = [[self.vocabulary.bos, *body, self.vocabulary.eos] for body in bodies]
         if (longest := max(map(len, queries))) > room:
             raise ValueError(
@@ -138,17 +124,14 @@ class Florence2Predictor(Generative):
             raise ValueError(
                 "the prompt holds a token that was added to the tokenizer but not to the weights"
             )
-        return _Plan(
-            found, texts, queries, region, search, options.get("threshold", 0.0), options["batch_size"]
-        )
+        threshold = options.get("threshold", 0.0)
+        return _Plan(found, texts, queries, region, search, threshold, options["batch_size"])
 
     def image_tokens(self, image_size: Size | None) -> int:
         width, height = image_size or self.image_size
         columns, rows = math.ceil(width / _STRIDE), math.ceil(height / _STRIDE)
-        side, positions = (
-            self.module.config.vision.max_position_embeddings,
-            self.module.config.text.max_position_embeddings,
-        )
+        config = self.module.config
+        side, positions = config.vision.max_position_embeddings, config.text.max_position_embeddings
         if not 1 <= min(columns, rows) <= max(columns, rows) <= side or 1 + columns * rows >= positions:
             raise ValueError(
                 f"image_size {width} x {height} does not fit this model: a side is at most "
@@ -156,6 +139,9 @@ class Florence2Predictor(Generative):
                 "with the prompt"
             )
         return 1 + columns * rows
+
+    def _frame_options(self, size: Size, options: Options) -> Options:
+        return {"image_size": options.get("image_size") or self.image_size}
 
     def _frame(self, image: Image.Image, options: Options) -> _Framed:
         self.image_tokens(image_size := options.get("image_size"))
@@ -174,24 +160,20 @@ class Florence2Predictor(Generative):
             return source.features
         weight = self.module.language_model.shared.weight
         key = source.key, repr(self.preprocessing)
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):  # what a hook takes from the tower can be trained on
+        # What a hook takes from the tower can be trained on.
+        with torch.inference_mode(False), torch.no_grad():
             return self.engine.features.fetch(key, lambda: (self._encode(source),), weight)[0]
 
     def _start(self, source: Encoded | _Framed, size: Size, plan: _Plan) -> Work:
         if plan.region is not None:
             expect_inside(plan.region, size)
-        image_tokens = (
-            len(source.features) if isinstance(source, Encoded) else self.image_tokens(source.image.size)
-        )
+        seen = len(source.features) if isinstance(source, Encoded) else self.image_tokens(source.image.size)
         requests = []
         for query in plan.queries:
             token_ids = torch.tensor(query)
             if plan.region is not None:
                 token_ids[token_ids < 0] = self.vocabulary.quantizer(torch.tensor(plan.region), size)
-            context = Context((partial(self._image, source), token_ids), image_tokens + len(query))
+            context = Context((partial(self._image, source), token_ids), seen + len(query))
             requests.append(Request(context, plan.search, batch_size=plan.batch_size))
 
         def finish(answers: list[Answer]) -> Result:
@@ -208,9 +190,7 @@ def _read_search(checkpoint: files.Checkpoint, module: Florence2) -> SearchSetti
     stored = config["text_config"] if microsoft else checkpoint.json("generation_config.json")
     warn_unapplied(checkpoint, stored, _UNAPPLIED)
     # A null turns a forced token off, and leaves any other setting as released.
-    stored = {
-        name: value for name, value in stored.items() if value is not None or name.startswith("forced_")
-    }
+    stored = {name: x for name, x in stored.items() if x is not None or name.startswith("forced_")}
     released = {"forced_bos_token_id": text.bos_token_id, "forced_eos_token_id": text.eos_token_id}
     released |= {"max_new_tokens": min(1024, text.max_position_embeddings)}
     ids = {name: getattr(text, name) for name in ("decoder_start_token_id", "bos_token_id", "eos_token_id")}

@@ -38,9 +38,8 @@ def gather(
     result.scores = torch.tensor([each.score for each in instances], dtype=torch.float32)
     result.labels = [each.label for each in instances]
     if form == "phrases":
-        result.spans = [
-            spans for text, group in zip(texts, found, strict=True) for spans in _spans(text, group)
-        ]
+        pairs = zip(texts, found, strict=True)
+        result.spans = [spans for text, group in pairs for spans in _spans(text, group)]
     elif texts:
         queries = [query for query, group in enumerate(found) for _ in group]
         result.class_ids = torch.tensor(queries, dtype=torch.int64)

@@ -40,14 +40,7 @@ def untrained(name: str, texts: Iterable[str]) -> Florence2Predictor:
     waves[:, dim // 2 :] += math.pi / 2
     bart.shared.weight[words.locations.start : words.locations.stop] = waves.sin() * (2 / dim) ** 0.5
     module.to(memory_format=torch.channels_last)
-    search = SearchSettings(
-        words.eos,
-        words.eos,
-        words.bos,
-        forced_bos_token_id=words.bos,
-        forced_eos_token_id=words.eos,
-        max_new_tokens=1024,
-    )
-    return Florence2Predictor(
-        module.eval(), words, Preprocessing(side, int(Image.Resampling.BICUBIC)), search
-    )
+    bos, eos = words.bos, words.eos
+    search = SearchSettings(eos, eos, bos, forced_bos_token_id=bos, forced_eos_token_id=eos)
+    preprocessing = Preprocessing(side, int(Image.Resampling.BICUBIC))
+    return Florence2Predictor(module.eval(), words, preprocessing, search)

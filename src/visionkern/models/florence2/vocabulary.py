@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from ...data.checkpoint import Checkpoint
 from ...nn import LocationQuantizer
+from ..tokens import expect_unicode, keep_literal
 
 BINS = 1000
 IMAGE_TOKEN = "<image>"
@@ -36,9 +37,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in EXTRA_TOKENS])
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        tokenizer.encode_special_tokens = True  # "</s>" or "<loc_5>" in a user's text is only text
+        keep_literal(tokenizer)
 
         def find(token: str) -> int:
             if (found := tokenizer.token_to_id(token)) is None:
@@ -72,7 +71,7 @@ class Vocabulary:
         return cls(tokenizer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Vocabulary, (self.tokenizer,)  # a copied tokenizer forgets `encode_special_tokens`
+        return Vocabulary, (self.tokenizer,)  # see `keep_literal`
 
     @cached_property
     def _with_tags(self) -> Tokenizer:
@@ -85,10 +84,7 @@ class Vocabulary:
 
     def encode(self, text: str, *, tags: bool = False) -> list[int]:
         """With `tags`, special tokens are matched, all but those that frame a prompt."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the prompt is not valid Unicode at character {error.start}") from None
+        expect_unicode("prompt", text)
         return (self._with_tags if tags else self.tokenizer).encode(text, add_special_tokens=False).ids
 
     def decode(self, token_ids: Iterable[int]) -> str:

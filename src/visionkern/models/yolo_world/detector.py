@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...engine.replay import Replay
+from ...engine.search import not_finite
 from ...nn import glue
 from ...nn.csp import is_writable
 from ...nn.scratch import Scratch
@@ -101,9 +102,7 @@ class Detector:
                     outputs = program.run()
             every_box, every_score, hidden, count, indices, *kept = (x[0] for x in outputs)
             if not (every_box.sum() + every_score[:, 0].sum()).isfinite():
-                raise FloatingPointError(
-                    "the model's outputs are not finite: its weights are damaged, or need float32"
-                )
+                raise not_finite()
             found = int(count)
             boxes, scores, class_ids = (x[:found].to("cpu", copy=True) for x in kept)
             vectors = _embeddings(module, hidden, indices[:found], source.letterbox) if embeddings else None
@@ -174,10 +173,8 @@ def _by_layers(
         _draw(source, canvas := _blank(module, source))
         features = module.features(canvas)
     levels = module.levels(features, _texts(module, vocabulary))
-    hidden, skipped = (
-        torch.cat([level.hidden.flatten(1, 2) for level in levels], 1),
-        int(vocabulary.background),
-    )
+    hidden = torch.cat([level.hidden.flatten(1, 2) for level in levels], 1)
+    skipped = int(vocabulary.background)
     boxes, scores = decoded(levels)
     if rule.multi_label:
         return _suppressed(boxes, scores[..., skipped:], None, hidden, rule)

@@ -31,9 +31,8 @@ class Letterbox:
 
     def to_image(self, boxes: Tensor) -> Tensor:
         """From the canvas's pixels to the image's, clipped to it."""
-        corner, scaled, size = torch.tensor(
-            [self.corner * 2, self.scaled * 2, self.size * 2], dtype=torch.float32
-        )
+        pairs = self.corner, self.scaled, self.size
+        corner, scaled, size = torch.tensor([pair * 2 for pair in pairs], dtype=torch.float32)
         return ((boxes - corner) / (scaled / size)).clamp_(min=0).minimum(size)
 
 

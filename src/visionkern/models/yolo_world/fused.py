@@ -28,11 +28,8 @@ class FusedPass:
         c3, c4, c5 = self._widths = model.config.widths[2:]
         # The bottom-up layers' inputs, whose second halves are written long before their first.
         self._joined = scratch("to 4", *self._grids[1], c3 + c4), scratch("to 5", *self._grids[2], c4 + c5)
-        self.features = (
-            scratch("c3", *self._grids[0], c3),
-            scratch("c4", *self._grids[1], c4),
-            self._joined[1][..., c4:],
-        )
+        apart = scratch("c3", *self._grids[0], c3), scratch("c4", *self._grids[1], c4)
+        self.features = *apart, self._joined[1][..., c4:]
         self._hidden = scratch("classes", *self._anchors, model.config.class_width)
         self.buffers = *self._joined, *self.features, self._hidden  # which a tape must be told of
 
@@ -47,15 +44,11 @@ class FusedPass:
         """From `features` to the boxes of all anchors, and the rows that their classes follow from."""
         scratch, boxes = self._scratch, self._scratch("boxes", *self._anchors, 4, dtype=torch.float32)
         outputs = zip(STRIDES, boxes.split(self._counts, 1), self._hidden.split(self._counts, 1), strict=True)
-        for head, x, (stride, own_boxes, hidden) in zip(
-            self._model.heads, self._neck(texts), outputs, strict=True
-        ):
+        for head, x, (stride, own, hidden) in zip(self._model.heads, self._neck(texts), outputs, strict=True):
             y = head.box[0].write(x, scratch("hidden", *head.box[0].shape_for(x)))
             y = head.box[1].write(y, scratch("joined", *y.shape))
-            bins = write_linear(
-                head.box[2].weight, head.box[2].bias, y, scratch("hidden", *x.shape[:3], 4 * BINS)
-            )
-            detection.decode_boxes(own_boxes, bins, stride)
+            bins = scratch("hidden", *x.shape[:3], 4 * BINS)
+            detection.decode_boxes(own, write_linear(head.box[2].weight, head.box[2].bias, y, bins), stride)
             y = head.embed[0].write(x, scratch("joined", *head.embed[0].shape_for(x)))
             head.embed[1].write(y, hidden.unflatten(1, x.shape[1:3]))
         return boxes, self._hidden
@@ -97,11 +90,10 @@ class FusedPass:
     def _classifiers(self, texts: Tensor) -> Iterator[tuple[Tensor | None, ...]]:
         for head, hidden in zip(self._model.heads, self._hidden.split(self._counts, 1), strict=True):
             conv = head.embed[2]
-            weight, bias, spread, shift = (
-                Classifier(conv.weight.flatten(1), conv.bias.float())
-                if head.contrast is None
-                else head.contrast.folded(conv, texts[0])
-            )
+            if head.contrast is None:
+                weight, bias, spread, shift = Classifier(conv.weight.flatten(1), conv.bias.float())
+            else:
+                weight, bias, spread, shift = head.contrast.folded(conv, texts[0])
             if spread is not None:
                 out = self._scratch("joined", len(hidden), 1, hidden.shape[1], len(spread))
                 matrix, offset = spread[:, :-1].to(hidden.dtype), spread[:, -1].contiguous()

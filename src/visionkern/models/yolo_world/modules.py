@@ -31,9 +31,8 @@ class Head(nn.Module):
             nn.Sequential(ConvNorm(inputs, width, 3), ConvNorm(width, width, 3), nn.Conv2d(width, outputs, 1))
             for width, outputs in ((config.box_width, 4 * BINS), (config.class_width, config.text_dim))
         )
-        self.contrast: ContrastiveHead | None = ContrastiveHead(
-            config.text_dim, use_batch_norm=config.version == 2
-        )
+        normed = config.version == 2
+        self.contrast: ContrastiveHead | None = ContrastiveHead(config.text_dim, use_batch_norm=normed)
 
     def forward(self, x: Tensor, texts: Tensor) -> Level:
         bins = channels_last(self.box[2], self.box[1](self.box[0](x)))
@@ -124,9 +123,8 @@ class YoloWorld(nn.Module):
         for layer in *self.top_down, *(self.bottom_up if self.pooling is None else ()):
             layer.attn.fix(texts[None])
         for head in self.heads if self.pooling is None else ():
-            assert (
-                isinstance(head, Head) and head.contrast is not None and isinstance(head.embed[2], nn.Conv2d)
-            )
+            assert isinstance(head, Head) and head.contrast is not None
+            assert isinstance(head.embed[2], nn.Conv2d)
             weight, bias, _, _ = head.contrast.folded(head.embed[2], texts)
             set_weights(head.embed[2], weight[:, :, None, None], bias)
             head.contrast = None
@@ -135,9 +133,8 @@ class YoloWorld(nn.Module):
 def decoded(levels: Sequence[Level]) -> tuple[Tensor, Tensor]:
     """The boxes and probabilities of all anchors."""
     boxes = [boxes_from_bins(level.bins, stride) for level, stride in zip(levels, STRIDES, strict=True)]
-    return torch.cat(boxes, 1), torch.cat(
-        [level.logits.flatten(1, 2) for level in levels], 1
-    ).float().sigmoid()
+    logits = [level.logits.flatten(1, 2) for level in levels]
+    return torch.cat(boxes, 1), torch.cat(logits, 1).float().sigmoid()
 
 
 def _doubled(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data.result import Result
 from ...engine.settings import expect_number
 from ...nn.csp import is_writable
-from ..phrases import noun_phrases
+from ..phrases import noun_phrases, one_sentence
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Predictor, Size, defaulting_to_cpu, read_prompt
 from .detector import Detector, Found, Source, Suppression
@@ -98,11 +98,8 @@ class YoloWorldPredictor(Predictor):
         if self.module.texts is None:
             return self._vocabularies.get(names, embeddings, background)
         assert stored is not None
-        if (
-            tuple(names) not in ((), stored.names)
-            or embeddings is not None
-            or background == (not stored.background)
-        ):
+        other_names = tuple(names) not in ((), stored.names)
+        if other_names or embeddings is not None or background == (not stored.background):
             raise ValueError(
                 f"this model's vocabulary is folded into its weights, as {list(stored.names)!r:.200}; "
                 "predict without a prompt, or use the model that it was made from"
@@ -122,17 +119,19 @@ class YoloWorldPredictor(Predictor):
             raise ValueError("folding a v2 model removes its embeddings; use the model that it was made from")
         spans = None
         if task == "ground":
-            texts, spans = _phrases(texts)
-        threshold = float(options.get("threshold", 0.25))
-        rule = Suppression(
-            threshold, float(iou_threshold), int(most), bool(multi_label), bool(class_agnostic)
-        )
+            texts, spans = _phrases(one_sentence(texts))
+        thresholds = float(options.get("threshold", 0.25)), float(iou_threshold)
+        rule = Suppression(*thresholds, int(most), bool(multi_label), bool(class_agnostic))
         vocabulary = self._vocabulary(texts, options.get("text_embeddings"), background)
         return _Plan(vocabulary, rule, bool(embeddings), spans)
 
-    def _frame(self, image: Image.Image, options: Options) -> Source:
+    def _frame_options(self, size: Size, options: Options) -> Options:
         bounds = options.get("image_size") or (self.module.config.image_size,) * 2
-        return Source(Letterbox.around(image.size, bounds, _canvas(options)), np.array(image))
+        return {"image_size": bounds, "canvas": _canvas(options)}
+
+    def _frame(self, image: Image.Image, options: Options) -> Source:
+        used = self._frame_options(image.size, options)
+        return Source(Letterbox.around(image.size, used["image_size"], used["canvas"]), np.array(image))
 
     def _encode(self, framed: Source) -> Source:
         return self._detector.encode(self.module, framed)
@@ -149,11 +148,8 @@ def _canvas(options: Options) -> str:
     return canvas
 
 
-def _phrases(texts: list[str]) -> tuple[list[str], Spans]:
+def _phrases(sentence: str) -> tuple[list[str], Spans]:
     """A sentence's noun phrases, each once. One that has none is a phrase itself."""
-    if len(texts) != 1:
-        raise ValueError(f"ground takes one sentence as its prompt, not {len(texts)}; detect takes a list")
-    (sentence,) = texts
     whole = len(sentence) - len(sentence.lstrip()), len(sentence.rstrip())
     spans: dict[str, list[tuple[int, int]]] = {}
     for start, end in noun_phrases(sentence) or [whole]:

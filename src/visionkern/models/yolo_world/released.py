@@ -116,10 +116,8 @@ def _vocabulary(model: Any, dim: int) -> _Vocabulary:
         names = [names.get(index, names.get(str(index))) for index in range(len(names))]
     if not (names and isinstance(names, list | tuple) and all(isinstance(name, str | int) for name in names)):
         return None, None
-    if not isinstance(embeddings, Tensor) or embeddings.shape not in (
-        (1, len(names), dim),
-        (len(names), dim),
-    ):
+    shape = len(names), dim
+    if not isinstance(embeddings, Tensor) or embeddings.shape not in (shape, (1, *shape)):
         return None, None
     embeddings = embeddings.detach().float().reshape(-1, dim)
     if not ((embeddings.norm(dim=1) - 1).abs() < 0.05).all():  # the placeholder is Gaussian noise

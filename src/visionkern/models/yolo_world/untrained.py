@@ -6,7 +6,7 @@ import torch
 
 from ...data.checkpoint import Checkpoint
 from ..sentences import is_sentence_encoder
-from .config import STRIDES, YoloWorldConfig
+from .config import BINS, STRIDES, YoloWorldConfig
 from .modules import Head, YoloWorld
 from .predictor import YoloWorldPredictor
 from .weights import Loaded
@@ -26,9 +26,8 @@ def untrained(name: str, text_encoder: str | None) -> YoloWorldPredictor:
     (widths, depth), dim = _SIZES[name[-1]], YoloWorldConfig.text_dim
     if text_encoder is not None:
         checkpoint = Checkpoint(text_encoder)
-        dim = checkpoint.config.get(
-            "hidden_size" if is_sentence_encoder(checkpoint) else "projection_dim", dim
-        )
+        key = "hidden_size" if is_sentence_encoder(checkpoint) else "projection_dim"
+        dim = checkpoint.config.get(key, dim)
     box_width, class_width = max(64, widths[2] // 4), max(80, widths[2])
     module = YoloWorld(YoloWorldConfig(widths, depth, 2, dim, box_width, class_width))
     for head, stride in zip(module.heads, STRIDES, strict=True):
@@ -37,6 +36,6 @@ def untrained(name: str, text_encoder: str | None) -> YoloWorldPredictor:
         torch.nn.init.constant_(head.contrast.bias, 2 * math.log(stride / 640))
         torch.nn.init.zeros_(head.contrast.logit_scale)
         # Boxes start small, so that they overlap small objects enough to be assigned to them.
-        head.box[2].bias.data.copy_(-0.4 * torch.arange(16).repeat(4))  # type: ignore[operator]
+        head.box[2].bias.data.copy_(-0.4 * torch.arange(BINS).repeat(4))  # type: ignore[operator]
     module.to(memory_format=torch.channels_last)
     return YoloWorldPredictor(Loaded(module.eval(), None, None, text_encoder))

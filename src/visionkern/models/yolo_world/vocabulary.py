@@ -34,9 +34,7 @@ class Vocabularies:
 
     def __init__(self, encoder: TextEncoder, dim: int, stored: Vocabulary | None) -> None:
         self.encoder, self.stored, self._dim = encoder, stored, dim
-        self._recent: tuple[
-            tuple[Any, Tensor | None, Vocabulary], ...
-        ] = ()  # replaced whole, so needs no lock
+        self._recent: list[tuple[Any, Tensor | None, Vocabulary]] = []  # replaced whole, so needs no lock
 
     def get(self, names: Sequence[str], embeddings: Any, background: bool | None) -> Vocabulary:
         """Without names, it is the stored one."""
@@ -54,19 +52,13 @@ class Vocabularies:
             raise ValueError(f"a vocabulary has up to {MAX_NAMES:,} names, not {len(names):,}")
         key, given = (tuple(names), bool(background)), self._read(embeddings, names)
         for asked, rows, vocabulary in self._recent:
-            if asked == key and (
-                rows is given if rows is None or given is None else torch.equal(rows, given)
-            ):
+            if asked == key and (rows is given if rows is None or given is None else rows.equal(given)):
                 return vocabulary
-        # By position, since a stored name may come twice.
-        known = (
-            stored.embeddings[-len(names) :] if stored and own else None if given is None else _unit(given)
-        )
+        known = None if given is None else _unit(given)
+        if stored and own:
+            known = stored.embeddings[-len(names) :]  # by position, since a stored name may come twice
         vocabulary = Vocabulary(key[0], self.embed(names, known, key[1]))
-        self._recent = (
-            (key, None if given is None else given.clone(), vocabulary),
-            *self._recent[: _CACHED - 1],
-        )
+        self._recent = [(key, None if given is None else given.clone(), vocabulary), *self._recent][:_CACHED]
         return vocabulary
 
     def _read(self, embeddings: Any, names: Sequence[str]) -> Tensor | None:

@@ -1,7 +1,6 @@
 """Builds the module from a released file or from our own folder, and writes that folder."""
 
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,18 +55,14 @@ def load_released(source: str, device: torch.device, dtype: torch.dtype) -> Load
         stored = Vocabulary(tuple(found.names), found.text_embeddings)
         if len(found.names) > 1 and not found.names[-1].strip():  # the authors' way to add a background
             stored = Vocabulary(stored.names[:-1], stored.embeddings.roll(1, 0))
-    return Loaded(
-        _assigned(found.config, found.tensors, source, device, dtype), stored, found.text_tower, None
-    )
+    module = _assigned(found.config, found.tensors, source, device, dtype)
+    return Loaded(module, stored, found.text_tower, None)
 
 
 def load_saved(checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype) -> Loaded:
     config, tensors = from_keys(YoloWorldConfig, checkpoint.config), dict(checkpoint.tensors())
-    tower = {
-        name.removeprefix(_TOWER): tensors.pop(name).clone()
-        for name in list(tensors)
-        if name.startswith(_TOWER)
-    }
+    in_tower = [name for name in tensors if name.startswith(_TOWER)]
+    tower = {name.removeprefix(_TOWER): tensors.pop(name).clone() for name in in_tower}
     stored, names, encoder = None, checkpoint.config.get("names"), checkpoint.config.get("text_encoder")
     if _VOCABULARY in tensors or "texts" in tensors:
         rows = tensors.pop(_VOCABULARY).to(torch.float32, copy=True)
@@ -80,16 +75,14 @@ def load_saved(checkpoint: files.Checkpoint, device: torch.device, dtype: torch.
         stored = Vocabulary(tuple(names), rows)
     if not isinstance(encoder, str | None):
         raise ValueError(f"text_encoder must be a folder or a hub id, not {encoder!r:.80}")
-    return Loaded(
-        _assigned(config, tensors, checkpoint.source, device, dtype), stored, tower or None, encoder
-    )
+    module = _assigned(config, tensors, checkpoint.source, device, dtype)
+    return Loaded(module, stored, tower or None, encoder)
 
 
 def save(folder: Path, loaded: Loaded) -> None:
     module, stored, tower, encoder = loaded
-    tensors = weights.savable(
-        module, partial(_built, module.config, None if module.texts is None else len(module.texts))
-    )
+    fixed_texts = None if module.texts is None else len(module.texts)
+    tensors = weights.savable(module, lambda: _built(module.config, fixed_texts))
     config = {"model_type": MODEL_TYPE, **asdict(module.config), "text_encoder": encoder}
     if stored is not None:
         tensors[_VOCABULARY] = stored.embeddings
