@@ -6,7 +6,7 @@ SOURCES := $(NATIVE) CMakeLists.txt python_tests/emulator/CMakeLists.txt pyproje
 # The GPUs to compile for. One, as in `make test ARCHITECTURES=86`, builds sooner.
 ARCHITECTURES ?= 75-real;80-real;86-real;90
 
-.PHONY: demo test lint format benchmark gpu-check
+.PHONY: demo test lint format benchmark figures gpu-check
 
 demo: .venv/built
 	$(BIN)/pip install --quiet scikit-image
@@ -21,6 +21,7 @@ lint: .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/tools
@@ -30,6 +31,11 @@ format: .venv/tools
 
 benchmark: .venv/tools
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
+
+# Measures every published figure again. LABELS is a COCO file, and TABLES may name fewer tables.
+figures: .venv/tools
+	$(BIN)/pip install --quiet --group compilers
+	$(BIN)/python -m benchmarks $(if $(LABELS),--labels '$(LABELS)') $(TABLES)
 
 # Installs nothing, and needs no network. CHECK names stages and options, as in CHECK="tests --out results".
 gpu-check: build/gpu/built

@@ -1,13 +1,12 @@
-"""Random-weight checkpoints of the released sizes, written once by the peers and kept in build/benchmarks."""
+"""The files that benchmarks read, made once and kept. The peers write checkpoints of random weights."""
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 DETR = "facebook/detr-resnet-50"
-FOLDER = Path(os.environ.get("VISIONKERN_BENCHMARK_FILES") or Path(__file__).parents[1] / "build/benchmarks")
+FOLDER = Path(__file__).parents[1] / "build/benchmarks"
 
 
 def kept(name, write):
@@ -21,11 +20,21 @@ def kept(name, write):
     return folder
 
 
+def photo(width=640, height=480):
+    def write(folder):
+        import skimage.data
+        from PIL import Image
+
+        Image.fromarray(skimage.data.coffee()).resize((width, height)).save(folder / "photo.jpg", quality=90)
+
+    return kept(f"photo-{width}x{height}", write) / "photo.jpg"
+
+
 def florence2(size="base"):
     def write(folder):
         from python_tests.peers import florence2 as peer
 
-        peer.make(folder, {"base": peer.BASE, "large": peer.LARGE}[size], peer.wide_tokenizer(), padding=38)
+        peer.make(folder, getattr(peer, size.upper()), peer.wide_tokenizer(), padding=38)
 
     return kept(f"florence2-{size}", write)
 

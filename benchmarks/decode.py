@@ -17,7 +17,7 @@ import torch
 import visionkern as vk
 from benchmarks import checkpoints
 from benchmarks.falcon import NAMES
-from benchmarks.timing import emit, parser_for, photo
+from benchmarks.timing import emit, parser_for
 from visionkern.bench.measure import measure_machine
 from visionkern.engine.stepper import Stepper
 
@@ -28,7 +28,7 @@ def bytes_of(*modules):
 
 def florence2(loading):
     model = vk.load(checkpoints.florence2(), **loading)
-    bart, image = model.module.language_model, model.encode(photo())
+    bart, image = model.module.language_model, model.encode(checkpoints.photo())
     layers, config = bart.decoder.layers, bart.config
     once = (part for layer in layers for part in (layer.encoder_attn.k_proj, layer.encoder_attn.v_proj))
     cached = 2 * len(layers) * len(image.features) * config.d_model * model.dtype.itemsize
@@ -39,7 +39,7 @@ def florence2(loading):
 
 def falcon(loading):
     model = vk.load(checkpoints.falcon(), **loading)
-    module, image = model.module, model.encode(photo((512, 512)), image_size=512)
+    module, image = model.module, model.encode(checkpoints.photo(512, 512), image_size=512)
     config, heads = (
         module.config,
         (module.output, module.coord_decoder, module.size_decoder, module.proj_segm),
@@ -70,15 +70,14 @@ def main():
     name, read, predict = families[args.family](
         {"device": "cpu", "dtype": args.dtype, "quantize": args.quantize}
     )
+    row = {"model": name, "weights": args.quantize or args.dtype, "MB": read / 1e6}
     for rows in args.rows:
         times, shares = [], []
         for _ in range(args.rounds):
             times.append(step_seconds(lambda rows=rows: predict(rows)))
             shares.append(read / times[-1] / measure_machine(torch.device("cpu"), []).gb_per_s / 1e9)
-        figures = {"ms": 1e3 * statistics.median(times), "share": statistics.median(shares)}
-        emit(
-            {"model": name, "weights": args.quantize or args.dtype, "rows": rows, "MB": read / 1e6} | figures
-        )
+        row |= {f"{rows}, ms": 1e3 * statistics.median(times), f"{rows}, share %": statistics.median(shares)}
+    emit(row)
 
 
 if __name__ == "__main__":

@@ -1,130 +1,118 @@
-"""Whole predictions, from a photo to the answer, by visionkern and by transformers.
+"""Whole predictions, from a JPEG file to the answer, by visionkern and by the official stack.
 
     python -m benchmarks.models detr
-    python -m benchmarks.models florence2 --dtype bfloat16 --device cuda
+    python -m benchmarks.models florence2-base --dtype bfloat16 --device cuda
 
-The two sides take turns, so that a noisy spell falls on both. Then each runs in a process of its own, for
-its peak memory and the time from its start to its first answer.
+Florence-2 generates 100 tokens for <OD> with 3 beams. DETR has its real weights, and the others random ones.
 """
 
-import argparse
-import json
-import re
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from importlib.metadata import version
-from pathlib import Path
-
-import skimage.data
 import torch
 from PIL import Image
 
-DETR = "facebook/detr-resnet-50"
+from benchmarks import checkpoints
+from benchmarks.timing import Turns, emit, parser_for
+
 TOKENS = {"min_new_tokens": 100, "max_new_tokens": 100}
-SIDES = ("ours", "transformers")
 
 
-def write_florence2(folder, size="base"):
-    """A random-weight checkpoint of a released size."""
-    from python_tests.peers import florence2 as peer
+def load(source, **loading):
+    import visionkern as vk
 
-    peer.make(folder, {"base": peer.BASE, "large": peer.LARGE}[size], peer.wide_tokenizer(), padding=38)
-    return str(folder)
+    vk.ops.backend.strict = True  # a fallback would be timed as ours
+    return vk.load(source, **loading)
 
 
-def prediction(family, source, side, dtype, device="cpu"):
-    """Loads a model, and returns a call that gives its token ids or its sorted class ids."""
-    photo = Image.fromarray(skimage.data.coffee()).resize((640, 480))
-    if side == "ours":
-        import visionkern as vk
+class Florence2:
+    stack, repeats = "transformers", 1
 
-        vk.ops.backend.strict = True  # a fallback would be timed as ours
-        model = vk.load(source, device=device, dtype=dtype)
-        if family == "detr":
-            return lambda: sorted(model.predict(photo).class_ids.tolist())
+    def __init__(self, size):
+        self.name, self.size = f"Florence-2-{size}", size
+
+    def ours(self, **loading):
+        model, photo = load(checkpoints.florence2(self.size), **loading), checkpoints.photo()
         # Without this, every round but the first would skip the tower.
         return lambda: model.clear_cache() or model.predict(photo, **TOKENS).generations[0].token_ids
 
-    import transformers
+    def theirs(self, device, dtype):
+        import transformers
 
-    from python_tests.peers import detr, florence2
+        from python_tests.peers import florence2 as peer
 
-    if family == "detr":
-        model = transformers.DetrForObjectDetection.from_pretrained(source, dtype=dtype).to(device)
-        processor = transformers.AutoImageProcessor.from_pretrained(source)
-        return lambda: sorted(detr.predict(model, processor, photo)["labels"].tolist())
-    model = transformers.Florence2ForConditionalGeneration.from_pretrained(source, dtype=dtype).to(device)
-    processor = florence2.make_processor(florence2.wide_tokenizer(), 768)
-    return lambda: florence2.generate(model, processor, photo, "<OD>", **TOKENS)
+        source, photo = checkpoints.florence2(self.size), checkpoints.photo()
+        model = transformers.Florence2ForConditionalGeneration.from_pretrained(source, dtype=dtype).to(device)
+        processor = peer.make_processor(peer.wide_tokenizer(), 768)
+        return lambda: peer.generate(model, processor, Image.open(photo), "<OD>", **TOKENS)
 
 
-def compare(args):
-    calls = [prediction(args.family, args.source, side, args.dtype, args.device) for side in SIDES]
-    ours, theirs = (call() for call in calls)
-    times = [[seconds(call) for call in calls] for _ in range(args.rounds)]
-    report = {
-        "model": args.family,
-        "dtype": args.dtype,
-        "device": f"{torch.get_num_threads()} threads"
-        if args.device == "cpu"
-        else torch.cuda.get_device_name(),
-        "versions": {name: version(name) for name in ("visionkern", "torch", "transformers")},
-        "same_answer": ours == theirs,
-        "ratios": sorted(peer / own for own, peer in times),
-    }
-    for side, samples in zip(SIDES, zip(*times, strict=True), strict=True):
-        report[side] = {"seconds": statistics.median(samples)} | ({} if args.warm else cold_start(args, side))
-    return report
+class Detr:
+    name, stack, repeats = "DETR-R50", "transformers", 1
+
+    def ours(self, **loading):
+        model, photo = load(checkpoints.DETR, **loading), checkpoints.photo()
+        return lambda: sorted(model.predict(photo).class_ids.tolist())
+
+    def theirs(self, device, dtype):
+        import transformers
+
+        from python_tests.peers import detr as peer
+
+        model = transformers.DetrForObjectDetection.from_pretrained(checkpoints.DETR, dtype=dtype).to(device)
+        processor, photo = (
+            transformers.AutoImageProcessor.from_pretrained(checkpoints.DETR),
+            checkpoints.photo(),
+        )
+        return lambda: sorted(peer.predict(model, processor, Image.open(photo))["labels"].tolist())
 
 
-def cold_start(args, side):
-    options = ["--source", args.source, "--dtype", args.dtype, "--device", args.device, "--alone", side]
-    start = time.perf_counter()
-    peak = subprocess.run(
-        [sys.executable, "-m", __spec__.name, args.family, *options], check=True, capture_output=True
-    )
-    return {"cold_seconds": time.perf_counter() - start, "peak_mib": float(peak.stdout)}
+class YoloWorld:
+    stack, repeats = "ultralytics", 5
+
+    def __init__(self, classes):
+        self.name, self.classes = f"YOLO-World-s, {classes} names", classes
+
+    def ours(self, **loading):
+        model, photo = load(checkpoints.yolo_world(self.classes), **loading), checkpoints.photo(640, 640)
+        return lambda: sorted(model.predict(photo).class_ids.tolist())
+
+    def theirs(self, device, dtype):
+        from python_tests.peers import yolo_world as peer
+
+        threads, photo = torch.get_num_threads(), checkpoints.photo(640, 640)
+        model = peer.load(checkpoints.yolo_world(self.classes))
+        options = {"device": device, "verbose": False} | ({"half": True} if dtype == "float16" else {})
+
+        def predict():
+            found = sorted(model.predict(photo, **options)[0].boxes.cls.long().tolist())
+            torch.set_num_threads(threads)  # its first call leaves one core idle
+            return found
+
+        return predict
 
 
-def show(report):
-    print("{model}, {dtype}, {device}; the same answer: {same_answer}".format(**report))
-    for side in SIDES:
-        print(f"{side:13}", ", ".join(f"{name} {value:.4g}" for name, value in report[side].items()))
-    ratios = report["ratios"]
-    spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f} over {len(ratios)} rounds"
-    print(f"ratio {statistics.median(ratios):.2f} ({spread})")
-
-
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+MODELS = {
+    "florence2-base": Florence2("base"),
+    "florence2-large": Florence2("large"),
+    "detr": Detr(),
+    "yolo-80": YoloWorld(80),
+    "yolo-1203": YoloWorld(1203),
+}
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("family", choices=["detr", "florence2"])
-    parser.add_argument("--source", help="default: DETR's real weights, or random ones for Florence-2")
-    parser.add_argument("--size", choices=["base", "large"], default="base", help="of the random Florence-2")
+    parser = parser_for(__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--warm", action="store_true", help="leave out the cold starts")
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--alone", choices=SIDES, help="run one side once, and print its peak MiB (Linux)")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        args.source = args.source or (DETR if args.family == "detr" else write_florence2(folder, args.size))
-        if not args.alone:
-            report = compare(args)
-            return print(json.dumps(report, indent=2)) if args.json else show(report)
-        prediction(args.family, args.source, args.alone, args.dtype, args.device)()
-    # getrusage would count the memory of the parent at the fork.
-    kilobytes = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-    print(kilobytes / 1024)
+    for model in map(MODELS.get, args.models):
+        loading = {"device": args.device, "dtype": args.dtype}
+        turns = Turns(
+            {"ours": model.ours(**loading), "peer": model.theirs(**loading)}, args.rounds, model.repeats
+        )
+        row = {"model": model.name, "dtype": args.dtype, "peer": model.stack}
+        row |= {"ours, ms": turns.ms("ours"), "peer, ms": turns.ms("peer"), "ratio ×": turns.ratio("peer")}
+        emit(row | {"same answer": turns.answers["ours"] == turns.answers["peer"]})
 
 
 if __name__ == "__main__":

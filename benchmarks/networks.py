@@ -4,17 +4,21 @@
     python -m benchmarks.networks yolo --classes 1203 --peers OpenVINO
 
 `tower` is Florence-2-base's at 768x768. `yolo` is YOLO-World-s v2 at 640x640, to every anchor's box and
-scores, with each side's own folding. `error` is from the official float32 outputs, over their norm.
+scores, with each side's own folding. In float32, all sides must give the official outputs.
 """
 
 import copy
+import os
 
 import numpy as np
 import torch
+from PIL import Image
 
-import visionkern as vk
 from benchmarks import checkpoints, runtimes
-from benchmarks.timing import Turns, emit, parser_for, photo
+from benchmarks.models import load
+from benchmarks.timing import Turns, emit, parser_for
+
+os.environ["TORCHINDUCTOR_FREEZING"] = "1"  # lets torch.compile fold and pack the weights
 
 
 class FirstOutput(torch.nn.Module):
@@ -36,7 +40,7 @@ class Tower:
         return FirstOutput(model.model.vision_tower).eval()
 
     def ours(self, dtype):
-        tower = vk.load(checkpoints.florence2(), device="cpu", dtype=dtype).module.vision_tower
+        tower = load(checkpoints.florence2(), device="cpu", dtype=dtype).module.vision_tower
         return lambda x: tower(x).movedim(3, 1)
 
     def compared(self, outputs):
@@ -61,7 +65,7 @@ class Yolo:
         return model
 
     def ours(self, dtype):
-        fixed = vk.load(self.path, device="cpu", dtype=dtype).reparameterize().module
+        fixed = load(self.path, device="cpu", dtype=dtype).reparameterize().module
         return lambda x: fixed(x)[1].mT
 
     def compared(self, outputs):
@@ -69,7 +73,7 @@ class Yolo:
 
 
 def example(network):
-    pixels = np.array(photo((network.side, network.side), "astronaut"))
+    pixels = np.array(Image.open(checkpoints.photo(network.side, network.side)))
     return (torch.from_numpy(pixels).movedim(2, 0)[None] / 255).contiguous()
 
 
@@ -81,7 +85,7 @@ def exported(network, runtime):
 
 
 def in_torch(module, x, dtype):
-    """Each of its calls. Channels-last is the layout in which both eager and compiled convolutions are fastest."""
+    """An eager call and a compiled one, in channels-last, where their convolutions are fastest."""
     module = copy.deepcopy(module).to(dtype, memory_format=torch.channels_last)
     if hasattr(module, "txt_feats"):
         module.txt_feats = module.txt_feats.to(dtype)
@@ -91,9 +95,12 @@ def in_torch(module, x, dtype):
 
 
 @torch.no_grad()
+def first_compiled(network):
+    return in_torch(network.official(), example(network), torch.float32)[1]()
+
+
+@torch.no_grad()
 def compare(network, dtype, peers, rounds):
-    vk.ops.backend.strict = True  # a fallback would be timed as ours
-    torch._inductor.config.freezing = True  # lets the compiler fold and pack the weights
     x, kind, official = example(network), getattr(torch, dtype), network.official()
     ours, wanted = network.ours(dtype), network.compared(official(x))
     calls = dict(zip((network.stack, "torch.compile"), in_torch(official, x, kind), strict=True))
@@ -105,14 +112,16 @@ def compare(network, dtype, peers, rounds):
             calls[runtime] = lambda run=run: run(x.numpy())
     turns = Turns(calls, rounds, network.repeats)
     for side, call in calls.items():
-        error = float((network.compared(torch.as_tensor(call())) - wanted).norm() / wanted.norm())
-        figures = {"ms": turns.ms(side), "ratio": turns.ratio(side), "error": error}
-        emit({"work": network.name, "dtype": dtype, "side": side} | figures)
+        error = (network.compared(torch.as_tensor(call())) - wanted).norm() / wanted.norm()
+        assert error < 1e-4 or dtype != "float32", f"{side} errs by {error}"
+    ratios = {
+        f"{'official stack' if side == network.stack else side} ×": turns.ratio(side)
+        for side in list(calls)[1:]
+    }
+    emit({"network": network.name, "dtype": dtype, "ours, ms": turns.ms("ours")} | ratios)
 
 
 if __name__ == "__main__":
-    import torch._inductor.config
-
     parser = parser_for(__doc__)
     parser.add_argument("network", choices=["tower", "yolo"])
     parser.add_argument("--classes", type=int, default=80)

@@ -11,7 +11,6 @@ Our answer must be that of torchvision's `nms` on the CPU, class by class. The p
 they round differently, and torchvision's `batched_nms` shifts the boxes of small inputs.
 """
 
-import argparse
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -19,6 +18,7 @@ import numpy as np
 import torch
 
 import visionkern as vk
+from benchmarks.timing import emit, parser_for
 from visionkern.bench.measure import median_times
 from visionkern.bench.nms_cases import IOU_THRESHOLD, scene
 
@@ -121,17 +121,17 @@ def compare(count, classes, batch, device, seconds):
     answers = {side: [listed(each) for each in call()] for side, call in calls.items()}
     if answers["ours"] != wanted:
         raise SystemExit(f"our answer is wrong for {count} boxes of {classes} classes")
-    print(f"\n{batch} x {count} boxes, classes: {classes}, kept: {sum(map(len, wanted))}")
-    times = median_times(list(calls.values()), seconds)
-    for (side, found), time in zip(answers.items(), times, strict=True):
-        differing = sum(len(set(a) ^ set(b)) for a, b in zip(found, wanted, strict=True))
-        print(f"  {side:<12} {time * 1e3:9.3f} ms {time / times[0]:7.1f}x   boxes that differ: {differing}")
+    ours, *others = median_times(list(calls.values()), seconds)
+    row = {"images": batch, "boxes": count, "classes": classes, "ours, ms": 1e3 * ours}
+    ratios = {f"{side} ×": time / ours for side, time in zip(list(calls)[1:], others, strict=True)}
+    differing = (
+        sum(len(set(a) ^ set(b)) for a, b in zip(found, wanted, strict=True)) for found in answers.values()
+    )
+    emit(row | ratios | {"most boxes that differ": max(differing)})
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--batch", type=int, help="images a call (default: 1 on a CPU, and 32 on a GPU)")
     parser.add_argument("--scene", type=int, nargs=2, action="append", metavar=("BOXES", "CLASSES"))
@@ -144,9 +144,6 @@ def main():
     if args.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU; --device cpu always works")
     vk.ops.backend.strict = True  # a fallback would be timed as ours
-    kernels = vk.ops.backend.processor_for(torch.empty(0, device=args.device).device)
-    name = kernels.name if kernels else "reference"
-    print(f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for count, classes in scenes:
         compare(count, classes, batch, args.device, args.seconds)
 

@@ -7,9 +7,7 @@ import statistics
 import time
 from pathlib import Path
 
-import skimage.data
 import torch
-from PIL import Image
 
 _REST = 0.05  # seconds, in which the last side's idle threads stop spinning
 
@@ -19,11 +17,7 @@ def parser_for(doc):
 
 
 def emit(row):
-    print(json.dumps(row), flush=True)
-
-
-def photo(size=(640, 480), name="coffee"):
-    return Image.fromarray(getattr(skimage.data, name)()).resize(size)
+    print(json.dumps(row, ensure_ascii=False), flush=True)
 
 
 def seconds(call):
@@ -38,8 +32,11 @@ class Turns:
     """Times calls that take turns, so that a noisy spell falls on all. A turn is the median of `repeats`."""
 
     def __init__(self, calls, rounds, repeats=1):
-        self.answers = {name: call() for name, call in calls.items()}
-        self.times = {name: [] for name in calls}
+        """A first round gives the `answers`, and is timed only if there are no more."""
+        self.answers, self.times = {}, {name: [] for name in calls}
+        for name, call in calls.items():
+            first = seconds(lambda name=name, call=call: self.answers.update({name: call()}))
+            self.times[name] += [] if rounds else [first]
         for _ in range(rounds):
             for name, call in calls.items():
                 time.sleep(_REST)

@@ -18,7 +18,7 @@ PYTEST = f"{PYTHON} -m pytest -q -m gpu -p no:cacheprovider --tb=short"
 DOCTOR = f"{PYTHON} -m visionkern doctor --device cuda"
 BAD_INDICES = f"{PYTEST} python_tests/ops/test_cuda.py -k test_bad_"
 ON_GPU = "--device cuda --dtype bfloat16 --json"
-FALCON = "prefill decode queries upsampler --device cuda --dtype bfloat16 --image-size 1024"
+FALCON = "prefill queries upsampler --device cuda --dtype bfloat16 --image-size 1024"
 # torch's cache would make the tensors one allocation, inside which no access looks stray.
 SANITIZE = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
 # A process for each: after one illegal access, CUDA fails every later call.
@@ -31,6 +31,7 @@ TESTS = [
     "ops/test_cache",
     "ops/test_coords",
     "ops/test_fused",
+    "ops/test_int8",
     "ops/test_beams",
     "ops/test_falcon_glue",
     "ops/test_fourier",
@@ -42,6 +43,7 @@ TESTS = [
     "ops/test_detection",
     "ops/test_cuda",
     "ops/test_selfcheck",
+    "models/test_int8",
     "engine/test_loop",
     "engine/test_replay",
     "nn/test_layers",
@@ -83,10 +85,10 @@ STAGES = {
         3,
         {
             "ops.json": f"{PYTHON} -m visionkern bench {ON_GPU} --seconds 0.05",
-            "florence2.json": f"{PYTHON} -m benchmarks.models florence2 {ON_GPU} --warm",
+            "florence2.json": f"{PYTHON} -m benchmarks.models florence2-base --device cuda --dtype bfloat16",
             "falcon.json": f"{PYTHON} -m benchmarks.falcon {FALCON}",
-            "nms.txt": f"{PYTHON} -m benchmarks.nms --device cuda --seconds 0.1",
-            "yolo_world.json": f"{PYTHON} -m benchmarks.yolo_world --device cuda --dtype float16 --json",
+            "nms.json": f"{PYTHON} -m benchmarks.nms --device cuda --seconds 0.1",
+            "yolo_world.json": f"{PYTHON} -m benchmarks.models yolo-80 yolo-1203 --device cuda --dtype float16",
             "compiled.json": f"{PYTHON} -m visionkern bench {ON_GPU} --quick --compiled",
         },
         together=False,

@@ -57,6 +57,8 @@ def convolution(shape, outputs, taps, stride, padding, dtype, dense):
     [
         ((1, 1, 1300, 40), 130, (1, 1), 1, 0),  # several blocks of rows and of outputs
         ((1, 1, 50, 1100), 33, (1, 1), 1, 0),  # several slices of the sum
+        ((2, 40, 31, 6), 70, (1, 1), 1, 0),  # a tall product, whose strips cross lines
+        ((1, 6, 7, 250), 40, (3, 3), 2, 1),  # slices that end inside a tap
         ((2, 33, 29, 3), 64, (7, 7), 2, 3),
         ((2, 9, 12, 72), 70, (2, 3), 2, 1),
         ((1, 9, 12, 70), 20, (3, 3), 2, 1),
@@ -151,6 +153,15 @@ def test_convolve_by_winograd(kernels, batch, height, width, inputs, outputs, pa
     whole = fused.convolve(x, weight, scale, bias, residual, *settings, "none")
     alone = fused.convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none")
     assert torch.equal(whole[-1:], alone)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_bfloat16_activations_are_right_to_their_rounding(kernels, activation):
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, 1e30, 0])]).bfloat16()
+    got = fused.few_row_linear(torch.ones(1, 1).bfloat16(), x[:, None], None, activation)[0]
+    torch.testing.assert_close(
+        got.double(), reference.activate(x.double(), activation), rtol=2**-8 + 3e-4, atol=3e-5
+    )
 
 
 def test_gelu_is_the_erf_form_everywhere(kernels):

@@ -11,7 +11,7 @@ from visionkern.reference.fused import activate
 
 @pytest.fixture(params=["ours", "onednn", "torch"], autouse=True)
 def provider(request, monkeypatch):
-    if request.param == "onednn" and products.provider("avx512_bf16", torch.float32) != "onednn":
+    if request.param == "onednn" and products.provider("baseline", torch.float32) != "onednn":
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(products, "provider", lambda *_: request.param)
 

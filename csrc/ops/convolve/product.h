@@ -87,7 +87,7 @@ class Product {
     while (down * across % threads && down * across < 8 * threads && rows > kShortest * down) ++down;
     const int64_t height = round_up(ceil_div(rows, down), kStripRows), bands = ceil_div(rows, height);
     const int64_t weights = block * panel_size(), sums = sliced ? height * block * width_ : 0;
-    const cpu::Buffer memory((1 + weights + sums) * kLanes + kLanes * spare_stride(), threads);
+    const cpu::Buffer memory((1 + weights + sums) * kLanes + kSpareRows * spare_stride(), threads);
     const auto held = [&](int thread) -> int64_t& {
       return *reinterpret_cast<int64_t*>(memory.part(thread));
     };
@@ -114,7 +114,7 @@ class Product {
   }
 
  private:
-  static constexpr int kPack = Dot::kPack;
+  static constexpr int kPack = Dot::kPack, kSpareRows = max(kLanes, kStripRows);
   static constexpr int kDeepest = kLanes == 16 ? 1024 : 512;  // words of a slice
   static constexpr int kShortest = 96, kTallest = 1152;       // rows of a band
 
@@ -122,7 +122,7 @@ class Product {
   struct Item {
     int64_t first_row, end_row, first_vector, end_vector;
     Vec *weights, *sums;
-    float* spare;  // kLanes rows
+    float* spare;  // kSpareRows, for a gathered strip or a vector of weights
   };
 
   int64_t panel_size() const { return (words_ + 1) * width_; }

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import masks, ops
-from ..ops import fused
+from ..ops import fused, int8
 from . import detection_cases, falcon_cases, mask_cases, nms_cases, upsampler_cases
 from .case import Case, Work, with_backward
 
@@ -188,6 +188,20 @@ def _linear(rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> Work:
     )
 
 
+def _int8_linear(rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> Work:
+    x, weight = (
+        torch.randn(rows, inputs).to(dtype),
+        torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8),
+    )
+    scale, whole = torch.full((outputs,), 2.0**-11), (weight * 2.0**-11).to(dtype)
+    return Work(
+        lambda: int8.int8_linear(x, weight, scale, None, None, "none", False),
+        lambda: F.linear(x, whole),
+        2 * rows * weight.numel(),
+        weight.nbytes,
+    )
+
+
 def _convolve(height: int, width: int, inputs: int, outputs: int, taps: int, dtype: torch.dtype) -> Work:
     x = torch.randn(1, height, width, inputs).to(dtype)
     weight = (torch.randn(outputs, taps, taps, inputs) / taps * inputs**-0.5).to(dtype)
@@ -226,6 +240,7 @@ CASES: tuple[Case, ...] = (
     Case("conv_norm", "48x48x512", "conv2d + layer_norm", partial(_conv_norm, 48, 512)),
     Case("add_norm", "590x768", "add + layer_norm", partial(_add_norm, 590, 768)),
     Case("few_row_linear", "3x768x51289", "linear", partial(_linear, 3, 768, 51289)),
+    Case("int8_linear", "3x768x51289", "linear, unquantised", partial(_int8_linear, 3, 768, 51289)),
     Case("convolve", "48x48x512 to 2048", "conv2d + gelu", partial(_convolve, 48, 48, 512, 2048, 1)),
     Case("convolve", "50x67x256, 3x3", "conv2d + gelu", partial(_convolve, 50, 67, 256, 256, 3)),
     Case("top_tokens", "3x51289", "log_softmax + topk", partial(_top_tokens, 3, 51289)),

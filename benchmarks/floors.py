@@ -1,0 +1,99 @@
+"""Where a whole prediction's time goes, and each part's floor.
+
+    python -m benchmarks.floors florence2-base --dtype bfloat16
+
+A kernel's floor is the longer of its arithmetic and its bytes, each at this machine's ceiling. Winograd's
+convolutions count the quarter of the products that they make, in float32.
+"""
+
+import time
+from collections import Counter
+from unittest import mock
+
+import torch
+
+from benchmarks.falcon import Bench
+from benchmarks.models import MODELS
+from benchmarks.timing import emit, parser_for, seconds
+from visionkern.bench.measure import measure_machine
+from visionkern.ops.kernel import Kernel
+
+OUTSIDE = "outside the kernels"
+
+
+def work_of(op, args, results):
+    """A call's part, its arithmetic in units of its dtype's ceiling, that dtype, and its bytes."""
+    x = args.get("x", args.get("q"))
+    moved = sum(t.nbytes for t in (*args.values(), *results) if torch.is_tensor(t))
+    if op.startswith("convolve") or op in ("few_row_linear", "int8_linear"):
+        weight, out = args["weight"], args.get("out", args.get("into", *results))
+        flops = 2 * out.numel() * weight[0].numel()
+        if weight.shape[1:3] == (3, 3) and args["stride"] == 1:
+            return "large products", flops / 4, torch.float32, moved
+        if args.get("round_inputs"):
+            return "large products", flops / 4, torch.float32, moved
+        return "large products" if op.startswith("convolve") else "few-row products", flops, x.dtype, moved
+    if op == "paged_attention":
+        token = args["k_cache"][0, 0].nbytes + args["v_cache"][0, 0].nbytes
+        return "paged attention", 0, x.dtype, int(args["cache_seqlens"].sum()) * token if len(x) < 64 else 0
+    if op == "hybrid_attention":
+        return "attention", 4 * int(args["key_ranges"].diff().sum()) * x[0].numel(), x.dtype, moved
+    if op == "window_attention":
+        return "attention", 4 * x.numel() * args["window_size"] ** 2, x.dtype, moved
+    if "cache" in " ".join(args):  # of a cache, only the new tokens are written
+        moved = 2 * next(iter(args.values())).nbytes
+    return "other kernels", 0, torch.float32, moved
+
+
+def profile(make, dtype, rounds):
+    """Each part's seconds and floor in one prediction."""
+    machine, launch = measure_machine(torch.device("cpu"), ["float32", dtype]), Kernel.launch
+    taken, floors = Counter(), Counter()
+
+    def timed(kernel, processor, args, results):
+        def count(call):
+            start = time.perf_counter()
+            outcome, end = call(), time.perf_counter()
+            part, flops, kind, moved = work_of(
+                kernel.name, dict(zip(kernel.names, args, strict=True)), results
+            )
+            rate = machine.gflops[str(kind).removeprefix("torch.")]
+            floors[part] += max(flops / rate, moved / machine.gb_per_s) / 1e9
+            taken[part] += end - start
+            taken[OUTSIDE] -= time.perf_counter() - start  # with this bookkeeping
+            return outcome
+
+        again, read = count(lambda: launch(kernel, processor, args, results))
+        return lambda: count(again), read
+
+    with mock.patch.object(Kernel, "launch", timed):
+        (predict := make())()
+        taken.clear(), floors.clear()
+        whole = sum(seconds(predict) for _ in range(rounds))
+    taken[OUTSIDE] += whole
+    return {part: (spent / rounds, floors[part] / rounds) for part, spent in taken.most_common()}
+
+
+def main():
+    parser = parser_for(__doc__)
+    parser.add_argument("models", nargs="+", choices=[*MODELS, "falcon"])
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    loading = {"device": "cpu", "dtype": args.dtype, "quantize": args.quantize}
+    for key in args.models:
+        if key == "falcon":
+            name, make = "Falcon Perception", lambda: Bench(**loading).first_answer
+        else:
+            name, make = MODELS[key].name, lambda key=key: MODELS[key].ours(**loading)
+        parts = profile(make, args.dtype, args.rounds * getattr(MODELS.get(key), "repeats", 1))
+        cells = {
+            part: f"{1e3 * spent:.0f}" + (f" ({floor / spent:.0%})" if floor else "")
+            for part, (spent, floor) in sorted(parts.items(), key=lambda item: item[0] == OUTSIDE)
+        }
+        emit({"model": name, "weights": args.quantize or args.dtype} | cells)
+
+
+if __name__ == "__main__":
+    main()

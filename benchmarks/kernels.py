@@ -1,0 +1,42 @@
+"""The cases of `visionkern bench`, a row for each, in float32 and bfloat16.
+
+    python -m benchmarks.kernels
+    MALLOC_MMAP_THRESHOLD_=65536 python -m benchmarks.kernels --memory
+
+The peer is the faster of eager PyTorch and torch.compile. `--memory` gives instead what a forward and a
+backward pass take beyond their inputs, beside eager PyTorch (Linux).
+"""
+
+import torch
+
+from benchmarks.timing import added_mebibytes, emit, parser_for
+from visionkern.bench.cases import CASES
+from visionkern.bench.measure import measure_machine, time_case
+from visionkern.ops import backend
+
+DTYPES = "float32", "bfloat16"
+
+
+def times(case, machine):
+    row = {}
+    for dtype in DTYPES:
+        timing = time_case(case, dtype, machine, compiled=True, seconds=0.3)
+        row[dtype] = f"{timing.ours_ms:.3g}, **{timing.ratio:.3g}×**, {timing.ceiling_share:.0%}"
+    return {"peer": case.peer} | row
+
+
+def memory(case):
+    work = case.make(torch.float32)
+    work.ours(), work.peer()
+    return {"ours, MiB": added_mebibytes(work.ours), "peer, MiB": added_mebibytes(work.peer)}
+
+
+if __name__ == "__main__":
+    parser = parser_for(__doc__)
+    parser.add_argument("--memory", action="store_true")
+    args, machine = parser.parse_args(), measure_machine(torch.device("cpu"), DTYPES)
+    backend.strict = True  # a fallback would be timed as ours
+    for case in CASES:
+        if not args.memory or case.op.endswith("_backward"):
+            figures = memory(case) if args.memory else times(case, machine)
+            emit({"op": f"`{case.op}`", "shape": case.shape} | figures)

@@ -1,0 +1,101 @@
+"""What bfloat16 and int8 gain in speed and cost in quality, against our own float32.
+
+    python -m benchmarks.precision speed
+    python -m benchmarks.precision detr instances_val.json
+    python -m benchmarks.precision bart
+
+`detr` and `bart` use real weights. BART-large-CNN runs in Florence-2's language half and summarises passages
+of Python's own manual. Each variant is given float32's summary so far, and must name its next token.
+"""
+
+import copy
+from pydoc_data.topics import topics
+
+import torch
+
+import visionkern as vk
+from benchmarks import checkpoints
+from benchmarks.falcon import Bench
+from benchmarks.models import MODELS
+from benchmarks.timing import Turns, emit, parser_for
+from python_tests.peers.bart import load_bart
+from python_tests.peers.florence2 import real_tokenizer
+from visionkern.engine.loop import Engine
+from visionkern.engine.request import Context, Request
+from visionkern.engine.settings import SearchSettings
+from visionkern.models.florence2.bart import BartDecoder
+from visionkern.nn import int8
+
+VARIANTS = {
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float32 + int8": {"dtype": "float32", "quantize": "int8"},
+    "bfloat16 + int8": {"dtype": "bfloat16", "quantize": "int8"},
+}
+PASSAGES, PASSAGE_TOKENS, SUMMARY_TOKENS = 32, 200, 32  # so few rows take a decode step's path
+
+
+def speed(args):
+    def falcon(**loading):
+        bench = Bench(**loading)
+        return lambda: bench.predict("cat", max_new_tokens=31)
+
+    makers = {MODELS[key].name: MODELS[key].ours for key in ("florence2-base", "detr")}
+    for name, make in (makers | {"Falcon Perception": falcon}).items():
+        if args.models and not any(name.startswith(wanted) for wanted in args.models):
+            continue
+        calls = {variant: make(device="cpu", **VARIANTS[variant]) for variant in args.variants}
+        turns = Turns(calls, 2 if make is falcon else 7)
+        row = {"model": name} | {f"{variant}, ms": turns.ms(variant) for variant in calls}
+        base = "bfloat16" if "bfloat16" in calls else "float32"
+        emit(row | {f"int8 over {base} ×": turns.ratio(base, f"{base} + int8")})
+
+
+def detr(args):
+    dataset = vk.metrics.read_dataset(args.labels)
+    row = {"measure": f"DETR-R50's mAP, on {len(dataset.samples)} images"}
+    for variant, loading in VARIANTS.items():
+        model = vk.load(checkpoints.DETR, device="cpu", **loading)
+        row[variant] = f"{vk.metrics.evaluate(model, dataset, 'box')['mAP']:.4f}"
+    emit(row)
+
+
+@torch.no_grad()
+def bart(_):
+    exact, tokenizer = load_bart("facebook/bart-large-cnn"), real_tokenizer()
+    texts = (tokenizer.encode(" ".join(text.split())).ids for _, text in sorted(topics.items()))
+    prompts = [torch.tensor([*ids[:PASSAGE_TOKENS], 2]) for ids in texts if len(ids) > PASSAGE_TOKENS][
+        :PASSAGES
+    ]
+    lengths = {"min_new_tokens": SUMMARY_TOKENS, "max_new_tokens": SUMMARY_TOKENS}
+    search = SearchSettings(decoder_start_token_id=2, forced_bos_token_id=0, eos_token_id=2, **lengths)
+    requests = [Request(Context((lambda: torch.zeros(0, 1024), ids), len(ids)), search) for ids in prompts]
+    summaries = [
+        torch.tensor(found.best.tokens) for found in Engine(BartDecoder(exact, 50264)).generate(requests)
+    ]
+    chosen = {}
+    for variant, loading in VARIANTS.items():
+        model = copy.deepcopy(exact).to(getattr(torch, loading["dtype"]))
+        model = int8.quantize(model) if "quantize" in loading else model
+        pairs = zip(prompts, summaries, strict=True)
+        chosen[variant] = torch.cat(
+            [model([model.embed(a)], [model.embed(b[:-1])]).argmax(1) for a, b in pairs]
+        )
+    shares = {variant: f"{(ids == chosen['float32']).float().mean():.1%}" for variant, ids in chosen.items()}
+    emit({"measure": f"BART's agreement, of {len(chosen['float32'])} tokens"} | shares)
+
+
+def main():
+    parser = parser_for(__doc__)
+    parts = parser.add_subparsers(required=True)
+    for part in speed, detr, bart:
+        parts.add_parser(part.__name__).set_defaults(part=part)
+    parts.choices["speed"].add_argument("--models", nargs="+", help="how their names start")
+    parts.choices["speed"].add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parts.choices["detr"].add_argument("labels", help="a COCO file")
+    args = parser.parse_args()
+    args.part(args)
+
+
+if __name__ == "__main__":
+    main()

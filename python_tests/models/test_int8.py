@@ -1,0 +1,95 @@
+"""`quantize="int8"`. Rounding the weights beforehand leaves the kernels nothing to lose."""
+
+import copy
+
+import pytest
+import torch
+
+import visionkern as vk
+from visionkern.nn.int8 import Int8Linear
+from visionkern.ops import int8
+
+
+@pytest.fixture
+def exact_inputs(monkeypatch):
+    monkeypatch.setattr(int8, "can_round_inputs", lambda _: False)
+
+
+@pytest.fixture(params=["florence2", "falcon", "detr"])
+def case(request):
+    """A checkpoint, and the arguments of a prediction."""
+    if request.param == "falcon":
+        return request.getfixturevalue("falcon_peers")["perception"][0], {
+            "prompt": ["cat", "dog"],
+            "image_size": 96,
+            "min_image_size": 64,
+            "max_new_tokens": 7,
+        }
+    if request.param == "detr":
+        return request.getfixturevalue("detr_peer")[0], {"threshold": 0, "image_size": 192}
+    return request.getfixturevalue("florence_peer")[0], {
+        "task": "caption",
+        "max_new_tokens": 8,
+        "image_size": 64,
+    }
+
+
+def with_its_weights(source, quantised, **loading):
+    plain = vk.load(source, **loading)
+    for name, layer in quantised.module.named_modules():
+        if isinstance(layer, Int8Linear):
+            other, weight = plain.module.get_submodule(name), layer.weight * layer.scale[:, None]
+            assert (weight - other.weight.flatten(1)).abs().le(0.501 * layer.scale[:, None]).all()
+            other.weight = torch.nn.Parameter(weight.view(other.weight.shape))
+    return plain
+
+
+def assert_same(got, wanted):
+    assert [g.token_ids for g in got.generations or ()] == [g.token_ids for g in wanted.generations or ()]
+    if got.scores is not None:
+        torch.testing.assert_close(got.scores, wanted.scores, rtol=0, atol=1e-3)
+
+
+def test_it_is_the_plain_model_with_rounded_weights(case, photos, exact_inputs):
+    source, options = case
+    model = vk.load(source, quantize="int8")
+    assert model.quantize == "int8" and "int8" in repr(model)
+    wanted = with_its_weights(source, model).predict(photos[0], **options)
+    for each in model, model, copy.deepcopy(model):
+        assert_same(each.predict(photos[0], **options), wanted)
+
+
+def test_a_gpu_decodes_from_int8(florence_peer, photos, gpu):
+    model, options = (
+        vk.load(florence_peer[0], device=gpu, dtype="float32", quantize="int8"),
+        {"image_size": 32},
+    )
+    plain = with_its_weights(florence_peer[0], model, device=gpu, dtype="float32")
+    options |= {"task": "caption", "max_new_tokens": 4}
+    assert_same(model.predict(photos[0], **options), plain.predict(photos[0], **options))
+
+
+@torch.no_grad()
+def test_rounded_inputs_stay_near(florence_peer, dtype):
+    x, (plain, model) = (
+        torch.randn(1, 3, 160, 160),
+        (vk.load(florence_peer[0], quantize=q) for q in (None, "int8")),
+    )
+    first = [m.module.vision_tower for m in (plain, model)]
+    wanted = first[0].blocks[0](first[0].convs[0](x.movedim(1, 3)))
+    first[1].to(dtype)
+    got = first[1].blocks[0](first[1].convs[0](x.movedim(1, 3).to(dtype)))
+    assert 0 < (got - wanted).norm() < 0.08 * wanted.norm()
+
+
+def test_what_it_cannot_do_is_refused(florence_peer, yolo_files, tmp_path):
+    with pytest.raises(ValueError, match="must be 'int8' or None"):
+        vk.load(florence_peer[0], quantize="int4")
+    with pytest.raises(ValueError, match="is for Florence-2, Falcon and DETR"):
+        vk.load(yolo_files[2], quantize="int8")
+    model = vk.load(florence_peer[0], quantize="int8")
+    with pytest.raises(ValueError, match="load it without quantize"):
+        model.save(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+    with pytest.raises(RuntimeError, match="no gradient"):
+        model.module.image_tokens(torch.rand(1, 3, 64, 64))
