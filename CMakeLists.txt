@@ -62,6 +62,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)
+  add_instruction_set(amx ${avx512} -mavx512bf16 -DVK_AMX)
 endif()
 
 # A process with two copies of LLVM's OpenMP aborts, so the module looks for torch's first.

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "core/key_ranges.h"
+#include "cpu/matrix.h"
 #include "cpu/prefetch.h"
 #include "cpu/softmax.h"
-#include "cpu/tile.h"
 
 namespace vk::VK_ISA {
 
@@ -40,7 +40,7 @@ class AttentionBlock {
   int64_t strips() const { return ceil_div(query_count_, kStrip); }
 
   // The tile products that attending to a whole tile of keys takes.
-  int64_t products() const { return strips() * ceil_div(key_count_ + value_dim_, kTileRows); }
+  int64_t products() const { return strips() * ceil_div(key_count_ + value_dim_, kRows); }
 
   // Starts over with 1 to kBlockQueries queries.
   void load_queries(const T* const* rows, int64_t count) {
@@ -66,8 +66,9 @@ class AttentionBlock {
   void load_keys(const T* const* keys, const T* const* values, int64_t count) {
     key_count_ = count;
     // Repeats of the last key fill the register tile and leave the largest score as it is.
-    for (int64_t j = 0; j < round_up(count, kTileRows); ++j)
+    for (int64_t j = 0; j < round_up(count, kRows); ++j)
       pack_along(keys_ + j * key_stride_, keys[min(j, count - 1)], dim_);
+    if constexpr (kMatrices) return transpose_values(values);
     pack_across<T>(values_, value_stride_, [=](int64_t j) { return values[j]; }, count, value_dim_);
   }
 
@@ -119,7 +120,9 @@ class AttentionBlock {
 
  private:
   static constexpr int kPack = Words<T>::kPack;
-  static constexpr int kSumRows = max(kLanes, kTileRows);
+  static constexpr bool kMatrices = kOnMatrixUnit<Words<T>>;
+  static constexpr int kRows = kProductRows<T>, kSumRows = max(kLanes, kRows);
+  static constexpr int kKeyWords = round_up(words_in<T>(kTileKeys), kLanes);
 
   static int64_t key_stride(int64_t dim) { return round_up(words_in<T>(dim), kLanes); }
   // Products walk down the columns of the values; an odd number of cache lines spreads them over the cache.
@@ -132,22 +135,39 @@ class AttentionBlock {
 
   int64_t vectors_in(int64_t strip) const { return ceil_div(query_count_ - strip * kStrip, kLanes); }
 
+  // The matrix unit takes them as [channel][word].
+  void transpose_values(const T* const* values) {
+    for (int64_t d = 0; d < value_dim_; d += kLanes) {
+      for (int64_t word = 0; word * kPack < key_count_; word += kLanes) {
+        Vec tile[kLanes];
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          const int64_t j = (word + i) * kPack;
+          const T* const second = j + 1 < key_count_ ? values[j + 1] : nullptr;
+          tile[i] = j < key_count_ ? Words<T>::across(values[j], second, d, value_dim_ - d) : Vec{};
+        }
+        transpose(tile);
+        VK_UNROLL
+        for (int i = 0; i < kLanes; ++i) store(values_ + (d + i) * kKeyWords + word, tile[i]);
+      }
+    }
+  }
+
   template <int Vectors>
   __attribute__((noinline)) void score(int64_t strip, int64_t count, Vec* tops) {
     const float* queries = lanes_of(queries_, strip * kStrip, key_stride_);
     const int64_t stride = key_stride_, depth = words_in<T>(dim_);
     for (int v = 0; v < Vectors; ++v) tops[v] = splat(kLowest);
-    for (int64_t j = 0; j < count; j += kTileRows) {
+    for (int64_t j = 0; j < count; j += kRows) {
       lookahead.step();
       float* scores = scores_ + j * kStrip;
       const Vec scale = splat(scale_);
       Vec top[Vectors];
-      tile_product<T, Vectors>(keys_ + j * stride, stride, 1, queries, kStrip, depth,
-                               [&](int r, int v, Vec sum) {
-                                 const Vec logit = sum * scale;
-                                 store(scores + r * kStrip + v * kLanes, logit);
-                                 top[v] = r ? maximum(logit, top[v]) : logit;
-                               });
+      row_product<T, Vectors>(keys_ + j * stride, stride, queries, kStrip, depth, [&](int r, int v, Vec sum) {
+        const Vec logit = sum * scale;
+        store(scores + r * kStrip + v * kLanes, logit);
+        top[v] = r ? maximum(logit, top[v]) : logit;
+      });
       for (int v = 0; v < Vectors; ++v) tops[v] = maximum(top[v], tops[v]);
     }
   }
@@ -176,17 +196,25 @@ class AttentionBlock {
     }
     for (int v = 0; v < Vectors; ++v) softmax[v].total += totals[v];
 
+    const int64_t words = words_in<T>(count);
+    if (kMatrices)
+      memset(scores + words * kStrip, 0, (round_up(words, kLanes) - words) * kStrip * sizeof(float));
     float* sums = lanes_of(outputs_, strip * kStrip, value_stride_);
-    for (int64_t d = 0; d < value_dim_; d += kTileRows, sums += kTileRows * kStrip) {
+    for (int64_t d = 0; d < value_dim_; d += kRows, sums += kRows * kStrip) {
       lookahead.step();
-      tile_product<T, Vectors>(values_ + d, 1, value_stride_, scores, kStrip, words_in<T>(count),
-                               [&](int r, int v, Vec sum) {
-                                 float* to = sums + r * kStrip + v * kLanes;
-                                 store(to, fma(load(to), factors[v], sum));
-                               });
+      const auto add = [&](int r, int v, Vec sum) {
+        float* to = sums + r * kStrip + v * kLanes;
+        store(to, fma(load(to), factors[v], sum));
+      };
+      if constexpr (kMatrices) {
+        row_product<T, Vectors>(values_ + d * kKeyWords, kKeyWords, scores, kStrip, words, add);
+      } else {
+        tile_product<T, Vectors>(values_ + d, 1, value_stride_, scores, kStrip, words, add);
+      }
     }
   }
 
+  const MatrixUnit<Words<T>> unit_;
   const int64_t dim_, value_dim_, key_stride_, value_stride_;
   const float scale_;
   float *const queries_, *const outputs_, *const keys_, *const values_, *const scores_;

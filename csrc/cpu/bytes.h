@@ -20,7 +20,7 @@ struct ByteWords {
                                     Vec sum) {
 #if defined(__AVX512F__)
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
-#elif defined(__AVX2__) && VK_VEX_BYTE_DOT
+#elif defined(__AVX2__) && VK_RECENT_ASSEMBLER
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(unsigned_bytes), "x"(signed_bytes));
 #endif
     return sum;

@@ -3,6 +3,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,7 +14,20 @@
 namespace vk::cpu {
 namespace {
 
-constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16"};
+constexpr const char* kNames[] = {"baseline", "avx2", "avx512", "avx512_bf16", "amx"};
+
+// Linux lends the tile registers only to a process that has asked for them.
+[[maybe_unused]] bool may_use_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned kBf16TileInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  unsigned a, b, c, d;
+  return VK_RECENT_ASSEMBLER && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+         (d & kBf16TileInt8) == kBf16TileInt8 && !syscall(SYS_arch_prctl, kRequestPermission, kTileData);
+#else
+  return false;
+#endif
+}
 
 int best_level() {
 #if defined(__x86_64__)
@@ -23,7 +37,8 @@ int best_level() {
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return 1;
-  return __builtin_cpu_supports("avx512bf16") ? 3 : 2;
+  if (!__builtin_cpu_supports("avx512bf16")) return 2;
+  return may_use_amx() ? 4 : 3;
 #else
   return 0;
 #endif
@@ -34,7 +49,7 @@ std::atomic<int> current{best_level()};
 bool has_vex_byte_dot() {
 #if defined(__x86_64__)
   unsigned a, b, c, d;
-  return VK_VEX_BYTE_DOT && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+  return VK_RECENT_ASSEMBLER && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
 #else
   return false;
 #endif
@@ -49,7 +64,8 @@ std::string instruction_set() { return kNames[level()]; }
 void use_instruction_set(const std::string& name) {
   const auto found = std::find(std::begin(kNames), std::end(kNames), name);
   if (found == std::end(kNames))
-    fail("unknown instruction set '", name, "'; VISIONKERN_CPU takes baseline, avx2, avx512 or avx512_bf16");
+    fail("unknown instruction set '", name,
+         "'; VISIONKERN_CPU takes baseline, avx2, avx512, avx512_bf16 or amx");
   current = std::min<int>(found - kNames, best_level());
 }
 

@@ -6,11 +6,11 @@
 
 #include "cpu/memory.h"
 
-// Older toolchains cannot assemble the byte product of AVX2's width.
+// Older toolchains can assemble neither AMX nor the byte product of AVX2's width.
 #if __GNUC__ >= 11 || __clang_major__ >= 12
-#define VK_VEX_BYTE_DOT 1
+#define VK_RECENT_ASSEMBLER 1
 #else
-#define VK_VEX_BYTE_DOT 0
+#define VK_RECENT_ASSEMBLER 0
 #endif
 
 namespace vk::cpu {
@@ -35,17 +35,18 @@ int64_t cache_bytes();
   }
 
 #if defined(__x86_64__)
-#define VK_CPU_KERNEL(name, Params)                                                        \
-  VK_DECLARE_BUILD(baseline, name, Params)                                                 \
-  VK_DECLARE_BUILD(avx2, name, Params)                                                     \
-  VK_DECLARE_BUILD(avx512, name, Params)                                                   \
-  VK_DECLARE_BUILD(avx512_bf16, name, Params)                                              \
-  namespace cpu {                                                                          \
-  inline void name(const Params& params) {                                                 \
-    using Kernel = void (*)(const Params&);                                                \
-    const Kernel builds[] = {baseline::name, avx2::name, avx512::name, avx512_bf16::name}; \
-    builds[level()](params);                                                               \
-  }                                                                                        \
+#define VK_CPU_KERNEL(name, Params)                                                                   \
+  VK_DECLARE_BUILD(baseline, name, Params)                                                            \
+  VK_DECLARE_BUILD(avx2, name, Params)                                                                \
+  VK_DECLARE_BUILD(avx512, name, Params)                                                              \
+  VK_DECLARE_BUILD(avx512_bf16, name, Params)                                                         \
+  VK_DECLARE_BUILD(amx, name, Params)                                                                 \
+  namespace cpu {                                                                                     \
+  inline void name(const Params& params) {                                                            \
+    using Kernel = void (*)(const Params&);                                                           \
+    const Kernel builds[] = {baseline::name, avx2::name, avx512::name, avx512_bf16::name, amx::name}; \
+    builds[level()](params);                                                                          \
+  }                                                                                                   \
   }
 #else
 #define VK_CPU_KERNEL(name, Params)        \

@@ -95,6 +95,27 @@ def test_convolve_as_a_linear_layer(cpu_backend, rows, inputs, outputs, activati
     torch.testing.assert_close(into, wanted)
 
 
+@settings(max_examples=40)
+@given(
+    st.tuples(
+        st.integers(1, 2), st.integers(1, 5), st.integers(1, 70), st.sampled_from([3, 32, 50, 64, 160])
+    ),
+    st.integers(1, 150),
+    st.sampled_from([1, 3]),
+    st.integers(1, 2),
+    st.booleans(),
+)
+def test_convolve_long_lines_of_bfloat16(cpu_backend, shape, outputs, taps, stride, dense):
+    """The matrix unit reads 16 pixels in place, and finishes their sums a turn later."""
+    *operands, residual, stride, padding = convolution(
+        shape, outputs, (taps, taps), stride, taps // 2, torch.bfloat16, dense
+    )
+    args, into = (*operands, residual, stride, padding, "silu"), residual.clone()
+    assert_accurate(fused.convolve, reference.convolve, *args)
+    fused.convolve_into(into, *operands, stride, padding, "silu")
+    assert torch.equal(into, fused.convolve(*args))
+
+
 @pytest.mark.parametrize("taps", [1, 3])
 def test_convolve_into_overwrites_the_residual_with_the_same_result(backend, taps):
     *operands, into, stride, padding = convolution(

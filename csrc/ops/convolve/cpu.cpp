@@ -6,7 +6,9 @@ namespace vk::VK_ISA {
 void convolve(const ConvolveParams& p) {
   dispatch_float(p.x.dtype, [&](auto type) {
     using T = decltype(type);
-    if (WinogradConvolution<T>::suits(p)) return WinogradConvolution<T>(p).run();
+    if constexpr (!kOnMatrixUnit<Words<T>>) {
+      if (WinogradConvolution<T>::suits(p)) return WinogradConvolution<T>(p).run();
+    }
     Product<Words<T>, T, T, T>(p).run();
   });
 }

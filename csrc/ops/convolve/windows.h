@@ -53,11 +53,11 @@ class Windows {
     return inside ? p_.x.at<X>(at.image, top, left) : nullptr;
   }
 
-  // Copies a slice of a window as elements of Dot's words, with zeros after it. It may overrun by a vector.
-  // `from` is the window's corner, and only without one is `at` read.
+  // Copies a slice of a window as elements of Dot's words, with a word of zeros after it, whose place it
+  // returns. It may overrun by a vector. `from` is the window's corner, and only without one is `at` read.
   template <class Dot, class X>
-  VK_INLINE void gather(float* words, const Slice& slice, const Pixel& at, const X* from,
-                        int64_t ahead) const {
+  VK_INLINE void* gather(float* words, const Slice& slice, const Pixel& at, const X* from,
+                         int64_t ahead) const {
     char* to = reinterpret_cast<char*>(words);
     if (from) {
       for (const Run* run = slice.runs; run < slice.end; ++run) {
@@ -67,7 +67,7 @@ class Windows {
     } else {
       to = gather_edge<Dot, X>(to, slice, at);
     }
-    memset(to, 0, sizeof(float));
+    return memset(to, 0, sizeof(float));
   }
 
  private:

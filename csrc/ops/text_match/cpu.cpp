@@ -1,8 +1,8 @@
 // Each pixel of a strip has a vector lane, so its best text is a running maximum. The texts stream past.
 #include "cpu/math.h"
+#include "cpu/matrix.h"
 #include "cpu/parallel.h"
 #include "cpu/prefetch.h"
-#include "cpu/tile.h"
 #include "ops/text_match/params.h"
 
 namespace vk::VK_ISA {
@@ -15,7 +15,7 @@ template <class T>
 class Texts {
  public:
   explicit Texts(const TextMatchParams& p)
-      : count(round_up(p.texts.shape[1], kTileRows)),
+      : count(round_up(p.texts.shape[1], kProductRows<T>)),
         stride(round_up(words_in<T>(p.texts.shape[3]), kLanes)),
         images_(p.texts.shape[0]),
         heads_(p.texts.shape[2]),
@@ -111,10 +111,9 @@ class Strip {
   VK_INLINE void multiply(int64_t head, int64_t begin, int64_t end, Emit emit) const {
     const float *const rows = texts_.of(image_, head), *const biases = texts_.biases(), *const panel = panel_;
     const int64_t stride = texts_.stride, depth = words_in<T>(p_.features.shape[4]);
-    for (int64_t text = begin; text < end; text += kTileRows)
-      tile_product<T, kTileVectors>(
-          rows + text * stride, stride, 1, panel, kStrip, depth,
-          [&](int r, int v, Vec sum) { emit(text + r, v, sum + biases[text + r]); });
+    for (int64_t text = begin; text < end; text += kProductRows<T>)
+      row_product<T, kTileVectors>(rows + text * stride, stride, panel, kStrip, depth,
+                                   [&](int r, int v, Vec sum) { emit(text + r, v, sum + biases[text + r]); });
   }
 
   VK_INLINE Vec score(Vec product, int v) const { return sigmoid(fma(product, factors_[v], shift_)); }
@@ -181,6 +180,7 @@ void text_match(const TextMatchParams& p) {
     const cpu::Buffer panels(texts.stride * kStrip, p.threads);
     const int64_t grain = grain_for(texts.count * shape[3] * shape[4]);
     parallel_for(p.threads, shape[0] * strips, grain, [&](int64_t begin, int64_t end, int thread) {
+      const MatrixUnit<Words<decltype(type)>> unit;
       for (int64_t item = begin; item < end; ++item) {
         Strip strip(p, texts, item / strips, item % strips * kStrip, panels.part(thread));
         for (int64_t head = 0; head < shape[3]; ++head) strip.run(head);

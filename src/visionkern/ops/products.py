@@ -1,7 +1,7 @@
 """Large products and convolutions with fused epilogues, for inference, on weights as modules store them.
 
-With AVX2 or AVX-512 they go to our `convolve`. oneDNN takes them where it has instructions that we lack (AMX,
-Arm), and cuBLAS and cuDNN on a GPU. This is the only module that names torch's private oneDNN ops.
+With AVX2 or AVX-512 they go to our `convolve`. oneDNN takes them on other processors, and cuBLAS and
+cuDNN on a GPU. This is the only module that names torch's private oneDNN ops.
 """
 
 import functools
@@ -22,10 +22,7 @@ _GPU_FILLED = 128 * 64 * 64  # with fewer results than this, `convolve` has too 
 @functools.cache
 def provider(instruction_set: str, dtype: torch.dtype) -> str:
     """Who computes: "onednn", "ours" or "torch"."""
-    tiles = (
-        dtype == torch.bfloat16 and instruction_set == "avx512_bf16" and torch.cpu._is_amx_tile_supported()
-    )
-    if instruction_set.startswith("avx") and not tiles:
+    if instruction_set.startswith(("avx", "amx")):
         return "ours"
     if torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, op) for op in _ONEDNN_OPS):
         if dtype == torch.float32:
