@@ -43,14 +43,8 @@ def drawn(figures):
         parts.append(f'<path d="M{LEFT + unit:.0f} {top}V{y + 4}" stroke="#111" stroke-dasharray="3"/>')
     for place, (dtype, colour) in enumerate(COLOURS.items()):
         parts.append(text(12 + 80 * place, y + 28, f"■ {dtype}", f'fill="{colour}"'))
-    parts.append(
-        text(
-            WIDTH - 12,
-            y + 28,
-            f"dashes: the peer's speed. {figures['models']['machine']}",
-            'text-anchor="end" fill="#555"',
-        )
-    )
+    note = f"dashes: the peer's speed. {figures['models']['machine']}"
+    parts.append(text(WIDTH - 12, y + 28, note, 'text-anchor="end" fill="#555"'))
     frame = f'xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 40}"'
     frame += ' font-family="sans-serif" font-size="12"'
     return "\n".join([f"<svg {frame}>", '<rect width="100%" height="100%" fill="#fff"/>', *parts, "</svg>\n"])

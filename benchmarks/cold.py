@@ -54,9 +54,7 @@ def programs(key):
 
 def first_answer(program):
     start = time.time()
-    printed = subprocess.run(
-        [sys.executable, "-c", program + REPORT], check=True, stdout=subprocess.PIPE
-    ).stdout
+    printed = subprocess.check_output([sys.executable, "-c", program + REPORT])
     end, kibibytes = map(float, printed.split()[-2:])
     return end - start, kibibytes / 1024
 

@@ -40,10 +40,8 @@ def florence2(loading):
 def falcon(loading):
     model = vk.load(checkpoints.falcon(), **loading)
     module, image = model.module, model.encode(checkpoints.photo(512, 512), image_size=512)
-    config, heads = (
-        module.config,
-        (module.output, module.coord_decoder, module.size_decoder, module.proj_segm),
-    )
+    config = module.config
+    heads = module.output, module.coord_decoder, module.size_decoder, module.proj_segm
     cached = image.features.tokens * config.n_layers * (config.n_heads + config.n_kv_heads) * config.head_dim
     read = bytes_of(module.layers, *heads) + cached * model.dtype.itemsize
     return "Falcon Perception", read, lambda rows: model.predict(image, NAMES[:rows], max_new_tokens=13)
@@ -51,9 +49,12 @@ def falcon(loading):
 
 def step_seconds(predict):
     starts, step = [], Stepper.__call__
-    with mock.patch.object(
-        Stepper, "__call__", lambda *args: (starts.append(time.perf_counter()), step(*args))
-    ):
+
+    def timed(*args):
+        starts.append(time.perf_counter())
+        step(*args)
+
+    with mock.patch.object(Stepper, "__call__", timed):
         predict()
     return statistics.median(later - earlier for earlier, later in pairwise(starts))
 
@@ -67,9 +68,8 @@ def main():
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 3, 8])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    name, read, predict = families[args.family](
-        {"device": "cpu", "dtype": args.dtype, "quantize": args.quantize}
-    )
+    loading = {"device": "cpu", "dtype": args.dtype, "quantize": args.quantize}
+    name, read, predict = families[args.family](loading)
     row = {"model": name, "weights": args.quantize or args.dtype, "MB": read / 1e6}
     for rows in args.rows:
         times, shares = [], []

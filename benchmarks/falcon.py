@@ -29,10 +29,8 @@ class Bench:
 
     def __init__(self, side=512, rounds=3, alone=False, device="cpu", dtype="float32", quantize=None):
         self.side, self.rounds, self.with_peer = side, rounds, device == "cpu" and not alone
-        self.loading, self.dtype = (
-            {"device": device, "dtype": dtype, "quantize": quantize},
-            getattr(torch, dtype),
-        )
+        self.loading = {"device": device, "dtype": dtype, "quantize": quantize}
+        self.dtype = getattr(torch, dtype)
         self.photo = Image.open(checkpoints.photo(side, side))
 
     @functools.cached_property
@@ -103,10 +101,8 @@ class Bench:
         """In the boxes, and in all but a millionth of the masks' pixels. The peer leaves out empty masks."""
         boxes = torch.cat([self.peer.boxes(each, ours.size) for each in theirs])
         counts = tuple(rle["counts"] for each in theirs for rle in each.output_aux.masks_rle)
-        drawn, masks = (
-            torch.stack([mask for mask in ours.masks if mask.any()]),
-            type(ours.masks)(ours.size, counts),
-        )
+        drawn = torch.stack([mask for mask in ours.masks if mask.any()])
+        masks = type(ours.masks)(ours.size, counts)
         return (
             ours.boxes.allclose(boxes, 0, 1e-3)
             and len(drawn) == len(masks)
@@ -127,10 +123,8 @@ class Bench:
         )
 
     def ocr(self):
-        model, theirs = (
-            load(checkpoints.falcon("ocr"), **self.loading),
-            self.with_peer and self.load_peer("ocr"),
-        )
+        model = load(checkpoints.falcon("ocr"), **self.loading)
+        theirs = self.with_peer and self.load_peer("ocr")
         prompt = self.peer.upstream.build_prompt_for_task("", "ocr_plain")
         yield self.compare(
             "Falcon OCR, 128 tokens",
@@ -144,9 +138,8 @@ class Bench:
         photo, options, times = self.photo.resize((4000, 3000)), answer_of(600), []
 
         def predict(model=self.model):
-            assert (
-                len(model.predict(photo, "cat", task="segment", image_size=self.side, **options).masks) == 600
-            )
+            found = model.predict(photo, "cat", task="segment", image_size=self.side, **options)
+            assert len(found.masks) == 600
 
         added = added_mebibytes(lambda: times.append(seconds(predict)))
         work = "segment 600 instances, 4000×3000"

@@ -16,6 +16,7 @@ from benchmarks.falcon import Bench
 from benchmarks.models import MODELS
 from benchmarks.timing import emit, parser_for, seconds
 from visionkern.bench.measure import measure_machine
+from visionkern.ops import backend
 from visionkern.ops.kernel import Kernel
 
 OUTSIDE = "outside the kernels"
@@ -28,9 +29,11 @@ def work_of(op, args, results):
     if op.startswith("convolve") or op in ("few_row_linear", "int8_linear"):
         weight, out = args["weight"], args.get("out", args.get("into", *results))
         flops = 2 * out.numel() * weight[0].numel()
-        if weight.shape[1:3] == (3, 3) and args["stride"] == 1:
-            return "large products", flops / 4, torch.float32, moved
-        if args.get("round_inputs"):
+        on_amx = backend.current() == "amx"
+        if args.get("round_inputs") and on_amx:
+            return "large products", flops / 2, torch.bfloat16, moved
+        winograd = weight.shape[1:3] == (3, 3) and args["stride"] == 1
+        if args.get("round_inputs") or (winograd and not (on_amx and x.dtype == torch.bfloat16)):
             return "large products", flops / 4, torch.float32, moved
         return "large products" if op.startswith("convolve") else "few-row products", flops, x.dtype, moved
     if op == "paged_attention":
@@ -54,9 +57,8 @@ def profile(make, dtype, rounds):
         def count(call):
             start = time.perf_counter()
             outcome, end = call(), time.perf_counter()
-            part, flops, kind, moved = work_of(
-                kernel.name, dict(zip(kernel.names, args, strict=True)), results
-            )
+            named = dict(zip(kernel.names, args, strict=True))
+            part, flops, kind, moved = work_of(kernel.name, named, results)
             rate = machine.gflops[str(kind).removeprefix("torch.")]
             floors[part] += max(flops / rate, moved / machine.gb_per_s) / 1e9
             taken[part] += end - start

@@ -26,12 +26,9 @@ def classes(count):
 
 
 def instances(count):
-    features = torch.nn.functional.interpolate(torch.randn(1, 256, 8, 8), 256, mode="bilinear")[0].movedim(
-        0, 2
-    )
-    return partial(
-        vk.ops.decode_masks, torch.randn(count, 256), features.contiguous(), (1024, 1024), packed=True
-    )
+    smooth = torch.nn.functional.interpolate(torch.randn(1, 256, 8, 8), 256, mode="bilinear")
+    features = smooth[0].movedim(0, 2).contiguous()
+    return partial(vk.ops.decode_masks, torch.randn(count, 256), features, (1024, 1024), packed=True)
 
 
 def overlaps(count):

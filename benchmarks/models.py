@@ -57,10 +57,8 @@ class Detr:
         from python_tests.peers import detr as peer
 
         model = transformers.DetrForObjectDetection.from_pretrained(checkpoints.DETR, dtype=dtype).to(device)
-        processor, photo = (
-            transformers.AutoImageProcessor.from_pretrained(checkpoints.DETR),
-            checkpoints.photo(),
-        )
+        processor = transformers.AutoImageProcessor.from_pretrained(checkpoints.DETR)
+        photo = checkpoints.photo()
         return lambda: sorted(peer.predict(model, processor, Image.open(photo))["labels"].tolist())
 
 
@@ -107,9 +105,8 @@ def main():
     args = parser.parse_args()
     for model in map(MODELS.get, args.models):
         loading = {"device": args.device, "dtype": args.dtype}
-        turns = Turns(
-            {"ours": model.ours(**loading), "peer": model.theirs(**loading)}, args.rounds, model.repeats
-        )
+        calls = {"ours": model.ours(**loading), "peer": model.theirs(**loading)}
+        turns = Turns(calls, args.rounds, model.repeats)
         row = {"model": model.name, "dtype": args.dtype, "peer": model.stack}
         row |= {"ours, ms": turns.ms("ours"), "peer, ms": turns.ms("peer"), "ratio ×": turns.ratio("peer")}
         emit(row | {"same answer": turns.answers["ours"] == turns.answers["peer"]})

@@ -64,9 +64,8 @@ def detr(args):
 def bart(_):
     exact, tokenizer = load_bart("facebook/bart-large-cnn"), real_tokenizer()
     texts = (tokenizer.encode(" ".join(text.split())).ids for _, text in sorted(topics.items()))
-    prompts = [torch.tensor([*ids[:PASSAGE_TOKENS], 2]) for ids in texts if len(ids) > PASSAGE_TOKENS][
-        :PASSAGES
-    ]
+    passages = [ids[:PASSAGE_TOKENS] for ids in texts if len(ids) > PASSAGE_TOKENS]
+    prompts = [torch.tensor([*ids, 2]) for ids in passages[:PASSAGES]]
     lengths = {"min_new_tokens": SUMMARY_TOKENS, "max_new_tokens": SUMMARY_TOKENS}
     search = SearchSettings(decoder_start_token_id=2, forced_bos_token_id=0, eos_token_id=2, **lengths)
     requests = [Request(Context((lambda: torch.zeros(0, 1024), ids), len(ids)), search) for ids in prompts]

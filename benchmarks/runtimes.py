@@ -36,9 +36,8 @@ def opened(runtime, folder, dtype, threads):
 
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         settings["INFERENCE_PRECISION_HINT"] = {"float32": "f32", "bfloat16": "bf16"}[dtype]
-        request = (
-            openvino.Core().compile_model(folder / "network.xml", "CPU", settings).create_infer_request()
-        )
+        compiled = openvino.Core().compile_model(folder / "network.xml", "CPU", settings)
+        request = compiled.create_infer_request()
         return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
     import onnxruntime
 

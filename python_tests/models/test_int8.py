@@ -91,5 +91,7 @@ def test_what_it_cannot_do_is_refused(florence_peer, yolo_files, tmp_path):
     with pytest.raises(ValueError, match="load it without quantize"):
         model.save(tmp_path / "saved")
     assert not (tmp_path / "saved").exists()
+    with pytest.raises(ValueError, match="load it without quantize to tune"):
+        vk.cpt.tune(vk.cpt.CPT(vk.cpt.Florence2Scorer(model)), [])
     with pytest.raises(RuntimeError, match="no gradient"):
         model.module.image_tokens(torch.rand(1, 3, 64, 64))

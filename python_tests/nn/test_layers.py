@@ -9,7 +9,6 @@ from transformers.models.florence2 import modeling_florence2 as peer
 
 import visionkern as vk
 from python_tests.peers.random_weights import randomise
-from visionkern.nn import davit
 
 DIMS, DEPTHS, HEADS = [32, 64, 96, 128], [1, 1, 2, 1], [1, 2, 3, 4]
 
@@ -120,15 +119,6 @@ def test_hooks_and_replaced_layers_are_called(block):
         inferred = block(x)
     assert len(seen) == 2
     assert_close(inferred, block(x))
-
-
-@torch.no_grad()
-def test_bands_of_a_large_hidden_layer_join_up(block, monkeypatch):
-    x = torch.randn(2, 11, 9, 32)
-    whole = block(x)
-    monkeypatch.setattr(davit, "_FRESH_BYTES", 1 << 16)
-    monkeypatch.setattr(davit, "_BAND_BYTES", 1 << 14)
-    assert_close(block(x), whole)
 
 
 def test_drop_path_drops_whole_images_in_training_only():

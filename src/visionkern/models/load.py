@@ -90,9 +90,8 @@ def load(
     if text_encoder is not None and kind != yolo.MODEL_TYPE:
         raise ValueError(f"text_encoder is for YOLO-World, and {name} is a {kind} model")
     if dtype is None:
-        dtype = (
-            torch.float32 if place.type == "cpu" else _GPU_DTYPES.get(kind, lambda _: torch.float16)(place)
-        )
+        on_gpu = _GPU_DTYPES.get(kind, lambda _: torch.float16)
+        dtype = torch.float32 if place.type == "cpu" else on_gpu(place)
     where = place, DTYPES[dtype] if isinstance(dtype, str) else dtype
     try:
         with defaulting_to_cpu():

@@ -62,6 +62,10 @@ class Predictor(ABC):
     def _frame(self, image: Image.Image, options: Options) -> Any:
         """Resizes an image. It may run on another thread, and uses no torch op."""
 
+    def _frame_options(self, size: Size, options: Options) -> Options:
+        """The options by which an image of this size is framed, with their defaults."""
+        return options
+
     @abstractmethod
     def _encode(self, framed: Any) -> Any:
         """The features of an `Encoded`."""
@@ -82,7 +86,8 @@ class Predictor(ABC):
         return next(self.module.parameters()).dtype
 
     def __repr__(self) -> str:
-        return f"<{self.family} on {self.device} in {self.dtype}{f', {self.quantize} weights' if self.quantize else ''}>"
+        weights = f", {self.quantize} weights" if self.quantize else ""
+        return f"<{self.family} on {self.device} in {self.dtype}{weights}>"
 
     def predict(
         self, image: ImageLike | Encoded, prompt: Prompt = None, *, task: str | None = None, **options: Any
@@ -122,7 +127,7 @@ class Predictor(ABC):
 
     def encode(self, image: ImageLike, *, image_size: int | Size | None = None, **options: Any) -> Encoded:
         """Does the work that no prompt changes. `predict` takes the outcome in place of the image."""
-        given = _read_options(self, options | {"image_size": image_size}, self.encode_options)
+        given = read_options(self, options | {"image_size": image_size}, self.encode_options)
         picture = load_image(image)
         with self._inference():
             features = self._encode(self._frame(picture, given))
@@ -166,9 +171,8 @@ class Call:
         self.model, self.task = model, model.tasks[0] if task is None else task
         if self.task not in model.tasks:
             raise ValueError(f"{model.family} has no task {task!r}; it has {', '.join(model.tasks)}")
-        self.options = {"batch_size": DEFAULT_BATCH_SIZE} | _read_options(
-            model, options, (*model.options, "batch_size")
-        )
+        given = read_options(model, options, (*model.options, "batch_size"))
+        self.options = {"batch_size": DEFAULT_BATCH_SIZE} | given
         expect_number("batch_size", self.options["batch_size"], 1, MAX_BATCH_SIZE, whole=True)
         self.batch_size = self.options["batch_size"] = int(self.options["batch_size"])
         expect_number("threshold", self.options.get("threshold", 0), 0, 1)
@@ -185,9 +189,7 @@ class Call:
     def _options_for(self, encoded: Encoded) -> Options:
         if encoded.model is not self.model:
             raise ValueError("this image was encoded by another model; encode it with this one")
-        used = encoded.options
-        if with_defaults := getattr(self.model, "_frame_options", None):
-            used = with_defaults(encoded.size, used)
+        used = self.model._frame_options(encoded.size, encoded.options)
         for name in "image_size", *self.model.encode_options:
             if self.options.get(name) not in (None, used.get(name)):
                 raise ValueError(
@@ -230,7 +232,7 @@ def defaulting_to_cpu() -> AbstractContextManager[object]:
     return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
 
 
-def _read_options(model: Predictor, options: Options, names: Sequence[str]) -> dict[str, Any]:
+def read_options(model: Predictor, options: Options, names: Sequence[str]) -> dict[str, Any]:
     known = sorted((*names, "image_size"))
     if unknown := options.keys() - known:
         raise ValueError(f"{model.family} has no option {min(unknown)!r}; it has {', '.join(known)}")

@@ -88,10 +88,8 @@ def savable(module: nn.Module, build: Callable[[], nn.Module]) -> dict[str, Tens
 
 def mismatch(tensors: dict[str, Tensor], module: nn.Module) -> str | None:
     wanted = module.state_dict()
-    for kind, names in (
-        ("missing", wanted.keys() - tensors.keys()),
-        ("unknown", tensors.keys() - wanted.keys()),
-    ):
+    odd = {"missing": wanted.keys() - tensors.keys(), "unknown": tensors.keys() - wanted.keys()}
+    for kind, names in odd.items():
         if names:
             return f"{kind} tensors: {len(names)}, such as {min(names)}"
     for name, tensor in tensors.items():

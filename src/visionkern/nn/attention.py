@@ -78,9 +78,7 @@ def _folded(
         return products.linear(a, transposed, None, "none", None)
 
     tokens, mean = x.shape[1], x[0].mean(0, keepdim=True)
-    centred = torch.sub(
-        x, mean, out=recycled(x.new_empty(x.shape))
-    )  # or a large mean would drown the variance
+    centred = torch.sub(x, mean, out=recycled(x.new_empty(x.shape)))  # a large mean would drown the variance
     channels = recycled(x.new_empty(x.shape[2], tokens)).copy_(centred[0].T)
     wq, wk, wv = (qkv.weight.view(*parts, -1)[i] for i in roles)
     mean_q, mean_k, mean_v = (glue.linear(qkv, mean).view(*parts, 1)[i] for i in roles)

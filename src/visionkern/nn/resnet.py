@@ -47,9 +47,8 @@ def _conv_norm(
         )
     if glue.is_plain(conv, Int8Pointwise) and glue.is_plain(norm, FrozenNorm):
         added = None if into is None else into.movedim(1, 3)
-        return (
-            cast(Int8Pointwise, conv).fused(x.movedim(1, 3), activation, added, norm.affine()).movedim(3, 1)
-        )
+        y = cast(Int8Pointwise, conv).fused(x.movedim(1, 3), activation, added, norm.affine())
+        return y.movedim(3, 1)
     y = norm(conv(x))
     return activate(y if into is None else y + into, activation)
 

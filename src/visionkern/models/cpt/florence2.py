@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..florence2.predictor import Florence2Predictor
 from ..florence2.tasks import TASKS
-from ..predictor import Predictor, Size, _read_options
+from ..predictor import Predictor, Size, read_options
 from .scorer import TokenScorer
 from .settings import Cloze
 
@@ -37,7 +37,7 @@ class Florence2Scorer(TokenScorer):
         if not isinstance(model, Florence2Predictor):
             raise TypeError(f"Florence2Scorer takes a Florence-2, not a {model.family}")
         self.predictor, self.model, self.training = model, model.module, model.module.training
-        self.image_size = _read_options(model, {"image_size": image_size}, ()).get("image_size")
+        self.image_size = read_options(model, {"image_size": image_size}, ()).get("image_size")
         self.image_size = self.image_size or model.image_size
         vocabulary = model.vocabulary
         self._question = [vocabulary.bos, *vocabulary.encode(TASKS["<CAPTION>"].template), vocabulary.eos]

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...data.dataset import Dataset, Sample
 from ...data.images import load_image
 from ...engine.settings import expect_number
+from ...nn.int8 import Int8Linear
 from .examples import RIGHT_IOU, Example, read_examples
 from .painting import groups_of, tinted_copy
 from .predictor import CPT
@@ -45,6 +46,8 @@ def tune(
     for name, value, low in ("steps", steps, 1), ("batch_size", batch_size, 1), ("seed", seed, 0):
         expect_number(name, value, low, 2**32, whole=True)
     expect_number("learning_rate", learning_rate, 0, 1)
+    if any(isinstance(layer, Int8Linear) for layer in model.module.modules()):
+        raise ValueError("a quantised scorer has lost its exact weights; load it without quantize to tune it")
     parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
     if not parameters:
         raise TypeError("only a scorer that is a torch.nn.Module with trainable parameters can be tuned")
