@@ -61,6 +61,13 @@ struct Matrix {
       asm volatile("tdpbf16ps %%tmm%c0, %%tmm%c1, %%tmm%c2" ::"i"(Right), "i"(Left), "i"(Register));
     }
   }
+
+  // The same, with signed bytes on both sides.
+  template <class Dot, int Left, int Right>
+  static VK_INLINE void add_signed_product(Matrix<Left> left, Matrix<Right> right, Dot dot) {
+    if constexpr (Dot::kPack == 2) return add_product(left, right, dot);
+    asm volatile("tdpbssd %%tmm%c0, %%tmm%c1, %%tmm%c2" ::"i"(Right), "i"(Left), "i"(Register));
+  }
 };
 
 // The rows of `row_product`.

@@ -33,6 +33,14 @@ def test_few_row_linear(kernels, dtype, rows, inputs, outputs, biased, activatio
     assert_accurate(fused.few_row_linear, reference.few_row_linear, x, weight, bias, activation)
 
 
+@settings(max_examples=25)
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(14, 100), activations)
+def test_few_rows_of_whole_matrices(cpu_backend, rows, steps, outputs, activation):
+    shapes = (rows, 32 * steps), (outputs, 32 * steps), (outputs,)
+    args = (randn(*shape, dtype=torch.bfloat16) for shape in shapes)
+    assert_accurate(fused.few_row_linear, reference.few_row_linear, *args, activation)
+
+
 @pytest.mark.parametrize(("rows", "channels"), [(3, 768), (35, 1160)])
 @pytest.mark.parametrize("aligned", [False, True])
 def test_wide_rows(kernels, dtype, rows, channels, aligned):

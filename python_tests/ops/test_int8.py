@@ -30,7 +30,7 @@ def test_few_rows(kernels, dtype, rows, inputs, outputs, extras, activation):
     assert_accurate(int8.int8_linear, reference.int8_linear, *args, activation, False)
 
 
-@pytest.mark.parametrize("sizes", [(3, 768, 70), (35, 1160, 21), (100, 67, 130)])
+@pytest.mark.parametrize("sizes", [(3, 768, 70), (4, 64, 16), (23, 192, 70), (35, 1160, 21), (100, 67, 130)])
 def test_wide_and_many_rows(kernels, dtype, sizes):
     args = randn(*sizes[:2], dtype=dtype), *layer(*sizes, dtype)
     assert_accurate(int8.int8_linear, reference.int8_linear, *args, "gelu", False)
@@ -62,9 +62,9 @@ def test_rows_keep_apart_and_a_bad_one_shows(byte_kernels, dtype, rounded):
 
 @pytest.mark.parametrize("rounded", [False, True])
 def test_the_longest_sum_does_not_overflow(byte_kernels, rounded):
-    x, weight = torch.ones(2, int8.MOST_INPUTS), torch.tensor([[127], [-128]], dtype=torch.int8)
-    out = int8.int8_linear(x, weight.repeat(1, x.shape[1]), torch.ones(2), None, None, "none", rounded)
-    torch.testing.assert_close(out, weight.T.expand(2, 2) * float(x.shape[1]))
+    x, weight = torch.ones(4, int8.MOST_INPUTS), torch.tensor([[127], [-128]] * 8, dtype=torch.int8)
+    out = int8.int8_linear(x, weight.repeat(1, x.shape[1]), torch.ones(16), None, None, "none", rounded)
+    torch.testing.assert_close(out, weight.T.expand(4, 16) * float(x.shape[1]))
 
 
 def test_bad_arguments_are_named():

@@ -24,6 +24,16 @@ struct WordRows : Dot {
   static VK_INLINE Vec join(const Vec* sums, const Vec*) { return sums[0]; }
 };
 
+// Writes a vector of a row's outputs.
+template <class T>
+VK_INLINE void finish(const FewRowLinearParams& p, int64_t row, int64_t first, Vec sums) {
+  const int64_t left = p.weight.shape[0] - first;
+  const Vec scale = p.scale.data ? load(p.scale.at<float>(first), left) : splat(1.0f);
+  Vec y = fma(sums, scale, p.bias.data ? load(p.bias.at<T>(first), left) : Vec{});
+  if (p.residual.data) y += load(p.residual.at<T>(row, first), left);
+  store(p.out.at<T>(row, first), activate<T>(y, p.activation), left);
+}
+
 // Packed x is [row][2 + vectors][part]: what `start` and `join` read, and then the words.
 template <class Rows, class T, class W>
 class StreamedLinear {
@@ -72,16 +82,9 @@ class StreamedLinear {
           multiply<count>(products + r * kStreams * kLanes + lane, row(r), weights, ahead, pace);
         });
     }
-    for (int64_t s = 0; s < kStreams && first < outputs; ++s, first += apart) {
-      const int64_t left = outputs - first;
-      const Vec scale = p_.scale.data ? load(p_.scale.at<float>(first), left) : splat(1.0f);
-      const Vec bias = p_.bias.data ? load(p_.bias.at<T>(first), left) : Vec{};
-      for (int64_t r = 0; r < rows; ++r) {
-        Vec y = fma(sum_each(products + (r * kStreams + s) * kLanes), scale, bias);
-        if (p_.residual.data) y += load(p_.residual.at<T>(r, first), left);
-        store(p_.out.at<T>(r, first), activate<T>(y, p_.activation), left);
-      }
-    }
+    for (int64_t s = 0; s < kStreams && first < outputs; ++s, first += apart)
+      for (int64_t r = 0; r < rows; ++r)
+        finish<T>(p_, r, first, sum_each(products + (r * kStreams + s) * kLanes));
   }
 
   // Unreduced dot products of some rows with a row of each stream, into products[row][stream][0].

@@ -1,6 +1,6 @@
 #include "cpu/bytes.h"
 #include "ops/convolve/product.h"
-#include "ops/few_row_linear/cpu_streams.h"
+#include "ops/few_row_linear/cpu_matrices.h"
 #include "ops/int8_linear/params.h"
 
 namespace vk::VK_ISA {
@@ -105,7 +105,7 @@ void int8_linear(const Int8LinearParams& given) {
     using T = decltype(type);
     if (given.round_inputs || p.x.shape[0] > kFewRows) return multiply_blocks<T>(p, given.round_inputs);
     if constexpr (kMayHaveByteDot) {
-      if (cpu::has_byte_dot()) return StreamedLinear<DigitRows<sizeof(T) == 2 ? 2 : 3>, T, int8_t>(p).run();
+      if (cpu::has_byte_dot()) return multiply_few_rows<DigitRows<sizeof(T) == 2 ? 2 : 3>, T, int8_t>(p);
     }
     StreamedLinear<WordRows<Words<float>>, T, int8_t>(p).run();
   });

@@ -1,19 +1,17 @@
 // Strips of a few pixels are activated into the first-level cache, multiplied, finished and measured there.
 #include <type_traits>
 
+#include "cpu/matrix.h"
 #include "cpu/parallel.h"
 #include "cpu/prefetch.h"
-#include "cpu/tile.h"
 #include "ops/pixel_linear/cpu_activation.h"
 #include "ops/pixel_linear/params.h"
 
 namespace vk::VK_ISA {
 namespace {
 
-constexpr int kRows = kRegisters == 32 ? 12 : 6, kVectors = 2, kPanel = kVectors * kLanes;  // a register tile
+constexpr int kVectors = 2, kPanel = kVectors * kLanes;  // of a register tile
 constexpr int kHalf = kMapChannels / 2;
-
-using Strip = float[kRows][kMapChannels];
 
 template <class T>
 class PixelLinear {
@@ -34,12 +32,17 @@ class PixelLinear {
 
   // Writes a row of the map, and the sums of each of its groups.
   void run(int64_t y, PowerSums* groups) const {
+    const MatrixUnit<Words<T>> unit;
     alignas(kCacheLine) Strip inputs = {}, sums;
     PowerSums channels[kMapChannels] = {};
     for (int64_t x = 0; x < p_.out.shape[1]; x += kRows) {
       const int count = min(kRows, p_.out.shape[1] - x);
       for (int r = 0; r < count; ++r) gather(reinterpret_cast<Operand*>(inputs[r]), y, x + r);
-      multiply(sums, inputs, y, x);
+      if constexpr (kOnMatrixUnit<Words<T>>) {
+        multiply_matrices(sums, inputs);
+      } else {
+        multiply(sums, inputs, y, x);
+      }
       for (int r = 0; r < count; ++r) finish(sums[r], y, x + r);
       measure(channels, sums, count);
     }
@@ -52,6 +55,8 @@ class PixelLinear {
 
  private:
   static constexpr int kPack = Words<T>::kPack, kDepth = kMapChannels / kPack;
+  static constexpr int kRows = kOnMatrixUnit<Words<T>> ? kMatrixSide : kRegisters == 32 ? 12 : 6;
+  using Strip = float[kRows][kMapChannels];
   using Operand = std::conditional_t<kPack == 1, float, T>;
 
   // Calls body(i, channels from i on) over a pixel.
@@ -72,9 +77,19 @@ class PixelLinear {
   }
 
   __attribute__((flatten)) void gather(Operand* to, int64_t y, int64_t x) const {
+    if constexpr (kOnMatrixUnit<Words<T>>) {  // whose products are too short to hide the fetching
+      if (p_.x.shape[2] == kMapChannels) prefetch(p_.x.at<T>(y, x + kRows), kMapChannels * sizeof(T));
+      prefetch(p_.out.at<T>(y, x + kRows), kMapChannels * sizeof(T));
+    }
     if (p_.norm.moments.data)
       return read(p_.x, y, x, [&](int i, Vec in) { store(to + i, activate_(in, i)); });
     read(p_.x, y, x, [&](int i, Vec in) { store(to + i, in); });
+  }
+
+  VK_INLINE void multiply_matrices(Strip& out, const Strip& inputs) const {
+    for (int o = 0; o < kMapChannels; o += kPanel)
+      row_product<T, kVectors>(inputs[0], kMapChannels, weights_.part() + o * kDepth, kPanel, kDepth,
+                               [&](int r, int v, Vec sum) { store(&out[r][o + v * kLanes], sum); });
   }
 
   // Meanwhile the strip after the next is fetched a line at a time, since a burst would stall the products.
@@ -138,7 +153,7 @@ class PixelLinear {
   }
 
   // The strip's first pixel is the pivot.
-  static void measure(PowerSums* channels, const Strip& values, int count) {
+  static void measure(PowerSums* channels, const float (*values)[kMapChannels], int count) {
     constexpr int kChains = 4;
     float distances[kMapChannels], squared[kMapChannels];
     for (int first = 0; first < kMapChannels; first += kChains * kLanes) {
