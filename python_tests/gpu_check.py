@@ -18,6 +18,7 @@ PYTEST = f"{PYTHON} -m pytest -q -m gpu -p no:cacheprovider --tb=short"
 DOCTOR = f"{PYTHON} -m visionkern doctor --device cuda"
 BAD_INDICES = f"{PYTEST} python_tests/ops/test_cuda.py -k test_bad_"
 ON_GPU = "--device cuda --dtype bfloat16 --json"
+MODELS = f"{PYTHON} -m benchmarks.models --device cuda"
 FALCON = "prefill queries upsampler --device cuda --dtype bfloat16 --image-size 1024"
 # torch's cache would make the tensors one allocation, inside which no access looks stray.
 SANITIZE = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no"
@@ -85,10 +86,10 @@ STAGES = {
         3,
         {
             "ops.json": f"{PYTHON} -m visionkern bench {ON_GPU} --seconds 0.05",
-            "florence2.json": f"{PYTHON} -m benchmarks.models florence2-base --device cuda --dtype bfloat16",
+            "florence2.json": f"{MODELS} florence2-base --dtype bfloat16",
             "falcon.json": f"{PYTHON} -m benchmarks.falcon {FALCON}",
             "nms.json": f"{PYTHON} -m benchmarks.nms --device cuda --seconds 0.1",
-            "yolo_world.json": f"{PYTHON} -m benchmarks.models yolo-80 yolo-1203 --device cuda --dtype float16",
+            "yolo_world.json": f"{MODELS} yolo-80 yolo-1203 --dtype float16",
             "compiled.json": f"{PYTHON} -m visionkern bench {ON_GPU} --quick --compiled",
         },
         together=False,

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 
 import visionkern as vk
 from python_tests.peers import detr, florence2
@@ -37,9 +38,11 @@ def test_detr_finds_what_transformers_finds(photos):
 
 
 @torch.no_grad()
-def test_a_new_dq_detr_reads_captions_as_roberta_does():
+def test_a_new_dq_detr_reads_captions_as_roberta_does(tmp_path):
     name, caption = "FacebookAI/roberta-base", "A naïve dog, beside two platelets."
-    model = DqDetrPredictor.warm_started("facebook/detr-resnet-50", name)
+    for file in "config.json", "tokenizer.json", "model.safetensors":
+        (tmp_path / file).symlink_to(hf_hub_download(name, file))
+    model = DqDetrPredictor.warm_started("facebook/detr-resnet-50", str(tmp_path))
     ids = transformers.AutoTokenizer.from_pretrained(name)(caption, return_tensors="pt").input_ids
     assert torch.equal(model.captions(caption).ids, ids[0])
     states = model.module.text_encoder(list(ids))

@@ -48,7 +48,7 @@ _FAMILIES: dict[str, Callable[[Checkpoint, torch.device, torch.dtype], Predictor
     "dq_detr": DqDetrPredictor.from_checkpoint,
     "detr": DetrPredictor.from_checkpoint,
 }
-# The parts of each module whose products may be int8. The heads that give coordinates never are.
+# The parts of each module whose products may be int8. Heads that regress coordinates never are.
 _QUANTIZABLE = {
     "florence2": ("vision_tower", "multi_modal_projector", "language_model"),
     "falcon_perception": ("layers", "output"),

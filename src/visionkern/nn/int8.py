@@ -54,8 +54,8 @@ class Int8Linear(nn.Module):
         if affine is not None:
             scale, bias = scale * affine[0], affine[1] if bias is None else bias * affine[0] + affine[1]
         bias = None if bias is None else bias.to(x.dtype)
-        added = None if residual is None else residual.reshape(len(rows), len(scale))
-        large = len(rows) > FEW_ROWS and not recording()  # a decode step never rounds, whatever its batch
+        added = None if residual is None else residual.reshape(len(rows), len(scale)).to(x.dtype)
+        large = len(rows) > FEW_ROWS and not recording()  # a replayed step never rounds its inputs
         if large and backend.on_gpu(x.device):
             y = F.linear(rows, (self.weight * scale[:, None]).to(x.dtype), bias)
             y = activate(y if added is None else y.add_(added), activation)

@@ -33,6 +33,12 @@ EXTRA_TOKENS = [
 ]
 
 
+def _barts_tokenizer() -> Tokenizer:
+    from huggingface_hub import hf_hub_download  # slow to import
+
+    return Tokenizer.from_file(hf_hub_download(_TOKENIZER_SOURCE, "tokenizer.json"))
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -59,8 +65,7 @@ class Vocabulary:
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "Vocabulary":
         text = checkpoint.text("tokenizer.json")
         try:
-            stored = Checkpoint(_TOKENIZER_SOURCE).text("tokenizer.json") if text is None else text
-            tokenizer = Tokenizer.from_str(stored or "")
+            tokenizer = _barts_tokenizer() if text is None else Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             problem = "is missing, and BART's could not stand in" if text is None else "is damaged"
             raise checkpoint.error(f"tokenizer.json {problem}: {error}") from None
