@@ -24,6 +24,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 backends.strict = True
+THREADS = torch.get_num_threads()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,6 +38,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    torch.set_num_threads(THREADS)  # ultralytics lowers it, which changes the order of later tests' sums
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,8 +12,8 @@ def scene(seed, counts, sides):
     torch.manual_seed(seed)
     owners = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     centres, halves = torch.rand(len(owners), 2) * 96 + 16, torch.empty(len(owners), 2).uniform_(*sides) / 2
-    # Random weights put many edges on whole pixels, and IoU has no gradient where two edges meet.
-    boxes = torch.cat([centres - halves, centres + halves], 1).clamp(0.3, 127.7)
+    # IoU has no gradient where a predicted edge meets a true one. Unshifted, two scenes have such a pair.
+    boxes = torch.cat([centres - halves, centres + halves], 1).add(0.1).clamp(0, 128)
     images, texts = torch.rand(len(counts), 3, 128, 160), F.normalize(torch.randn(len(counts), 7, 512), dim=2)
     return images, texts, boxes, torch.randint(7, owners.shape), owners
 
