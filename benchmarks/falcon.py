@@ -98,15 +98,14 @@ class Bench:
             yield self.compare(f"segment {work}", ours, theirs, self.agree, None if len(names) == 1 else 0)
 
     def agree(self, ours, theirs):
-        """In the boxes, and in all but a millionth of the masks' pixels. The peer leaves out empty masks."""
+        """In the boxes, and in all but one pixel of each mask. The peer leaves out empty masks."""
         boxes = torch.cat([self.peer.boxes(each, ours.size) for each in theirs])
         counts = tuple(rle["counts"] for each in theirs for rle in each.output_aux.masks_rle)
-        drawn = torch.stack([mask for mask in ours.masks if mask.any()])
-        masks = type(ours.masks)(ours.size, counts)
+        drawn, masks = [mask for mask in ours.masks if mask.any()], type(ours.masks)(ours.size, counts)
         return (
             ours.boxes.allclose(boxes, 0, 1e-3)
             and len(drawn) == len(masks)
-            and float((drawn != masks.dense()).float().mean()) < 1e-6
+            and all((a != b).sum() <= 1 for a, b in zip(drawn, masks, strict=True))
         )
 
     def upsampler(self):

@@ -3,7 +3,8 @@
     python -m benchmarks.floors florence2-base --dtype bfloat16
 
 A kernel's floor is the longer of its arithmetic and its bytes, each at this machine's ceiling. Winograd's
-convolutions count the quarter of the products that they make, in float32.
+convolutions count the quarter of the products that they make, in float32. Bytes are multiplied four times as
+fast as float32, or on AMX twice as fast as bfloat16.
 """
 
 import time
@@ -37,8 +38,21 @@ def work_of(op, args, results):
             return "large products", flops / 4, torch.float32, moved
         return "large products" if op.startswith("convolve") else "few-row products", flops, x.dtype, moved
     if op == "paged_attention":
-        token = args["k_cache"][0, 0].nbytes + args["v_cache"][0, 0].nbytes
-        return "paged attention", 0, x.dtype, int(args["cache_seqlens"].sum()) * token if len(x) < 64 else 0
+        keys = int(args["cache_seqlens"].sum())
+        if len(x) >= 64:  # the prefill of one image, whose tokens all see each other
+            return "attention", 4 * keys * x.numel(), x.dtype, 0
+        return (
+            "paged attention",
+            0,
+            x.dtype,
+            keys * (args["k_cache"][0, 0].nbytes + args["v_cache"][0, 0].nbytes),
+        )
+    if op in ("best_class", "max_sigmoid_attention"):
+        features = args["features"]
+        texts = len(args["weight"]) if op == "best_class" else args["guide"].shape[1]
+        return "other kernels", 2 * features.numel() * texts, features.dtype, moved
+    if op == "pixel_linear":
+        return "other kernels", 2 * args["into"].numel() * len(args["weight"]), args["into"].dtype, moved
     if op == "hybrid_attention":
         return "attention", 4 * int(args["key_ranges"].diff().sum()) * x[0].numel(), x.dtype, moved
     if op == "window_attention":

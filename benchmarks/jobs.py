@@ -22,7 +22,9 @@ def peak_mebibytes(count):
             tiles.resize((96, 96), Image.Resampling.NEAREST).save(Path(folder, f"{number}.png"))
         label = ["label", folder, "--out", f"{folder}/out.json", "--model", checkpoints.florence2("tiny")]
         command = [sys.executable, "-m", "visionkern", *label, *FLAGS.split()]
-        _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+        to_stderr = [(os.POSIX_SPAWN_DUP2, 2, 1)]  # its summary is no row of the table
+        child = os.posix_spawn(sys.executable, command, os.environ, file_actions=to_stderr)
+        _, status, usage = os.wait4(child, 0)
     assert status == 0
     return usage.ru_maxrss / 1024
 

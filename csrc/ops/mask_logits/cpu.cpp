@@ -1,7 +1,7 @@
 // The features are far larger than any cache, so both ways read them once, as they lie.
+#include "cpu/matrix.h"
 #include "cpu/parallel.h"
 #include "cpu/prefetch.h"
-#include "cpu/tile.h"
 #include "ops/mask_logits/params.h"
 
 namespace vk::VK_ISA {
@@ -85,10 +85,11 @@ void few_instances(const MaskLogitsParams& p) {
   });
 }
 
-// Lays the tokens out as [panel][word][instance in the panel].
+// Lays the tokens out as [panel][word][instance in the panel], with zeros up to a whole vector of words.
 template <class T>
 void pack_panels(float* panels, const Tensor& tokens) {
-  const int64_t count = tokens.shape[0], channels = tokens.shape[1], words = words_in<T>(channels);
+  const int64_t count = tokens.shape[0], channels = tokens.shape[1],
+                words = round_up(words_in<T>(channels), kLanes);
   for (int64_t first = 0; first < count; first += kLanes) {
     float* const panel = panels + first / kPanel * words * kPanel + first % kPanel;
     for (int64_t word = 0; word < words; word += kLanes) {
@@ -97,17 +98,22 @@ void pack_panels(float* panels, const Tensor& tokens) {
       for (int i = 0; i < kLanes; ++i)
         tile[i] = Words<T>::along(tokens.at<T>(min(first + i, count - 1)) + channel, channels - channel);
       transpose(tile);
-      for (int i = 0; i < min(kLanes, words - word); ++i) store(panel + (word + i) * kPanel, tile[i]);
+      for (int i = 0; i < kLanes; ++i) store(panel + (word + i) * kPanel, tile[i]);
     }
   }
 }
 
-// The sums of kTileRows pixels and a panel, into sums[pixel][vector]. It steps `ahead` every kBeat words.
+// The sums of kProductRows pixels and a panel, into sums[pixel][vector]. It steps `ahead` every kBeat words.
 constexpr int kBeat = 16;
 
 template <class T, int Vectors>
 __attribute__((noinline)) void multiply_panel(Vec (*to)[kTileVectors], const float* strip, int64_t stride,
                                               const float* panel, int64_t words, Lookahead& ahead) {
+  if constexpr (kOnMatrixUnit<Words<T>>) {
+    for (int64_t first = 0; first < words; first += kBeat) ahead.step();
+    return row_product<T, Vectors>(strip, stride, panel, kPanel, words,
+                                   [=](int r, int v, Vec sum) { to[r][v] = sum; });
+  }
   Vec sums[kTileRows][Vectors] = {};
   for (int64_t first = 0; first < words; first += kBeat) {
     ahead.step();
@@ -147,12 +153,14 @@ void store_panel(const Tensor& out, const Vec (&sums)[kStrip][kTileVectors], int
 template <class T>
 void many_instances(const MaskLogitsParams& p) {
   const int64_t count = p.tokens.shape[0], channels = p.tokens.shape[1], words = words_in<T>(channels);
-  const int64_t stride = round_up(words, kLanes) + 16;  // no two rows in one set of the cache
-  const int64_t beats = ceil_div(count, kPanel) * (kStrip / kTileRows) * ceil_div(words, kBeat);
-  const cpu::Buffer panels(round_up(count, kPanel) * words), strips(kStrip * stride, p.threads);
+  const int64_t padded = round_up(words, kLanes),
+                stride = padded + 16;  // no two rows in one set of the cache
+  const int64_t beats = ceil_div(count, kPanel) * (kStrip / kProductRows<T>)*ceil_div(words, kBeat);
+  const cpu::Buffer panels(round_up(count, kPanel) * padded), strips(kStrip * stride, p.threads);
   pack_panels<T>(panels.part(), p.tokens);
   const int64_t items = ceil_div(p.out.shape[1] * p.out.shape[2], kStrip);
   parallel_for(p.threads, items, grain_for(kStrip * channels), [&](int64_t begin, int64_t end, int thread) {
+    const MatrixUnit<Words<T>> unit;
     float* const strip = strips.part(thread);
     const T* pixels[kStrip];
     find_pixels(pixels, kStrip, p.features, begin * kStrip);
@@ -164,8 +172,8 @@ void many_instances(const MaskLogitsParams& p) {
       for (int64_t first = 0; first < count; first += kPanel) {
         Vec sums[kStrip][kTileVectors];
         with_count<kTileVectors>(ceil_div(count - first, kLanes), [&](auto vectors) {
-          for (int i = 0; i < kStrip; i += kTileRows)
-            multiply_panel<T, vectors>(sums + i, strip + i * stride, stride, panels.part() + first * words,
+          for (int i = 0; i < kStrip; i += kProductRows<T>)
+            multiply_panel<T, vectors>(sums + i, strip + i * stride, stride, panels.part() + first * padded,
                                        words, ahead);
         });
         store_panel<T>(p.out, sums, first, item * kStrip);

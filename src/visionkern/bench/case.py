@@ -49,6 +49,7 @@ class Case:
     make: Callable[[torch.dtype], Work]
     quick: bool = False  # part of the short table
     must_compile: bool = False  # its peer is meant for torch.compile, and is timed only with it
+    may_compile: bool = True
 
     @property
     def name(self) -> str:

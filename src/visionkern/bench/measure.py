@@ -91,7 +91,7 @@ def time_case(
     with torch.device(machine.device):
         work = case.make(DTYPES[dtype])
     peers = {} if case.must_compile else {case.peer: work.peer}
-    if compiled or case.must_compile:
+    if (compiled and case.may_compile) or case.must_compile:
         torch.compiler.reset()  # cases share code, and a second shape would be compiled as dynamic
         peers[f"{case.peer}, compiled"] = torch.compile(work.peer)
     calls = [work.ours, *peers.values()]

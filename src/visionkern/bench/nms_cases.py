@@ -83,8 +83,11 @@ def _detection(batch: int, count: int, classes: int, multi_label: bool, dtype: t
     return Work(ours, peer, 0, boxes.nbytes + scores.nbytes)
 
 
+# torch.compile unrolls the peers' loops for minutes, into code that can abort the process.
+_eager = partial(Case, may_compile=False)
+
 CASES = (
-    Case("batched_nms", "1000, 80 classes", "sort + a loop", partial(_batched, 1000, 80)),
-    Case("detection_nms", "4x8400x80", "max + sort + a loop", partial(_detection, 4, 8400, 80, False)),
-    Case("detection_nms", "8400x1203, multi", "topk + a loop", partial(_detection, 1, 8400, 1203, True)),
+    _eager("batched_nms", "1000, 80 classes", "sort + a loop", partial(_batched, 1000, 80)),
+    _eager("detection_nms", "4x8400x80", "max + sort + a loop", partial(_detection, 4, 8400, 80, False)),
+    _eager("detection_nms", "8400x1203, multi", "topk + a loop", partial(_detection, 1, 8400, 1203, True)),
 )
