@@ -44,7 +44,22 @@ int best_level() {
 #endif
 }
 
-std::atomic<int> current{best_level()};
+bool is_built([[maybe_unused]] int level) {
+#if defined(VK_NATIVE_SET)
+  return level == 0 || kNames[level] == std::string(VK_NATIVE_SET);
+#else
+  return true;
+#endif
+}
+
+// The best set up to `cap` that this build and this processor both have.
+int usable_level(int cap = std::size(kNames)) {
+  int level = std::min(cap, best_level());
+  while (!is_built(level)) --level;
+  return level;
+}
+
+std::atomic<int> current{usable_level()};
 
 bool has_vex_byte_dot() {
 #if defined(__x86_64__)
@@ -57,7 +72,12 @@ bool has_vex_byte_dot() {
 
 }  // namespace
 
-std::vector<std::string> instruction_sets() { return {kNames, kNames + best_level() + 1}; }
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (int level = 0, best = best_level(); level <= best; ++level)
+    if (is_built(level)) names.push_back(kNames[level]);
+  return names;
+}
 
 std::string instruction_set() { return kNames[level()]; }
 
@@ -66,7 +86,7 @@ void use_instruction_set(const std::string& name) {
   if (found == std::end(kNames))
     fail("unknown instruction set '", name,
          "'; VISIONKERN_CPU takes baseline, avx2, avx512, avx512_bf16 or amx");
-  current = std::min<int>(found - kNames, best_level());
+  current = usable_level(found - kNames);
 }
 
 int level() { return current.load(std::memory_order_relaxed); }

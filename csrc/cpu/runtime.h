@@ -29,9 +29,10 @@ int64_t cache_bytes();
 }  // namespace vk::cpu
 
 // Declares each instruction set's build of a kernel, and cpu::name(params), which runs the one in use.
+// They are weak, since a build for one machine leaves most of them out.
 #define VK_DECLARE_BUILD(isa, name, Params) \
   namespace isa {                           \
-  void name(const Params&);                 \
+  [[gnu::weak]] void name(const Params&);   \
   }
 
 #if defined(__x86_64__)
