@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-import skimage.data
 import supervision as sv
 
 import visionkern as vk
 
-photo = vk.load_image(skimage.data.coffee())  # by Rachel Michetti, released to the public domain (CC0)
+photo = vk.load_image(Path(__file__).with_name("coffee.jpg"))  # by Rachel Michetti (CC0)
 detections = vk.load("detr-resnet-50").predict(photo, ["cup", "spoon"]).to_supervision()
 detections = detections[detections.confidence > 0.9]
 print(*detections["class_name"])

@@ -1,4 +1,4 @@
-"""The scripts of examples/. The server's client is run with the server's tests."""
+"""The scripts of examples/. The demo is run from the wheel, and the server's client with the server."""
 
 import runpy
 import sys
@@ -33,11 +33,6 @@ def test_no_script_hides_a_package():
 def test_accelerate(run):
     with mock.patch("logging.basicConfig"):
         assert 0 < float(run("accelerate_florence2.py").split()[-1]) < 1e-4
-
-
-@pytest.mark.hub
-def test_demo(run):
-    assert "cup" in run("demo.py") and Image.open("out/demo.png").size == (600, 400)
 
 
 @pytest.mark.hub

@@ -1,7 +1,9 @@
 import json
 import subprocess
 import sys
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -119,9 +121,14 @@ def test_quantize_reaches_load(run, yolo_files, command):
     assert (status, out, len(err)) == (1, "", 1) and "quantize is for" in err[0]
 
 
-def test_a_warning_gets_one_line(run, florence_peer):
-    err = run("run", "cat.png", "--model", florence_peer[0], "--prompt", "<OD>", "--max-new-tokens", 3)[2]
-    assert len(err) == 2 and err[0].startswith("warning: '<OD>' is taken as the name")
+def test_a_warning_gets_one_line(run, detr_peer):
+    def warning_load(*args, **options):
+        warnings.warn("two\nlines", stacklevel=1)
+        return vk.load(*args, **options)
+
+    with mock.patch("visionkern.apps.run.load", warning_load):
+        err = run("run", "cat.png", "--model", detr_peer[0])[2]
+    assert len(err) == 2 and err[0] == r"warning: two\nlines"
 
 
 def test_running_out_of_memory_gets_one_line(run, monkeypatch):

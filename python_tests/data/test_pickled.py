@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from visionkern.data.checkpoint import CheckpointError
+from visionkern.data.errors import CheckpointError
 from visionkern.data.pickled import Foreign, attributes, read_pickled, state_dict
 
 from ..peers.yolo_world import pretend_classes

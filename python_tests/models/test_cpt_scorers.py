@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import visionkern as vk
 from python_tests.peers import vilt as peer
@@ -41,6 +42,19 @@ def model(request):
 def test_importing_leaves_transformers_alone():
     code = "import sys, visionkern.cpt; print('transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_vilts_bias_is_read_under_the_name_that_transformers_4_kept(vilt, vilt_peer, photos, tmp_path):
+    path = shutil.copytree(vilt_peer[0], tmp_path / "old") / "model.safetensors"
+    tensors = {name: x.clone() for name, x in load_file(path).items()}
+    bias = tensors.pop("mlm_score.decoder.bias")
+    save_file(tensors | {"mlm_score.bias": bias}, path, {"format": "pt"})
+    assert bias.any() and torch.equal(
+        ViltScorer(path.parent)(photos, TEXT, ["red"]), vilt(photos, TEXT, ["red"])
+    )
+    save_file(tensors, path, {"format": "pt"})
+    with pytest.raises(vk.CheckpointError, match=r"lacks mlm_score\.decoder\.bias"):
+        ViltScorer(path.parent)
 
 
 @torch.no_grad()

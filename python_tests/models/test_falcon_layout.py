@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import visionkern as vk
 from python_tests.peers import falcon as peer
+from python_tests.peers import layout as layout_peer
 from visionkern.models.falcon import layout
 
 SMALL = {"min_image_size": 32, "max_new_tokens": 10}
@@ -126,34 +127,10 @@ def test_a_detectors_mistakes_are_named(model, photos, found):
 
 
 def test_the_default_detector_gives_the_peers_regions(model, photos, tmp_path, monkeypatch):
-    channels = {
-        "stem_channels": [3, 8, 8],
-        "stage_in_channels": [8, 16, 16, 16],
-        "stage_mid_channels": [8] * 4,
-    }
-    channels |= {"stage_out_channels": [16] * 4, "hidden_sizes": [16] * 4, "stage_num_blocks": [1] * 4}
-    backbone = transformers.HGNetV2Config(**channels, stage_numb_of_layers=[1] * 4, out_indices=[1, 2, 3, 4])
-    sizes = dict.fromkeys(["encoder_hidden_dim", "encoder_ffn_dim", "d_model", "decoder_ffn_dim"], 16)
-    sizes |= {
-        "encoder_in_channels": [16] * 3,
-        "decoder_in_channels": [16] * 3,
-        "x4_feat_dim": 16,
-        "num_queries": 12,
-    }
-    sizes |= {
-        "mask_feature_channels": [8, 8],
-        "num_prototypes": 4,
-        "decoder_layers": 1,
-        "global_pointer_head_size": 8,
-    }
-    config = transformers.PPDocLayoutV3Config(
-        backbone_config=backbone, id2label=dict(enumerate(["text", "table"])), **sizes
-    )
-    detector = transformers.PPDocLayoutV3ForObjectDetection(config).eval()
-    peer.randomise(detector).save_pretrained(tmp_path)
+    detector = layout_peer.make(tmp_path)
     engine = mock.Mock(
         device="cpu",
-        _layout_id2label=config.id2label,
+        _layout_id2label=detector.config.id2label,
         _layout_processor=transformers.PPDocLayoutV3ImageProcessor(),
     )
     engine._layout_det_model = lambda pixel_values: detector(pixel_values.float())

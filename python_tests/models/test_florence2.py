@@ -122,8 +122,33 @@ def test_tags_in_a_users_text_stay_text(florence, photos):
     assert not set(vocabulary.encode(text)) & {*vocabulary.structure, vocabulary.size}
     assert vocabulary.decode(vocabulary.encode(text)) == text
     assert set(vocabulary.encode(text, tags=True)) & vocabulary.structure == {vocabulary.locations[5]}
-    with pytest.warns(UserWarning, match="give a tag as task="):
-        assert florence.predict(photos[0], "<CAPTION>", **SHORT).text is None
+    for name, task in (text, None), ("<CAPTION>", "<OPEN_VOCABULARY_DETECTION>"):
+        assert florence.predict(photos[0], name, task=task, **SHORT).generations[0].prompt == name
+
+
+@pytest.mark.parametrize(
+    "prompt", ["<GENERATE_TAGS>", "<MIXED_CAPTION_PLUS>", "<CAPTION>", "<CAPTION_TO_PHRASE_GROUNDING>a cat"]
+)
+def test_a_prompt_that_starts_with_a_tag_runs_as_in_the_processor(florence, florence_peer, photos, prompt):
+    result, (tag, _, text) = florence.predict(photos[0], prompt, **SHORT), prompt.partition(">")
+    assert tokens(result) == [peer.generate(*florence_peer[1:], photos[0], prompt, **SHORT)]
+    assert result == florence.predict(photos[0], text or None, task=f"{tag}>", **SHORT)
+    assert (result.text is None) == bool(text)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("<GENERATE_TAG>", "is no tag.*task='generate'"),
+        (["cat", "<DocVQA>What is the date?"], "<DocVQA> is no tag"),
+        (["<OD>", "cat"], "a call runs one task"),
+        (["<OD>", "<CAPTION>"], "a call runs one task"),
+        ("<ANALYZE> the sky", "takes the image alone"),
+    ],
+)
+def test_a_tag_is_never_the_name_of_an_object(florence, photos, prompt, message):
+    with pytest.raises(ValueError, match=message):
+        florence.predict(photos[0], prompt)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

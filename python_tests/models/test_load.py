@@ -101,9 +101,8 @@ def test_a_fine_tunes_added_tokens_and_generation_settings(florence_peer, folder
     tokenizer.add_tokens(["<DocVQA>"])
     tokenizer.add_tokens(["<ask>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
-    edit_json(folder / "generation_config.json", lambda c: c.update(num_beams=2, repetition_penalty=1.3))
-    with pytest.warns(UserWarning, match="repetition_penalty is not applied"):
-        model = vk.load(folder)
+    edit_json(folder / "generation_config.json", lambda c: c.update(num_beams=2, repetition_penalty=1.0))
+    model = vk.load(folder)
     assert model.vocabulary.encode("<DocVQA>") == [len(tokenizer) - 2]
     assert model.vocabulary.encode("<ask>", tags=True) == [len(tokenizer) - 1]
     assert model.search.num_beams == 2
@@ -178,20 +177,6 @@ def test_a_failed_save_leaves_the_old_checkpoint(florence, folder, monkeypatch):
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_short_names_go_to_the_hub_for_data_files_only(florence, microsoft, answer, monkeypatch):
-    monkeypatch.chdir(microsoft.parent)  # a folder of the publisher's name is no reason to stay local
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub,
-        "snapshot_download",
-        lambda *a, **k: asked.append((*a, k["allow_patterns"])) or microsoft,
-    )
-    assert answer(vk.load()) == answer("Florence-2-base") == answer(florence)
-    assert asked[:2] == [
-        ("microsoft/Florence-2-base", [pattern]) for pattern in ("*.json", "model.safetensors")
-    ]
-
-
 def test_an_unreachable_hub(monkeypatch):
     def refuse(*_, **__):
         raise ConnectionError("Name or service not known\nand much more")
@@ -231,7 +216,7 @@ def text_config(**changes):
 DAMAGE = {
     "no such folder or file": shutil.rmtree,
     "no config.json": lambda folder: (folder / "config.json").unlink(),
-    "LoRA adapter; merge": lambda folder: (folder / "config.json").rename(folder / "adapter_config.json"),
+    "recursion": lambda folder: (folder / "config.json").write_text("[" * 200_000),
     "config.json is not valid JSON": lambda folder: cut_short(folder / "config.json"),
     "tokenizer.json is damaged": lambda folder: cut_short(folder / "tokenizer.json"),
     "model.safetensors is missing or damaged": lambda folder: cut_short(folder / "model.safetensors"),
@@ -273,6 +258,9 @@ def test_damage_gets_one_line_that_names_it(folder, message):
 def test_mistakes_are_named(folder):
     with pytest.raises(vk.CheckpointError, match="the short names are florence-2-base"):
         vk.load("florence")
+    for name in "yolov8s-worldv2.pt", "weights/yolov8x-world.pt":
+        with pytest.raises(vk.CheckpointError, match=f"download it from https://.*/{os.path.basename(name)}"):
+            vk.load(name)
     with pytest.raises(ValueError, match="dtype must be one of float32"):
         vk.load(folder, dtype=torch.int8)
     for device in "gpu", "meta":

@@ -1,17 +1,18 @@
 import dataclasses
 import re
 import shutil
-from unittest import mock
+import zipfile
 
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
-from visionkern.data.checkpoint import CheckpointError
+import visionkern as vk
+from visionkern.data.errors import CheckpointError
 from visionkern.data.pickled import read_pickled
 from visionkern.models.yolo_world.config import YoloWorldConfig
-from visionkern.models.yolo_world.released import SHORT_NAMES, read_released
+from visionkern.models.yolo_world.released import read_released
 
 from ..peers.yolo_world import CLASSES, pretend_classes
 
@@ -177,7 +178,8 @@ def test_a_whole_module_with_a_pickled_clip(read, released, theirs):
         (["cat", ""], 2, ["cat", ""]),
         ({0: "cat", 1: "dog"}, 80, None),
         ({0: "cat", 5: "dog"}, 2, None),
-        (None, 2, None),
+        (["cat", "dog"], 3, ["cat", "dog", " "]),
+        (None, 2, ["class0", "class1"]),
     ],
 )
 def test_a_vocabulary_needs_one_embedding_a_name(read, theirs, names, rows, expected):
@@ -185,6 +187,26 @@ def test_a_vocabulary_needs_one_embedding_a_name(read, theirs, names, rows, expe
     found = read({"model": as_module(theirs, names=names, txt_feats=embeddings)})
     assert found.names == expected
     torch.testing.assert_close(found.text_embeddings, embeddings[0].float() if expected else None)
+
+
+def test_a_background_whose_name_ultralytics_dropped(ultralytics, yolo_files, photos, tmp_path):
+    model = vk.load(ultralytics.save_named(yolo_files[2], tmp_path / "named.pt", CLASSES[:-1]))
+    photos[0].save(tmp_path / "photo.png")
+    boxes, _, class_ids = ultralytics.predict(yolo_files[2], tmp_path / "photo.png")
+    result, kept = model.predict(photos[0]), class_ids < len(CLASSES) - 1
+    assert model.vocabulary == CLASSES[:-1] and torch.equal(result.class_ids, class_ids[kept]) and kept.any()
+    torch.testing.assert_close(result.boxes, boxes[kept], rtol=0, atol=0.05)
+
+
+def test_a_file_without_names_has_those_that_ultralytics_gives_it(ultralytics, tmp_path):
+    path = ultralytics.save_named(ultralytics.make(tmp_path, classes=80), tmp_path / "yolov8n-world.pt", None)
+    assert vk.load(path).vocabulary == ultralytics.names(path)
+
+
+def test_an_official_file_as_a_legacy_pickle(ultralytics, yolo_files, released, tmp_path):
+    path = ultralytics.to_official(yolo_files[2], tmp_path / "old.pth", legacy=True)
+    assert not zipfile.is_zipfile(path)
+    assert_same(read_released(path), released)
 
 
 @pytest.mark.parametrize(("classes", "names"), [(("cat", "dog"), ["cat", "dog"]), (("cat",), ["0", "1"])])
@@ -252,18 +274,3 @@ def test_another_activation_is_refused(read, theirs):
     model.get_submodule("model.0").act = torch.nn.ReLU()
     with pytest.raises(CheckpointError, match="activation is ReLU"):
         read({"model": model})
-
-
-def test_a_short_name_is_one_download(official_files):
-    assert set(SHORT_NAMES) == {f"yolo-world-{version}{size}" for version in ("", "v1-") for size in "smlx"}
-    with mock.patch("huggingface_hub.hf_hub_download", return_value=str(official_files[1])) as download:
-        assert read_released("YOLO-World-v1-S").config.version == 1
-    download.assert_called_once_with(*SHORT_NAMES["yolo-world-v1-s"])
-
-
-def test_a_refused_download_says_what_else_works():
-    with (
-        mock.patch("huggingface_hub.hf_hub_download", side_effect=OSError("403 Forbidden")),
-        pytest.raises(CheckpointError, match=r"yolo-world-s: .*403 Forbidden.*yolov8s-worldv2\.pt"),
-    ):
-        read_released("yolo-world-s")

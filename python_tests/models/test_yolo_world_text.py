@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
 
-from visionkern.data.checkpoint import CheckpointError
+from visionkern.data.errors import CheckpointError
 from visionkern.models.yolo_world import text
 from visionkern.models.yolo_world.text import TextEncoder
 

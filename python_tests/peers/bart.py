@@ -7,13 +7,15 @@ from visionkern.models import weights
 from visionkern.models.config import from_keys
 from visionkern.models.florence2.bart import Bart
 from visionkern.models.florence2.config import TextConfig
-from visionkern.models.florence2.weights import adapt_bart, our_name
+from visionkern.models.florence2.weights import our_name, read_tensors
 
 
 def load_bart(source):
     checkpoint = Checkpoint(source)
-    tensors = weights.read(checkpoint, lambda name: our_name(f"language_model.{name}"), "cpu", torch.float32)
+    tensors, tied = read_tensors(
+        checkpoint, lambda name: our_name(f"language_model.{name}"), "cpu", torch.float32
+    )
     with weights.without_storage():
-        bart = Bart(from_keys(TextConfig, checkpoint.config), adapt_bart(tensors, checkpoint))
+        bart = Bart(from_keys(TextConfig, checkpoint.config), tied)
     weights.assign(torch.nn.ModuleDict({"language_model": bart}), tensors, checkpoint)
     return bart

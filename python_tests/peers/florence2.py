@@ -118,9 +118,35 @@ def make(folder, sizes, tokenizer, *, padding=0, tied=True, seed=0):
     return model, processor
 
 
+def read(folder, untied=False):
+    """PEFT asks for an `untied` head before it merges an adapter into one."""
+    model = transformers.Florence2ForConditionalGeneration.from_pretrained(folder)
+    if untied:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+    return model
+
+
 def generate(model, processor, image, prompt, **options):
     inputs = processor(images=image, text=prompt, return_tensors="pt").to(model.device, model.dtype)
     return model.generate(**inputs, **options)[0].tolist()
+
+
+def microsoft_name(name):
+    attention = "window_attn" if "spatial_block" in name else "channel_attn"
+    for old, new in (
+        (r"^model\.(multi_modal_projector\.)?", ""),
+        (r"(convs\.\d)\.conv", r"\1.proj"),
+        (r"(_block\.conv\d)", r"\1.fn.dw"),
+        (r"(window|channel)_attn", r"\1_attn.fn"),
+        (r"norm1", f"{attention}.norm"),
+        (r"ffn\.", "ffn.fn.net."),
+        (r"norm2", "ffn.norm"),
+        (r"image_position_embed", "image_pos_embed"),
+        (r"^language_model", "language_model.model"),
+        (r"^lm_head", "language_model.lm_head"),
+    ):
+        name = re.sub(old, new, name)
+    return name
 
 
 def write_microsoft(native, folder, tokenizer):
@@ -130,19 +156,7 @@ def write_microsoft(native, folder, tokenizer):
     rows = config["image_token_id"]
     tensors = {"language_model.final_logits_bias": torch.zeros(1, rows)}
     for name, tensor in load_file(native / "model.safetensors").items():
-        attention = "window_attn" if "spatial_block" in name else "channel_attn"
-        for old, new in (
-            (r"^model\.(multi_modal_projector\.)?", ""),
-            (r"(convs\.\d)\.conv", r"\1.proj"),
-            (r"(_block\.conv\d)", r"\1.fn.dw"),
-            (r"(window|channel)_attn", r"\1_attn.fn"),
-            (r"norm1", f"{attention}.norm"),
-            (r"ffn\.", "ffn.fn.net."),
-            (r"norm2", "ffn.norm"),
-            (r"image_position_embed", "image_pos_embed"),
-            (r"^language_model", "language_model.model"),
-        ):
-            name = re.sub(old, new, name)
+        name = microsoft_name(name)
         if name == "image_projection.weight":
             name, tensor = "image_projection", tensor.T
         tensors[name] = (tensor[:rows] if "shared" in name else tensor).contiguous()

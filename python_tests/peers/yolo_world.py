@@ -176,13 +176,28 @@ def save_fused(path, target):
     return target
 
 
+def save_named(path, target, names):
+    """With other names, or with none, over the same embeddings."""
+    model = _module(path)
+    model.names = names
+    if names is None:
+        del model.names
+    torch.save({"model": model.half(), "train_args": {"task": "detect"}}, target)
+    return target
+
+
+def names(path):
+    """Those of its results."""
+    return list(load(path).predict(np.zeros((32, 32, 3), np.uint8), verbose=False)[0].names.values())
+
+
 def save_untrained(yaml, target):
     """Any of its architectures, such as "yolov8n-seg.yaml"."""
     torch.save({"model": peer().YOLO(yaml).model.half()}, target)
     return target
 
 
-def to_official(pt_path, pth_path, clip_folder=None):
+def to_official(pt_path, pth_path, clip_folder=None, legacy=False):
     """Writes the weights of an Ultralytics file as mmengine would have."""
     tensors = state_dict(pt_path)
     version = 1 if any(".projections." in name for name in tensors) else 2
@@ -204,7 +219,8 @@ def to_official(pt_path, pth_path, clip_folder=None):
             "log_scalars": OrderedDict({"train/loss": losses}),
             "runtime_info": {"args": argparse.Namespace(work_dir=Path("runs")), "best": np.float64(0.2)},
         }
-        torch.save({"meta": meta, "state_dict": official, "message_hub": hub}, pth_path)
+        content = {"meta": meta, "state_dict": official, "message_hub": hub}
+        torch.save(content, pth_path, _use_new_zipfile_serialization=not legacy)
     return pth_path
 
 
@@ -299,6 +315,8 @@ class Oracle:
     predict = functools.partialmethod(_call, "predict")
     state_dict = functools.partialmethod(_call, "state_dict")
     save_fused = functools.partialmethod(_call, "save_fused")
+    save_named = functools.partialmethod(_call, "save_named")
+    names = functools.partialmethod(_call, "names")
     save_untrained = functools.partialmethod(_call, "save_untrained")
     to_official = functools.partialmethod(_call, "to_official")
 

@@ -29,7 +29,7 @@ __all__ = [
 if TYPE_CHECKING:
     from . import cpt, metrics
     from .acceleration import accelerate
-    from .data.checkpoint import CheckpointError
+    from .data.errors import CheckpointError
     from .data.images import load_image
     from .data.result import Generation, Result
     from .data.rle import Masks
@@ -39,7 +39,7 @@ else:
     # Imported on first use, so that whoever wants only the ops does not wait for the models.
     _HOMES = {
         "accelerate": "acceleration",
-        "CheckpointError": "data.checkpoint",
+        "CheckpointError": "data.errors",
         "load_image": "data.images",
         "Generation": "data.result",
         "Result": "data.result",

@@ -10,19 +10,21 @@ from typing import Any
 from ..data.annotations import image_roots
 from ..data.caption_lists import read_captions
 from ..engine.settings import expect_number
-from ..jobs.journal import digest, journal
+from ..jobs.journal import commits_field, commits_in, digest, journal
 from ..labelling.captions import as_coco, label
 from ..labelling.proposals import phrases_of
 from ..labelling.rescoring import DEFAULT_SOURCE, Clip
 from ..labelling.selection import Rules
+from ..models.families import YOLO_WORLD
 from ..models.load import DEFAULT_MODEL, read_device
 from ..models.predictor import Predictor
-from ..models.yolo_world.predictor import YoloWorldPredictor
-from .options import flag_of, load_any_family, public_name
+from ..models.source import Source, identify
+from .options import build_any_family, flag_of, public_name, refuse, source_options
 from .report import report
 
 _REPORT_SECONDS = 10
 SHARED_OPTIONS = {"threshold", "iou_threshold", "image_size", "text_encoder", "device", "dtype"}
+SHARED_OPTIONS |= {"revision", "subfolder", "base"}
 
 
 def add_arguments(parser: argparse._ArgumentGroup) -> list[argparse.Action]:
@@ -48,6 +50,8 @@ def add_arguments(parser: argparse._ArgumentGroup) -> list[argparse.Action]:
 
 def main(args: argparse.Namespace) -> int:
     names, out, source = args.model or [DEFAULT_MODEL], args.out.expanduser(), args.captions.expanduser()
+    finding, progress = source_options(args), out.with_suffix(".progress.jsonl")
+    refuse(finding if len(names) > 1 else (), "is for one --model; with several, give each as a folder")
     args.agree = len(names) if args.agree is None else args.agree
     expect_number("--agree", args.agree, 1, len(names), whole=True)
     rules = Rules(**{x.name: given for x in fields(Rules) if (given := getattr(args, x.name)) is not None})
@@ -69,14 +73,16 @@ def main(args: argparse.Namespace) -> int:
     phrase = next((text for sample in samples for text in phrases_of(sample.caption or "")), None)
     if phrase is None:
         raise ValueError(f"no caption of {source} has an English noun phrase")
-    models = [_detector(name, args, phrase) for name in names]
+    sources = [identify(name, **finding, commits=commits_in(progress)) for name in names]
+    commits = commits_field({name: x for each in sources for name, x in each.commits.items()})
+    models = [_detector(each, args, phrase) for each in sources]
     clip = None if args.clip == "none" else Clip(args.clip, read_device(args.device))
     options = {"image_size": args.image_size}
     listed = [(sample.path.name, sample.caption) for sample in samples]
     settings = asdict(rules) | options | {x: getattr(args, x) for x in ("clip", "text_encoder", "dtype")}
-    settings |= {"models": names, "captions": digest([listed])}
+    settings |= {"models": names, "captions": digest([listed])} | finding | commits
     out.parent.mkdir(parents=True, exist_ok=True)
-    with journal(out.with_suffix(".progress.jsonl"), settings) as done:
+    with journal(progress, settings) as done:
         left, reported = samples[len(done) :], time.monotonic()
         for sample, record in zip(left, label(left, models, clip, rules, options), strict=True):
             done.add(record)
@@ -88,6 +94,8 @@ def main(args: argparse.Namespace) -> int:
         root = image_roots(source if source.is_dir() else source.parent, args.images)[0]
         makers, records = [public_name(name) for name in names], list(done)
         accepted, doubted = (as_coco(samples, records, x, root, makers) for x in ("accepted", "review"))
+        for content in accepted, doubted:
+            content["info"] |= commits
         files = {path: content for path, content in ((review, doubted), (out, accepted)) if content["images"]}
         _write(files)
     if not files:
@@ -98,16 +106,16 @@ def main(args: argparse.Namespace) -> int:
     counts = {"captions": len(samples), "labelled": len(accepted["images"])}
     counts |= {"boxes": len(accepted["annotations"]), "review": len(doubted["annotations"]), "failed": failed}
     report(f"wrote {' and '.join(map(str, files))}, for --images {root}")
-    print(json.dumps(counts))
+    print(json.dumps(counts | commits))
     return int(bool(failed))
 
 
-def _detector(name: str, args: argparse.Namespace, phrase: str) -> Predictor:
-    model = load_any_family(name, args.text_encoder, device=args.device, dtype=args.dtype)
-    if isinstance(model, YoloWorldPredictor):
+def _detector(source: Source, args: argparse.Namespace, phrase: str) -> Predictor:
+    model = build_any_family(source, args.text_encoder, device=args.device, dtype=args.dtype)
+    if source.kind == YOLO_WORLD:
         model.predict_many([], phrase)  # a missing encoder would otherwise fail every image in turn
     if "detect" not in model.tasks or "threshold" not in model.options:
-        raise ValueError(f"{name} is a {model.family}, which detects nothing")
+        raise ValueError(f"{source.name} is a {model.family}, which detects nothing")
     return model
 
 

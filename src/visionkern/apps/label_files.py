@@ -13,11 +13,12 @@ from tqdm import tqdm
 from ..engine.settings import expect_number
 from ..jobs import cluster, formats
 from ..jobs.inputs import Inputs
-from ..jobs.journal import Journal, digest, journal
+from ..jobs.journal import Journal, commits_field, commits_in, digest, journal
 from ..jobs.output import Output
 from ..jobs.worker import Job, Record, Worker
-from ..models.load import DEFAULT_MODEL, folder_or_id
-from .options import add_request, load_options, predict_options, public_name
+from ..models.load import DEFAULT_MODEL
+from ..models.source import folder_or_id, identify
+from .options import add_request, build_options, predict_options, public_name, source_options
 from .report import report
 
 _DPI = 200
@@ -58,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
             counts["boxes"] += len(record["boxes"] or ())
             counts["failed"] += bool(record["error"])
     report(f"wrote {out}" + (f", for --images {formats.image_root(job)}" if kind == "coco" else ""))
-    print(json.dumps(counts))
+    print(json.dumps(counts | commits_field(job.finding["commits"])))
     return int(bool(counts["failed"]))
 
 
@@ -81,19 +82,25 @@ def _job(args: argparse.Namespace, output: Output) -> Job:
         raise ValueError("--previews needs a folder of its own")
     inputs = Inputs(args.inputs, [x for x in (previews, stills, out) if x], every, dpi)
     stills = stills if any(file.unit for file in inputs.files) else None
-    loading, options = load_options(args), predict_options(args)
+    finding, loading, options = source_options(args), build_options(args), predict_options(args)
     # A worker may have another working folder.
-    for given, name in (loading, "text_encoder"), (options, "layout"):
+    for given, name in (finding, "base"), (loading, "text_encoder"), (options, "layout"):
         if isinstance(given.get(name), str):
             given[name] = folder_or_id(given[name])
     model = folder_or_id(args.model[0] if args.model else DEFAULT_MODEL)
-    return Job(inputs, model, loading, args.task, args.prompt, options, previews, stills)
+    finding["commits"] = identify(model, **finding, commits=commits_in(output.journal)).commits
+    return Job(inputs, model, finding, loading, args.task, args.prompt, options, previews, stills)
 
 
 def _settings(job: Job, kind: str) -> dict[str, Any]:
     """All that decides the output."""
-    model = Path(job.model)
-    weights = sorted(x for x in ([*model.iterdir()] if model.is_dir() else [model]) if x.is_file())
+    places = (
+        Path(job.model, job.finding.get("subfolder", "")),
+        *map(Path, filter(None, [job.finding.get("base")])),
+    )
+    weights = sorted(
+        x for place in places for x in (place.iterdir() if place.is_dir() else [place]) if x.is_file()
+    )
     weights = [x for x in weights if x.suffix in (".safetensors", ".bin", ".pt", ".pth")]
     return {
         "model": job.model,
@@ -105,7 +112,11 @@ def _settings(job: Job, kind: str) -> dict[str, Any]:
         "every": job.inputs.every,
         "dpi": job.inputs.dpi,
         "list of files": digest((str(job.inputs.path(x)), x.parts) for x in job.inputs.files),
-    } | {name: value for name, value in (job.loading | job.options).items() if name not in _CHANGEABLE}
+    } | {
+        name: value
+        for name, value in (job.finding | job.loading | job.options).items()
+        if name not in _CHANGEABLE
+    }
 
 
 def _complete(job: Job, done: Journal, output: Output, args: argparse.Namespace) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..models.falcon.layout import KINDS
-from ..models.load import DTYPES, QUANTIZE, SHORT_NAMES, load
+from ..models.falcon.config import KINDS
+from ..models.families import SHORT_NAMES, YOLO_WORLD
+from ..models.load import DTYPES, QUANTIZE, build
 from ..models.predictor import Predictor
-from ..models.yolo_world.predictor import YoloWorldPredictor
+from ..models.source import Source
 
 MODEL_HELP = f"a folder, a file, a hub id, or one of {', '.join(SHORT_NAMES)}"
 
@@ -51,7 +52,15 @@ def add_request(parser: argparse._ActionsContainer) -> list[argparse.Action]:
     ]
 
 
+def add_source(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--revision", metavar="REF", help="the branch, tag or commit of a --model on the hub")
+    add("--subfolder", metavar="DIR", help="the folder inside --model that holds the model")
+    add("--base", metavar="M", help="what an adapter goes onto (default: the model that it names)")
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
     add = parser.add_argument
     add("--image-size", type=image_size, metavar="WxH", help="what the model sees, as 768 or 768x384")
     for name, (kind, meaning) in _NUMBER_OPTIONS.items():
@@ -82,9 +91,18 @@ def refuse(names: Iterable[str], reason: str) -> None:
         raise ValueError(f"{flag_of(name)} {reason}")
 
 
-def load_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Those given, of the keywords of `load`."""
+def source_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those given, of the keywords of `identify`."""
+    return given(args, "revision", "subfolder", "base")
+
+
+def build_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those given, of the keywords of `build`."""
     return given(args, "device", "dtype", "memory", "text_encoder", "quantize")
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return source_options(args) | build_options(args)
 
 
 def predict_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -93,12 +111,9 @@ def predict_options(args: argparse.Namespace) -> dict[str, Any]:
     return given(args, *names)
 
 
-def load_any_family(name: str, text_encoder: str | None, **options: Any) -> Predictor:
-    """`load` refuses a text encoder for all but YOLO-World, and only the files say which a model is."""
-    model = load(name, **options)
-    if text_encoder and isinstance(model, YoloWorldPredictor):
-        return load(name, text_encoder=text_encoder, **options)
-    return model
+def build_any_family(source: Source, text_encoder: str | None, **options: Any) -> Predictor:
+    """`build` refuses a text encoder for all but YOLO-World."""
+    return build(source, text_encoder=text_encoder if source.kind == YOLO_WORLD else None, **options)
 
 
 def public_name(model: str) -> str:

@@ -7,6 +7,7 @@ import signal
 import socket
 
 from ..engine.settings import expect_number
+from ..extras import needs_extra
 from ..models.load import DEFAULT_MODEL, load
 from .options import MODEL_HELP, add_options, load_options, predict_options, public_name
 from .report import report
@@ -29,15 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    try:
+    with needs_extra("serve", "the server"):
+        import fastapi  # noqa: F401
         import httpx  # noqa: F401
         import python_multipart  # noqa: F401
         import uvicorn
+    from .server.guard import Limits
+    from .server.routes import make_app
 
-        from .server.guard import Limits
-        from .server.routes import make_app
-    except ImportError as error:
-        raise ImportError(f"the server needs {error.name}: pip install 'visionkern[serve]'") from None
     expect_number("--port", args.port, 0, 65535, whole=True)
     expect_number("--max-body-mb", args.max_body_mb, 0.001, 2000)
     expect_number("--max-queue", args.max_queue, 1, whole=True)

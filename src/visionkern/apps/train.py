@@ -4,7 +4,6 @@ import argparse
 import json
 import math
 from dataclasses import fields
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,11 +11,12 @@ import torch
 from ..data.annotations import check_images, read_dataset
 from ..data.dataset import Dataset
 from ..engine.settings import expect_number
-from ..models.dq_detr.predictor import DqDetrPredictor
-from ..models.load import folder_or_id, read_device
+from ..extras import needs_extra
+from ..models.load import read_device
 from ..models.predictor import Predictor
+from ..models.source import folder_or_id, identify
 from ..train.settings import Settings
-from .options import flag_of, load_any_family
+from .options import build_any_family, flag_of, refuse, source_options
 from .report import report
 from .train_options import FAMILY_FLAGS, NEW_MODEL, add_arguments
 
@@ -29,8 +29,9 @@ _LORA_FACTOR = 10  # of the default learning rate
 
 
 def main(args: argparse.Namespace) -> int:
-    if not (find_spec("accelerate") and find_spec("scipy")):
-        raise ImportError("training needs more packages: pip install 'visionkern[train]'")
+    with needs_extra("train", "training"):
+        import accelerate  # noqa: F401
+        import scipy  # noqa: F401
     from ..train.families import recipe_for
     from ..train.loop import Routine, Trainer, accelerator_for
 
@@ -81,15 +82,23 @@ def _datasets(args: argparse.Namespace) -> tuple[Dataset, Dataset | None]:
 def _model(args: argparse.Namespace, dataset: Dataset) -> tuple[Predictor, str]:
     """Also says where its weights came from."""
     from ..train.families import untrained
+    from ..train.state import commits_in
 
     torch.manual_seed(args.seed % (1 << 63))
-    encoder = args.text_encoder and folder_or_id(args.text_encoder)
+    encoder, finding = args.text_encoder and folder_or_id(args.text_encoder), source_options(args)
+    if args.from_scratch or args.model == NEW_MODEL:
+        refuse(finding, "is for a trained --model")
     if args.from_scratch:
         return untrained(args.model, dataset, encoder), f"{args.model} from scratch"
+    commits = commits_in(args.out.expanduser())
     if args.model == NEW_MODEL:
+        from ..models.dq_detr.predictor import DqDetrPredictor
+
         text = args.text_encoder or "FacebookAI/roberta-base"
-        return DqDetrPredictor.warm_started(args.detr, text), f"{NEW_MODEL} from {args.detr} and {text}"
-    return load_any_family(args.model, encoder, device="cpu"), args.model
+        model = DqDetrPredictor.warm_started(args.detr, text, commits)
+        return model, f"{NEW_MODEL} from {args.detr} and {text}"
+    origin = " ".join([args.model, *(f"{flag_of(name)} {value}" for name, value in finding.items())])
+    return build_any_family(identify(args.model, **finding, commits=commits), encoder, device="cpu"), origin
 
 
 def _settings(args: argparse.Namespace, kind: "type[Recipe]", model: Predictor, steps: int) -> Settings:

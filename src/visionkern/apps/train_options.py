@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..train.settings import FLIPS, PRECISIONS, STAGES, Settings
-from .options import image_size
+from .options import add_source, image_size
 
 NEW_MODEL = "dq-detr"
 
@@ -61,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--images", type=Path, metavar="DIR", help="default: images/ beside the annotations")
     add("--val-images", type=Path, metavar="DIR", help="default: as --images")
     add("--model", default=NEW_MODEL, help="what `run` takes, or dq-detr for a new one (the default)")
+    add_source(parser)
     add("--from-scratch", action="store_true", help="give the named model random weights")
     add("--lora", metavar="RANK", type=int, help="train adapters, which are merged into the saved model")
     add("--detr", default="facebook/detr-resnet-50", metavar="M", help="starts a new DQ-DETR (%(default)s)")

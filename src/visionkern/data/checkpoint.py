@@ -1,13 +1,16 @@
 """Checkpoint files, in a folder or on the hub. No code in them is ever run."""
 
+import glob
 import json
 import os
 import pickle
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -15,69 +18,124 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from . import hub
+from .errors import CheckpointError, first_line
+
 FORMAT_VERSION = 1
 VERSION_KEY = "visionkern_format_version"
+ADAPTER_CONFIG = "adapter_config.json"
+SUBFOLDER_HINT = "if the model is in a folder inside it, give that as subfolder"
 
 SCRATCH_PREFIX = ".saving-"
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 LFS_POINTER = b"version https://git-lfs"
-
-
-class CheckpointError(ValueError, OSError):
-    """A checkpoint is missing, unreachable, damaged or of another kind."""
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# What is read, and so downloaded, beside the weights. An adapter's files replace its base's by the group.
+_SETTINGS = (
+    ("config.json",),
+    ("generation_config.json",),
+    ("preprocessor_config.json", "processor_config.json"),
+    ("tokenizer.json",),
+    ("tokenizer_config.json",),
+    ("special_tokens_map.json",),
+    ("added_tokens.json",),
+    ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
+)
+_LISTS = ADAPTER_CONFIG, *(f"{name}.index.json" for name in _WEIGHT_FILES)
 
 
 class Checkpoint:
-    """`config.json` and the files beside it. `source` is a folder, a file in one, or a hub id."""
+    """A model's or an adapter's files. `source` is a folder, a file in one, or a hub id."""
 
-    def __init__(self, source: str) -> None:
-        self.source = source
-        path = Path(source).expanduser()
-        self._remote = not path.exists()
-        if self._remote and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-            raise CheckpointError(f"{source}: no such folder or file, and not a short name or a hub id")
-        self.folder = self._download("*.json") if self._remote else path if path.is_dir() else path.parent
+    adapter: "Checkpoint | None" = None  # on this model; its own settings take the place of the model's
+
+    def __init__(self, source: str, revision: str | None = None, subfolder: str | None = None) -> None:
+        self.source, self._inside = source, PurePosixPath(subfolder or "")
+        if self._inside.is_absolute() or ".." in self._inside.parts:
+            raise self.error(f"subfolder must be a folder inside it, not {subfolder!r}")
+        self.commits: dict[str, str] = {}  # by hub id
+        path, self._remote = Path(source).expanduser(), hub.is_hub_id(source)
+        if self._remote:
+            root = self._download(chain(*_SETTINGS, _LISTS), revision)
+            self.commits[source] = root.name
+        elif not os.path.exists(path):
+            raise self.error("no such folder or file, and not a short name or a hub id")
+        elif revision is not None or (subfolder and not path.is_dir()):
+            raise self.error("revision is for a hub id, and subfolder for a hub id or a folder; leave it out")
+        else:
+            root = path if path.is_dir() else path.parent
+        self.folder = root / self._inside
         whole = path.is_file() and path.suffix != ".json" and not re.search(r"-\d+-of-\d+$", path.stem)
         self._named = path if whole else None
-        if not (self.folder / "config.json").is_file():
-            if (self.folder / "adapter_config.json").is_file():
-                raise self.error("this is a LoRA adapter; merge it into its base model and save that")
-            raise self.error("there is no config.json, which says what model the weights are of")
-        self.config = self.json("config.json")
-        if (version := self.config.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if self.text("config.json") is None:
+            where = f" in {self._inside}" if self._inside.parts else ""
+            raise self.error(f"there is no config.json{where}, which says what model it is; {SUBFOLDER_HINT}")
+        config = self.json("config.json")
+        if (version := config.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise self.error(
                 f"its format version is {version!r}, and this visionkern reads {FORMAT_VERSION}; upgrade"
             )
+        return config
 
     @property
     def location(self) -> str:
         """What another library loads it by."""
         return self.source if self._remote else str(self.folder)
 
+    @property
+    def is_adapter(self) -> bool:
+        """As in transformers, an adapter that lies beside a model counts. Our own save has merged it."""
+        if not self.has(ADAPTER_CONFIG):
+            return False
+        return (
+            self._named.name in _ADAPTER_FILES if self._named else VERSION_KEY not in self.json("config.json")
+        )
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a local folder has all of a model."""
+        weights = (name + suffix for name in _WEIGHT_FILES for suffix in ("", ".index.json"))
+        return not self._remote and self.has("config.json") and any(map(self.has, weights))
+
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: {cause}")
 
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def path(self, name: str) -> Path:
+        """Of a file or a folder among these, downloaded whole."""
+        if self._remote:
+            self._download([glob.escape(name), f"{glob.escape(name)}/*"], self.commits[self.source])
+        return (self.folder / name).absolute()
+
     def text(self, name: str) -> str | None:
         """A file's text, or None if there is no such file."""
-        path = self.folder / name
+        group = next((group for group in _SETTINGS if name in group), ())
+        if self.adapter and any(map(self.adapter.has, group)):
+            return self.adapter.text(name)
         try:
-            return path.read_text("utf-8-sig") if path.exists() else None
+            return (self.folder / name).read_text("utf-8-sig") if self.has(name) else None
         except (OSError, UnicodeError) as error:
             raise self.error(f"{name} cannot be read as UTF-8 text: {error}") from None
 
     def json(self, name: str) -> dict[str, Any]:
         """A file's JSON object, which is empty if there is no such file."""
+        text = self.text(name)
         try:
-            content = {} if (text := self.text(name)) is None else json.loads(text)
-        except json.JSONDecodeError as error:
+            content = {} if text is None else json.loads(text)
+        except (RecursionError, ValueError) as error:
             raise self.error(f"{name} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise self.error(f"{name} must hold a JSON object")
         return content
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, *, adapter: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Each stored tensor in turn. It may be a map of the file: copy what is to be kept."""
-        for path in self._weight_files():
+        for path in self._weight_files(_ADAPTER_FILES if adapter else _WEIGHT_FILES):
             try:
                 with path.open("rb") as file:
                     if file.read(len(LFS_POINTER)) == LFS_POINTER:
@@ -90,40 +148,23 @@ class Checkpoint:
             except Exception as error:  # the unpickler raises every kind
                 raise self.error(f"{path.name} is missing or damaged: {first_line(error)}") from None
 
-    def _weight_files(self) -> list[Path]:
+    def _weight_files(self, names: Sequence[str]) -> list[Path]:
         if self._named:
             return [self._named]
-        for name in _WEIGHT_FILES:
+        for name in names:
             shards = sorted(set(self.json(f"{name}.index.json").get("weight_map", {}).values()))
             if any(Path(shard).name != shard for shard in shards):
                 raise self.error(f"{name}.index.json names a file outside its folder")
-            if self._remote:
-                self.folder = self._download(name, *shards)
             # A single file wins, as saving into a folder leaves older shards behind.
-            if (self.folder / name).exists():
-                return [self.folder / name]
+            if (single := self.path(name)).exists():
+                return [single]
             if shards:
-                return [self.folder / shard for shard in shards]
-        raise self.error(f"there are no weights: neither {' nor '.join(_WEIGHT_FILES)}")
+                return [self.path(shard) for shard in shards]
+        raise self.error(f"there are no weights: neither {' nor '.join(names)}")
 
-    def _download(self, *patterns: str) -> Path:
-        from huggingface_hub import snapshot_download  # slow to import
-        from huggingface_hub.utils.tqdm import tqdm
-
-        class Patient(tqdm):
-            """Shows no progress bar for files that are cached or come at once."""
-
-            def __init__(self, *args: Any, **options: Any) -> None:
-                super().__init__(*args, **options | {"delay": 1})
-
-        try:
-            return Path(snapshot_download(self.source, allow_patterns=list(patterns), tqdm_class=Patient))
-        except Exception as error:  # the hub's errors share no base, and change with its HTTP client
-            cause = first_line(error.__cause__ or error)
-            raise self.error(
-                f"not a local folder, and the hub did not give it ({cause}); check the name and "
-                "the network, or pass a folder that holds the checkpoint"
-            ) from None
+    def _download(self, patterns: Iterable[str], revision: str | None) -> Path:
+        inside = PurePosixPath(glob.escape(str(self._inside)))
+        return hub.download(self.source, [str(inside / pattern) for pattern in patterns], revision)
 
 
 def save(
@@ -162,7 +203,3 @@ def _read_pickle(path: Path) -> Iterator[tuple[str, Tensor]]:
         raise TypeError("it is not a state dict of names and tensors")
     while content:
         yield content.popitem()
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 
 from PIL import Image
 
+from ..extras import needs_extra
 from .images import MAX_PIXELS, load_image
 
 VIDEO_SUFFIXES = (
@@ -48,10 +49,8 @@ def open_pages(path: Path, dpi: float) -> Pages:
 
 
 def _needed(package: str, extra: str, path: Path) -> Any:
-    try:
+    with needs_extra(extra, str(path)):
         return importlib.import_module(package)
-    except ImportError:
-        raise ImportError(f"{path} needs {package}: pip install 'visionkern[{extra}]'") from None
 
 
 class _Tiff(Pages):

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from safetensors.torch import load as load_safetensors
 from torch import Tensor
+from torch._weights_only_unpickler import get_globals_in_pkl
 
-from .checkpoint import LFS_POINTER, CheckpointError, first_line
+from .checkpoint import LFS_POINTER
+from .errors import CheckpointError, first_line
 
 _REGISTRY_LOCK = threading.Lock()  # torch has one list of safe globals for the whole process
 
@@ -45,8 +47,8 @@ def read_pickled(path: Path) -> Any:
             return _load(path, _foreign_names(path))
         if start[8:9] == b"{":
             return load_safetensors(path.read_bytes())
-        if start.startswith(pickle.PROTO):  # from before torch 1.6, whose globals torch cannot list
-            return _load(path, [])
+        if start.startswith(pickle.PROTO):  # torch's format before 1.6, which some savers still ask for
+            return _load(path, _legacy_names(path))
         raise ValueError("it is not a file that torch.save wrote")
     except pickle.UnpicklingError as error:
         # torch's own message begins by advising an unsafe load.
@@ -96,6 +98,13 @@ def _foreign_names(path: Path) -> list[str]:
         raise ValueError("it is a zip archive that torch.save did not write; unpack it")
     with _REGISTRY_LOCK:  # or another thread's stand-ins would pass for safe
         return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+
+
+def _legacy_names(path: Path) -> list[str]:
+    """torch lists only a zip file's. Names that it allows anyway take precedence over their stand-ins."""
+    with path.open("rb") as file:
+        # The magic number, the format's version and a note on the system come before the object.
+        return sorted(set[str]().union(*(get_globals_in_pkl(file) for _ in range(4))))
 
 
 def _load(path: Path, names: list[str]) -> Any:

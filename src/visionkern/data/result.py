@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ..extras import needs_extra
 from .images import ImageLike, load_image
 from .plot import draw
 from .rle import Masks
@@ -95,7 +96,8 @@ class Result:
 
     def to_supervision(self) -> "supervision.Detections":
         """Needs the supervision package. Without `class_ids`, labels are numbered as they first appear."""
-        import supervision
+        with needs_extra("supervision", "to_supervision"):
+            import supervision
 
         if self.boxes is None:
             return supervision.Detections.empty()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..extras import needs_extra
 from .worker import Job, Record, Worker
 
 _CHUNK = 32  # pictures; a dead worker's chunk is done again
@@ -34,10 +35,8 @@ class _Actor:
 def records(job: Job, start: int, workers: int | None) -> Iterator[Record]:
     """In order. It joins the cluster that RAY_ADDRESS names or that runs here, and otherwise starts one."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
+    with needs_extra("ray", "--ray"):
         import ray.data
-    except ImportError:
-        raise ImportError("--ray needs Ray: pip install 'visionkern[ray]'") from None
     ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
     try:
         logging.getLogger("ray.data").setLevel(logging.ERROR)

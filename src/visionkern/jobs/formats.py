@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TextIO
 
 from ..data.images import load_image
 from .inputs import CREDIT, Item
+from .journal import commits_field
 from .worker import Job, Record
 
 FORMATS = {".jsonl": "jsonl", ".json": "coco", "": "yolo"}  # by the suffix of the output
@@ -93,7 +94,10 @@ def _coco(file: TextIO, job: Job, records: Iterable[Record], model: str) -> None
     }
     if not classes and any(record["text"] is not None for record in records):
         del lists["categories"]  # a file of captions has none
-    file.write('{"info": ' + json.dumps({"description": CREDIT, "models": [model]}))
+    file.write(
+        '{"info": '
+        + json.dumps({"description": CREDIT, "models": [model]} | commits_field(job.finding["commits"]))
+    )
     for name, entries in lists.items():
         file.write(f',\n"{name}": [')
         file.writelines(("," if i else "") + "\n" + json.dumps(entry) for i, entry in enumerate(entries))
@@ -144,5 +148,6 @@ def _yolo(folder: Path, job: Job, records: Iterable[Record], model: str) -> None
         (folder / "labels" / f"{item.stem}.txt").write_text("".join(lines))
     # A JSON string is a YAML one, but for the pairs in which JSON escapes an emoji.
     names = "".join(f"  {i}: {json.dumps(name, ensure_ascii=False)}\n" for name, i in classes.items())
-    header = f"# {CREDIT} Model: {json.dumps(model)}\ntrain: images\nval: images\nnames:\n"
+    commits = "".join(f"# {name} at commit {commit}\n" for name, commit in job.finding["commits"].items())
+    header = f"# {CREDIT} Model: {json.dumps(model)}\n{commits}train: images\nval: images\nnames:\n"
     (folder / "data.yaml").write_text(header + names, "utf-8", "replace")

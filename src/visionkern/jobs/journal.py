@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,7 +25,9 @@ class Journal:
                 end, self._count = end + len(line), number
         except (TypeError, ValueError):
             raise ValueError(f"{path} is damaged; delete it to start again") from None
-        changed = [name for name in settings | stored if stored.get(name) != settings.get(name)]
+        # The commits are what the job resumes with, and no choice of its command.
+        names = (name for name in settings | stored if name != "commits")
+        changed = [name for name in names if stored.get(name) != settings.get(name)]
         if changed and self._count:
             raise ValueError(
                 f"{path} holds an unfinished job whose {changed[0]} is {stored.get(changed[0])!r:.200}, not "
@@ -52,6 +54,20 @@ class Journal:
     def _write(self, content: dict[str, Any]) -> None:
         self._file.write(json.dumps(content).encode() + b"\n")
         self._file.flush()
+
+
+def commits_field(commits: dict[str, str]) -> dict[str, dict[str, str]]:
+    """For a job's settings, output and summary. It has none if no model came from the hub."""
+    return {"commits": commits} if commits else {}
+
+
+def commits_in(path: Path) -> dict[str, str]:
+    """Of the hub's models that an unfinished job began with. Their branches may have moved since."""
+    with suppress(OSError, TypeError, ValueError), path.open("rb") as file:  # `Journal` names any damage
+        settings = {**json.loads(file.readline())}
+        if file.readline().endswith(b"\n"):
+            return dict(settings.get("commits", {}))
+    return {}
 
 
 def digest(values: Iterable[object]) -> str:

@@ -12,7 +12,8 @@ from PIL import Image
 from ..data.pages import Pages, open_pages
 from ..data.result import Result
 from ..models.generative import Generative
-from ..models.load import load
+from ..models.load import build
+from ..models.source import identify
 from .inputs import File, Inputs, Item, cause
 
 # `Result.to_dict()`, with the `page`, or the `frame` and its `time`.
@@ -27,7 +28,8 @@ _PREVIEW_SIDE = 1600
 class Job:
     inputs: Inputs
     model: str
-    loading: dict[str, Any]
+    finding: dict[str, Any]  # the keywords of `identify`, with the commits
+    loading: dict[str, Any]  # and of `build`
     task: str | None
     prompt: list[str] | None
     options: dict[str, Any]
@@ -44,7 +46,7 @@ class _Picture(NamedTuple):
 
 class Worker:
     def __init__(self, job: Job) -> None:
-        self._job, self._model = job, load(job.model, **job.loading)
+        self._job, self._model = job, build(identify(job.model, **job.finding), **job.loading)
         self._model.predict_many([], job.prompt, task=job.task, **job.options)  # refuses a bad request now
         # One thread for good, as PDFium allows no more.
         self._decoder = ThreadPoolExecutor(1, "visionkern-decoder")

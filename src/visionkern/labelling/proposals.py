@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..data.dataset import Box, Sample, Spans, folded
-from ..models.detr.predictor import DetrPredictor
-from ..models.florence2.predictor import Florence2Predictor
 from ..models.phrases import noun_phrases
 from ..models.predictor import Predictor
 
@@ -46,9 +44,9 @@ def proposals(
     options: dict[str, Any],
 ) -> Iterator[list[Proposal] | str]:
     """For each sample, its boxes or why there are none."""
-    closed = isinstance(model, DetrPredictor)  # it has its classes, and takes no other name
+    closed = model.family == "DETR"  # it has its classes, and takes no other name
     # Its scores rate coordinates, not whether a thing is there.
-    unscored = isinstance(model, Florence2Predictor)
+    unscored = model.family == "Florence-2"
     if unscored:
         options = options | {"threshold": 0}
     paths, prompts = [sample.path for sample in samples], None if closed else phrases

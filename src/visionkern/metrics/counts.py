@@ -49,7 +49,5 @@ def f1(dataset: Dataset, results: Iterable[Result], masks: bool = False) -> dict
 
 def _matched(overlaps: Floats) -> set[int]:
     """The rows of a largest matching."""
-    from scipy.optimize import linear_sum_assignment
-
-    rows, columns = linear_sum_assignment(overlaps >= 0.5, maximize=True)
+    rows, columns = needs.assignment()(overlaps >= 0.5, maximize=True)
     return set(rows[overlaps[rows, columns] >= 0.5].tolist())

@@ -33,6 +33,7 @@ class _Metric:
     checks: tuple[Callable[[Dataset], None], ...]
     figures: Callable[[Dataset, Iterable[Result]], dict[str, float]]
     options: Mapping[str, Any] = field(default_factory=dict)
+    imports: Callable[[], object] = object  # of an extra, tried before a model runs
 
 
 _RANKED = {"threshold": 0}  # a ranking wants the unsure boxes too
@@ -40,8 +41,10 @@ _LVIS = _RANKED | {"max_detections": 1000}
 _METRICS = {
     "box": _Metric("detect", (needs.classes,), box_map, _RANKED),
     "mask": _Metric("segment", (needs.classes, needs.masks), mask_map, _RANKED),
-    "f1": _Metric("detect", (needs.classes,), f1),
-    "mask-f1": _Metric("segment", (needs.classes, needs.masks), partial(f1, masks=True)),
+    "f1": _Metric("detect", (needs.classes,), f1, imports=needs.assignment),
+    "mask-f1": _Metric(
+        "segment", (needs.classes, needs.masks), partial(f1, masks=True), imports=needs.assignment
+    ),
     "lvis": _Metric("detect", (needs.classes, needs.federated), lvis_ap, _LVIS),
     "lvis-mask": _Metric(
         "segment", (needs.classes, needs.federated, needs.masks), partial(lvis_ap, masks=True), _LVIS
@@ -49,9 +52,9 @@ _METRICS = {
     "cmap": _Metric("ground", (needs.phrases,), cmap, _RANKED),
     "recall": _Metric("ground", (needs.phrases,), recall_at_k, _RANKED),
     "referring": _Metric("ground", (needs.one_target,), referring_accuracy, _RANKED),
-    "pbench": _Metric("segment", (needs.captions, needs.masks), pbench),
-    "saco": _Metric("segment", (needs.captions, needs.masks), saco),
-    "ocr": _Metric("ocr", (needs.texts,), ocr_error),
+    "pbench": _Metric("segment", (needs.captions, needs.masks), pbench, imports=needs.assignment),
+    "saco": _Metric("segment", (needs.captions, needs.masks), saco, imports=needs.assignment),
+    "ocr": _Metric("ocr", (needs.texts,), ocr_error, imports=needs.edit_distance),
 }
 METRICS = tuple(_METRICS)
 
@@ -67,6 +70,7 @@ def evaluate(
 def prepare(dataset: Dataset, metric: str, classes: Sequence[str] | None = None) -> Dataset:
     """The data set as the metric sees it: of `classes` alone, with captions made if need be, and checked."""
     checks = _find(metric).checks
+    _find(metric).imports()
     if classes is not None:
         dataset = _of_classes(dataset, classes)
     if needs.phrases in checks and dataset.categories:

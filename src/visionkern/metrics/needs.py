@@ -1,7 +1,11 @@
-"""What each metric needs of the annotations, so that a lack is named before a model runs."""
+"""The annotations and packages that each metric needs, so that a lack is named before a model runs."""
+
+from collections.abc import Callable
+from typing import Any
 
 from ..data.dataset import Dataset, Instance, Sample, folded
 from ..data.fields import Problems
+from ..extras import needs_extra
 
 
 def targets(sample: Sample) -> list[Instance]:
@@ -71,3 +75,15 @@ def one_target(dataset: Dataset) -> None:
 def texts(dataset: Dataset) -> None:
     if not any((instance.text or "").strip() for sample in dataset.samples for instance in sample.instances):
         raise ValueError(f"{dataset.source} has no text to compare with; give annotations a 'text'")
+
+
+def assignment() -> Callable[..., Any]:
+    with needs_extra("eval", "matching instances"):
+        from scipy.optimize import linear_sum_assignment
+    return linear_sum_assignment
+
+
+def edit_distance() -> Callable[..., int]:
+    with needs_extra("eval", "an error rate"):
+        from rapidfuzz.distance import Levenshtein
+    return Levenshtein.distance

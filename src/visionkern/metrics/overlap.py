@@ -6,17 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from tokenizers import Regex, pre_tokenizers
 
 Floats = NDArray[np.float64]
 Phrase = Sequence[tuple[int, int]]  # half-open characters of a caption
-
-_WORDS = pre_tokenizers.Sequence(
-    [
-        pre_tokenizers.BertPreTokenizer(),
-        pre_tokenizers.Split(Regex(r"[\p{Han}\p{Hiragana}\p{Katakana}]"), "isolated"),
-    ]
-)
 
 
 def as_boxes(boxes: ArrayLike) -> Floats:
@@ -70,7 +62,11 @@ def tokens_of(caption: str, phrases: Sequence[Phrase]) -> Floats:
 
 @functools.lru_cache(maxsize=16)
 def _token_edges(caption: str) -> NDArray[np.int64]:
-    return np.array([span for _, span in _WORDS.pre_tokenize_str(caption)], dtype=np.int64).reshape(-1, 2).T
+    from tokenizers import Regex, pre_tokenizers  # only phrases need it
+
+    wide = pre_tokenizers.Split(Regex(r"[\p{Han}\p{Hiragana}\p{Katakana}]"), "isolated")
+    words = pre_tokenizers.Sequence([pre_tokenizers.BertPreTokenizer(), wide]).pre_tokenize_str(caption)
+    return np.array([span for _, span in words], dtype=np.int64).reshape(-1, 2).T
 
 
 def _iou(found: Any, truths: Any, crowd: Sequence[bool] | None) -> Floats:

@@ -66,8 +66,7 @@ def _presence(tallies: list[_Tally]) -> dict[str, float]:
 
 
 def _tallies(dataset: Dataset, results: Iterable[Result]) -> list[_Tally]:
-    from scipy.optimize import linear_sum_assignment
-
+    linear_sum_assignment = needs.assignment()
     needs.captions(dataset)
     needs.masks(dataset)
     tallies = []

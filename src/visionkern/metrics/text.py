@@ -39,10 +39,8 @@ def _plain(texts: Sequence[str]) -> list[str]:
 
 
 def _error_rate(texts: Sequence[Sequence[str]], truths: Sequence[Sequence[str]]) -> float:
-    from rapidfuzz.distance import Levenshtein
-
     if len(texts) != len(truths):
         raise ValueError(f"there are {len(texts)} texts but {len(truths)} truths")
     if not any(truths):
         raise ValueError("the true texts are empty, so there is no rate of error")
-    return sum(map(Levenshtein.distance, texts, truths)) / sum(map(len, truths))
+    return sum(map(needs.edit_distance(), texts, truths)) / sum(map(len, truths))

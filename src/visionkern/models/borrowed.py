@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..data.checkpoint import Checkpoint, first_line
+from ..data.checkpoint import Checkpoint
+from ..data.errors import first_line
+from ..extras import needs_extra
 
 
 @contextmanager
 def borrowing(checkpoint: Checkpoint) -> Iterator[Any]:
     """Gives the transformers package, without its progress bars. A failure inside names the checkpoint."""
-    try:
+    with needs_extra("text", checkpoint.source):
         import transformers
-    except ImportError:
-        raise ImportError(f"{checkpoint.source} needs transformers: pip install 'visionkern[text]'") from None
     logging = transformers.utils.logging
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

@@ -1,6 +1,6 @@
 """Reads the settings that families share from a checkpoint's JSON files."""
 
-import warnings
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
@@ -26,11 +26,16 @@ def from_keys(kind: type[T], values: Mapping[str, Any]) -> T:
     return kind(**given)
 
 
-def warn_unapplied(checkpoint: Checkpoint, stored: Mapping[str, Any], idle: Mapping[str, Any]) -> None:
+def refuse_unapplied(
+    checkpoint: Checkpoint, file: str, stored: Mapping[str, Any], idle: Mapping[str, Any]
+) -> None:
     """`idle` holds settings that transformers has and we lack, at the values where they change nothing."""
     for name, value in idle.items():
         if stored.get(name) not in (None, value):
-            warnings.warn(f"{checkpoint.source}: its setting {name} is not applied", stacklevel=5)
+            raise checkpoint.error(
+                f"its {file} sets {name} to {stored[name]!r:.60}, which changes the answer and is not "
+                f"supported; to run without it, load a copy in which it is {json.dumps(value)}"
+            )
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Preprocessing:
     image_mean: list[float] = field(default_factory=lambda: [0.485, 0.456, 0.406])
     image_std: list[float] = field(default_factory=lambda: [0.229, 0.224, 0.225])
     rescale_factor: float = 1 / 255
+    do_resize: bool = True
+    pad_size: Any = None  # the width and height of a canvas, with the image at its top left
 
     def __post_init__(self) -> None:
         # Bad settings fail while loading, not at the first image.
@@ -58,14 +65,24 @@ class Preprocessing:
         return to_tensor(image, size, Image.Resampling(self.resample), mean, std)
 
 
-def read_preprocessing(checkpoint: Checkpoint, size: int, resample: Image.Resampling) -> Preprocessing:
-    """`size` and `resample` are the family's, for a checkpoint that does not say."""
+def read_preprocessing(
+    checkpoint: Checkpoint, size: Any, resample: Image.Resampling, lacking: Mapping[str, Any] | None = None
+) -> Preprocessing:
+    """`size` and `resample` are the family's defaults, and `lacking` more settings that it cannot apply."""
     nested = checkpoint.json("processor_config.json").get("image_processor") or {}
     plain = checkpoint.json("preprocessor_config.json")
     # transformers prefers the nested one. We write the other, and may have saved over an older checkpoint.
     stored = (plain or nested) if VERSION_KEY in checkpoint.config else (nested or plain)
+    file = "preprocessor_config.json" if stored is plain else "processor_config.json"
     stored = {"size": size, "resample": int(resample)} | stored
-    warn_unapplied(checkpoint, stored, {"do_resize": True, "do_center_crop": False, "pad_size": None})
+    if stored.get("do_pad") is False:
+        stored["pad_size"] = None
+    # CLIP's processor crops unless it is told not to. A crop to the size that the image has changes nothing.
+    crop = stored.get("crop_size")
+    stored.setdefault("do_center_crop", crop is not None)
+    if stored["size"] == (crop if isinstance(crop, dict) else {"height": crop, "width": crop}):
+        stored["do_center_crop"] = stored["do_center_crop"] and stored.get("do_resize") is False
+    refuse_unapplied(checkpoint, file, stored, {"do_center_crop": False, **(lacking or {})})
     if stored.get("do_normalize") is False:
         stored |= {"image_mean": [0.0] * 3, "image_std": [1.0] * 3}
     if stored.get("do_rescale") is False:

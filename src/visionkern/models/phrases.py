@@ -6,6 +6,8 @@ import threading
 import unicodedata
 from typing import Any
 
+from ..extras import needs_extra
+
 # A sentence becomes one letter a token: Article, other Determiner, adJective, Noun, pluralS, Verb, verb in
 # -s (Z), Participle, "can" (K), auXiliary, Owner or number, preposition (I), Conjunction or comma, or "-".
 _BY_TAG = {"DT": "D", "JJ": "J", "JJR": "J", "JJS": "J", "NN": "N", "NNP": "N", "NNS": "S", "NNPS": "S"}
@@ -82,8 +84,6 @@ def _spelling(token: str) -> str:
 
 @functools.cache
 def _tagger() -> Any:
-    try:
+    with needs_extra("text", "finding noun phrases"):
         from textblob.en.taggers import PatternTagger
-    except ImportError:
-        raise ImportError("finding noun phrases needs textblob: pip install 'visionkern[text]'") from None
     return PatternTagger()

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -26,6 +27,7 @@ Options = Mapping[str, Any]  # with image_size as a Size, and nothing that is No
 
 DEFAULT_BATCH_SIZE = 8
 MAX_BATCH_SIZE = 4096
+MAX_IMAGE_SIDE = 8192  # of what a model sees
 
 _MODE_LOCK = threading.Lock()  # not a model's own, which could then not be copied
 
@@ -51,6 +53,7 @@ class Predictor(ABC):
     module: nn.Module
     quantize: str | None = None  # as `load` was given it
     memory: int | None = None  # the budget that `load` was given
+    commits: Mapping[str, str] = MappingProxyType({})  # of what was loaded from the hub, by hub id
     _predicting = 0  # calls under way, on any thread
     _paused: tuple[nn.Module, ...] = ()  # taken out of training mode until the last of them ends
 
@@ -240,6 +243,8 @@ def read_options(model: Predictor, options: Options, names: Sequence[str]) -> di
     if (size := given.get("image_size")) is not None:
         sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
         for side in sides:
-            expect_number("image_size, or each of its width and height,", side, 32, 8192, whole=True)
+            expect_number(
+                "image_size, or each of its width and height,", side, 32, MAX_IMAGE_SIDE, whole=True
+            )
         given["image_size"] = int(sides[0]), int(sides[1])
     return given

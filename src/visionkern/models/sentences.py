@@ -29,6 +29,8 @@ class SentenceEncoder:
                 f"tokens, as {DEFAULT_SOURCE} is"
             )
         self._first = "pooling_mode_cls_token" in modes
+        settings = checkpoint.json("sentence_bert_config.json")
+        self._longest, self._lower = settings.get("max_seq_length"), settings.get("do_lower_case")
         with borrowing(checkpoint) as transformers:
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.location)
             self._model = transformers.AutoModel.from_pretrained(checkpoint.location, dtype=torch.float32)
@@ -41,7 +43,8 @@ class SentenceEncoder:
         rows = []
         for start in range(0, len(names), _BATCH):
             inputs = self._tokenizer(
-                list(names[start : start + _BATCH]),
+                [name.lower() if self._lower else name for name in names[start : start + _BATCH]],
+                max_length=self._longest,
                 padding=True,
                 truncation=True,
                 split_special_tokens=True,

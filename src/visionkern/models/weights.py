@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..data.checkpoint import Checkpoint
 from ..ops.processors import recycled
+from .adapter import Adapter
 
 Rules = Sequence[tuple[str, str]]  # regular expressions and their replacements, applied in order
 
@@ -38,6 +39,26 @@ def rename(name: str, rules: Rules) -> str:
 
 
 def read(
+    checkpoint: Checkpoint,
+    our_name: Callable[[str], str | None],
+    device: torch.device,
+    dtype: torch.dtype,
+    wide: Container[str] = (),
+) -> dict[str, Tensor]:
+    """What `read_unadapted` gives, with the checkpoint's adapter merged in."""
+    tensors = read_unadapted(checkpoint, our_name, device, dtype, wide)
+    if checkpoint.adapter:
+        merge(Adapter(checkpoint.adapter, our_name), tensors)
+    return tensors
+
+
+def merge(adapter: Adapter, tensors: dict[str, Tensor]) -> None:
+    """Replaces tensors, and writes into none, so that a tied one does not change with its twin."""
+    for name, tensor in adapter.merged(tensors):
+        tensors[name] = placed(tensor, tensors[name].device, tensors[name].dtype)
+
+
+def read_unadapted(
     checkpoint: Checkpoint,
     our_name: Callable[[str], str | None],
     device: torch.device,

@@ -61,7 +61,9 @@ class FalconRecipe(Recipe):
         if settings.stage == "distil" and not settings.teachers:
             raise ValueError("the stage distil needs a --teacher, such as facebook/dinov2-small")
         self.framing = model.framing({"image_size": settings.image_size} if settings.image_size else {})
-        module.config = replace(module.config, max_image_size=self.framing.longest)
+        module.config = replace(
+            module.config, max_image_size=self.framing.longest, max_pixels=self.framing.max_pixels
+        )
         self.teachers = nn.ModuleList(teachers := [Teacher(source) for source in settings.teachers])
         self.aids["projections"] = nn.ModuleList(nn.Linear(module.config.dim, x.dim) for x in teachers)
         if anchor is not None:

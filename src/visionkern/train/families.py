@@ -1,50 +1,44 @@
 """Which recipe trains a model, and the models that can start from random weights."""
 
+import pkgutil
 from collections.abc import Iterator
+from importlib import import_module
 
 from ..data.dataset import Dataset
-from ..models.dq_detr.predictor import DqDetrPredictor
-from ..models.falcon import untrained as falcon
-from ..models.falcon.ocr import OcrPredictor
-from ..models.falcon.perception import DetectionPredictor
-from ..models.florence2 import untrained as florence2
-from ..models.florence2.predictor import Florence2Predictor
 from ..models.predictor import Predictor
-from ..models.yolo_world import untrained as yolo_world
-from ..models.yolo_world.predictor import YoloWorldPredictor
-from .dq_detr import DqDetrRecipe
-from .falcon_ocr import FalconOcrRecipe
-from .falcon_perception import FalconPerceptionRecipe
-from .florence2 import Florence2Recipe
 from .recipe import Recipe
-from .yolo_world import YoloWorldRecipe
 
-_RECIPES: dict[type[Predictor], type[Recipe]] = {
-    DqDetrPredictor: DqDetrRecipe,
-    DetectionPredictor: FalconPerceptionRecipe,
-    OcrPredictor: FalconOcrRecipe,
-    Florence2Predictor: Florence2Recipe,
-    YoloWorldPredictor: YoloWorldRecipe,
+# By name, so that only the family in use is imported.
+_RECIPES = {
+    "DQ-DETR": "dq_detr:DqDetrRecipe",
+    "Falcon Perception": "falcon_perception:FalconPerceptionRecipe",
+    "Falcon Perception 300M": "falcon_perception:FalconPerceptionRecipe",
+    "Falcon OCR": "falcon_ocr:FalconOcrRecipe",
+    "Florence-2": "florence2:Florence2Recipe",
+    "YOLO-World": "yolo_world:YoloWorldRecipe",
 }
+_UNTRAINED = {"florence-2": "florence2", "falcon": "falcon", "yolo-world": "yolo_world"}
 
 
 def recipe_for(model: Predictor, name: str) -> type[Recipe]:
-    for kind, recipe in _RECIPES.items():
-        if isinstance(model, kind):
-            return recipe
-    raise ValueError(
-        f"{name} is a {model.family}, and train takes DQ-DETR, Falcon, Florence-2 and YOLO-World"
-    )
+    if model.family not in _RECIPES:
+        raise ValueError(
+            f"{name} is a {model.family}, and train takes DQ-DETR, Falcon, Florence-2 and YOLO-World"
+        )
+    return pkgutil.resolve_name(f"{__package__}.{_RECIPES[model.family]}")
 
 
 def untrained(name: str, dataset: Dataset, text_encoder: str | None) -> Predictor:
-    if name in yolo_world.NAMES:
-        return yolo_world.untrained(name, text_encoder)
-    for family in florence2, falcon:
+    folders = [
+        folder for start, folder in _UNTRAINED.items() if name.startswith(start)
+    ] or _UNTRAINED.values()
+    names: list[str] = []
+    for folder in folders:
+        family = import_module(f"..models.{folder}.untrained", __package__)
         if name in family.NAMES:
-            return family.untrained(name, _texts(dataset))
-    names = ", ".join((*florence2.NAMES, *falcon.NAMES, *yolo_world.NAMES))
-    raise ValueError(f"--from-scratch needs a --model of {names}; not {name}")
+            return family.untrained(name, text_encoder if folder == "yolo_world" else _texts(dataset))
+        names += family.NAMES
+    raise ValueError(f"--from-scratch needs a --model of {', '.join(names)}; not {name}")
 
 
 def _texts(dataset: Dataset) -> Iterator[str]:

@@ -21,7 +21,7 @@ from . import lora
 from .batches import batches
 from .recipe import Recipe
 from .settings import PRECISIONS
-from .state import read_state, write_log, write_state, writing_alone
+from .state import read_state, write_log, write_origin, write_state, writing_alone
 
 Record = dict[str, float]
 
@@ -71,6 +71,8 @@ class Trainer:
         accelerator.wait_for_everyone()  # all have read the folder before one writes it
         if accelerator.is_main_process:
             write_log(self.out, self.history, "w")
+            if not self.step:
+                write_origin(self.out, self._identity["model"], self.recipe.model.commits)
         self.recipe.train()
         saved = start = time.monotonic()
         start -= self.history[-1]["seconds"] if self.history else 0

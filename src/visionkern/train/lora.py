@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..extras import needs_extra
+
 
 def adapt(module: nn.Module, rank: int, unadapted: Sequence[str]) -> None:
     """Freezes the module. Linear layers and ungrouped convolutions that were learning get adapters."""
-    try:
+    with needs_extra("train", "LoRA"):
         from peft import LoraConfig, inject_adapter_in_model
-    except ImportError:
-        raise ImportError("LoRA needs PEFT: pip install 'visionkern[train]'") from None
     targets = [
         name
         for name, layer in module.named_modules()

@@ -3,17 +3,18 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 
-from ..data.checkpoint import SCRATCH_PREFIX, CheckpointError, first_line
+from ..data.checkpoint import SCRATCH_PREFIX, as_json
+from ..data.errors import CheckpointError, first_line
 
-STATE_FILE, LOG_FILE = "training_state.pt", "training_log.jsonl"
+STATE_FILE, LOG_FILE, ORIGIN_FILE = "training_state.pt", "training_log.jsonl", "training_origin.json"
 _VERSION = 1
 
 
@@ -58,6 +59,20 @@ def write_state(folder: Path, state: dict[str, Any]) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(folder / STATE_FILE)
+
+
+def write_origin(folder: Path, origin: str, commits: Mapping[str, str]) -> None:
+    (folder / ORIGIN_FILE).write_text(
+        as_json({"model": origin, "commits": dict(commits)}), "utf-8", "replace"
+    )
+
+
+def commits_in(folder: Path) -> dict[str, str]:
+    """Of the hub's models that a saved run began with. Their branches may have moved since."""
+    if (folder / STATE_FILE).exists():
+        with suppress(LookupError, OSError, TypeError, ValueError):  # the state has the weights in any case
+            return dict(json.loads((folder / ORIGIN_FILE).read_text("utf-8"))["commits"])
+    return {}
 
 
 def write_log(folder: Path, records: list[dict[str, float]], mode: str) -> None:

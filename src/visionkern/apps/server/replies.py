@@ -2,13 +2,15 @@
 
 import time
 import uuid
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ...data.plot import colour_of
 from ...data.result import Result
-from ...models.falcon.predictor import FalconPredictor
 from ...models.predictor import Predictor
 from .dispatcher import Job
+
+if TYPE_CHECKING:
+    from ...models.falcon.predictor import FalconPredictor
 
 
 def reply(
@@ -54,8 +56,9 @@ def _regions(whole: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _text(model: Predictor, result: Result) -> str:
-    if result.text is None and isinstance(model, FalconPredictor):
-        return "\n".join(model.vocabulary.decode(each.token_ids) for each in result.generations or ())
+    if result.text is None and model.family.startswith("Falcon"):
+        words = cast("FalconPredictor", model).vocabulary
+        return "\n".join(words.decode(each.token_ids) for each in result.generations or ())
     return result.text or ""
 
 

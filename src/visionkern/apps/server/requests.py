@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
-from ...models.falcon.predictor import FalconPredictor
 from ...models.predictor import Call, Predictor
 
 _OFFICIAL_TASKS = {"segmentation": "segment", "detection": "detect", "ocr_plain": "ocr", "ocr_layout": "ocr"}
@@ -54,7 +53,7 @@ def supported_tasks(model: Predictor) -> list[str]:
     official = [theirs for theirs, ours in _OFFICIAL_TASKS.items() if ours in model.tasks]
     if "layout" not in model.options and "ocr_layout" in official:
         official.remove("ocr_layout")
-    if not isinstance(model, FalconPredictor):
+    if not model.family.startswith("Falcon"):
         official.sort(key=lambda name: name != "detection")
     return [*official, *(name for name in model.tasks if name not in _OFFICIAL_TASKS.values())]
 
@@ -89,10 +88,11 @@ def _sizes(question: Question, model: Predictor, defaults: dict[str, Any]) -> di
         text: Any = getattr(model.module.config, "text", None)
         most = defaults.get("max_new_tokens", text.max_position_embeddings if text else question.max_tokens)
         options["max_new_tokens"] = min(question.max_tokens, most)
-    if isinstance(model, FalconPredictor):
+    if "min_image_size" in model.options:
+        config: Any = model.module.config
         longest = question.max_image_size
         if longest is None:
-            longest = defaults.get("image_size", [model.module.config.max_image_size])[0]
+            longest = defaults.get("image_size", [config.max_image_size])[0]
         shortest = question.min_image_size
         if shortest is None:
             shortest = min(defaults.get("min_image_size", _SHORTEST_SIDE), longest)

@@ -66,7 +66,7 @@ def read(
     arguments = config["settings"] | {"detector": detector}
     arguments["scorer"] = _read_scorer(checkpoint, device, dtype, scorer)
     if detector is None and (stored := config.get("detector")):
-        arguments["detector"] = load(checkpoint.folder.absolute() / "detector", device=device, dtype=dtype)
+        arguments["detector"] = load(checkpoint.path("detector"), device=device, dtype=dtype)
         arguments |= {"detector_prompt": stored.get("prompt"), "detector_options": stored.get("options")}
     return arguments
 
@@ -78,13 +78,13 @@ def _read_scorer(
     if (kind := stored.get("kind")) in _SUPPLIED:
         if given is not None:
             raise checkpoint.error(f"it holds its own {_SUPPLIED[kind].__name__}; leave scorer= out")
-        folder = (checkpoint.folder / "scorer").absolute()  # or a missing one would pass for a hub id
+        folder = checkpoint.path("scorer")
         return _SUPPLIED[kind](folder, device=device, dtype=dtype, image_size=stored.get("image_size"))
     if given is None or (kind == "module" and not isinstance(given, nn.Module)):
         raise checkpoint.error(f"its scorer is your own {kind}; give one to vk.cpt.CPT.load as scorer=")
     if kind == "module" and isinstance(given, nn.Module):
         try:
-            load_model(given, checkpoint.folder / _OWN_WEIGHTS)
+            load_model(given, checkpoint.path(_OWN_WEIGHTS))
         except (OSError, RuntimeError, SafetensorError) as error:
             cause = " ".join(str(error).split())
             raise checkpoint.error(f"{_OWN_WEIGHTS} does not load into this scorer: {cause:.300}") from None

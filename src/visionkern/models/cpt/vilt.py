@@ -9,12 +9,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...data.checkpoint import Checkpoint, first_line
+from ...data.checkpoint import Checkpoint
+from ...data.errors import first_line
 from ...engine.settings import expect_number
+from ...extras import needs_extra
 from .scorer import TokenScorer
 from .settings import Cloze
 
 DEFAULT_SOURCE = "dandelin/vilt-b32-mlm"
+
+# transformers 4 tied these two, and kept only the second in safetensors. Version 5 reads only the first.
+_BIAS, _OLD_BIAS = "mlm_score.decoder.bias", "mlm_score.bias"
 
 
 class ViltScorer(TokenScorer):
@@ -92,10 +97,8 @@ def _read(source: str, dtype: torch.dtype) -> tuple[Any, Any, Any]:
     checkpoint = Checkpoint(source)
     if (kind := checkpoint.config.get("model_type")) != "vilt":
         raise checkpoint.error(f"its model_type is {kind!r}, and ViltScorer takes one like {DEFAULT_SOURCE}")
-    try:
+    with needs_extra("cpt", "ViltScorer"):
         from transformers import BertTokenizer, ViltForMaskedLM, ViltImageProcessorPil
-    except ImportError:
-        raise ImportError("ViltScorer needs transformers: pip install 'visionkern[cpt]'") from None
     try:
         loaded: Any = ViltForMaskedLM.from_pretrained(source, dtype=dtype, output_loading_info=True)
         tokenizer = BertTokenizer.from_pretrained(source)
@@ -103,8 +106,14 @@ def _read(source: str, dtype: torch.dtype) -> tuple[Any, Any, Any]:
     except Exception as error:  # neither the hub's errors nor the tokenizers' share a base
         raise checkpoint.error(f"ViLT cannot be loaded: {first_line(error)}") from error
     model, report = loaded
+    missing = {name for name in report["missing_keys"] if "pool" not in name}
+    if _BIAS in missing and _OLD_BIAS in report["unexpected_keys"]:
+        model.mlm_score.decoder.bias.data.copy_(
+            next(x for name, x in checkpoint.tensors() if name == _OLD_BIAS)
+        )
+        missing.remove(_BIAS)
     # transformers would go on with random weights, or with an empty vocabulary.
-    if missing := [name for name in report["missing_keys"] if name.endswith("weight") and "pool" not in name]:
+    if missing:
         raise checkpoint.error(f"it lacks {min(missing)}; use a masked language model like {DEFAULT_SOURCE}")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise checkpoint.error("it has neither tokenizer.json nor vocab.txt")

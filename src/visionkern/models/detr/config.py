@@ -40,6 +40,8 @@ class DetrConfig:
         if backbone.get("model_type") == "resnet":
             if backbone.get("downsample_in_first_stage") or backbone.get("downsample_in_bottleneck"):
                 raise ValueError("the ResNet must halve its grid in the 3x3 convolutions of stages 2 to 4")
+            if backbone.get("hidden_act", "relu") != "relu":
+                raise ValueError(f"the ResNet's hidden_act must be relu, not {backbone['hidden_act']}")
             resnet = from_keys(BackboneConfig, backbone)
         else:
             name = backbone.get("backbone") or backbone.get("architecture")

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..config import Preprocessing
-from ..predictor import Options, Predictor, Size
+from ..predictor import MAX_IMAGE_SIDE, Options, Predictor, Size
 
 
 class DetrLike(Predictor):
@@ -17,8 +17,19 @@ class DetrLike(Predictor):
         self.preprocessing = preprocessing
         resized(preprocessing.size, (1, 1))  # refuses a bad rule now, not at first use
 
+    def seen_size(self, size: Size) -> Size:
+        """Of an image, by default."""
+        if self.preprocessing.do_resize:
+            return resized(self.preprocessing.size, size)
+        if max(size) > MAX_IMAGE_SIDE:
+            raise ValueError(
+                f"this checkpoint does not resize images, and a side can be at most {MAX_IMAGE_SIDE}, "
+                f"not {max(size)}; give image_size"
+            )
+        return size
+
     def _frame_options(self, size: Size, options: Options) -> Options:
-        return {"image_size": options.get("image_size") or resized(self.preprocessing.size, size)}
+        return {"image_size": options.get("image_size") or self.seen_size(size)}
 
     def _frame(self, image: Image.Image, options: Options) -> Image.Image:
         return self.preprocessing.resize(image, self._frame_options(image.size, options)["image_size"])
@@ -32,10 +43,11 @@ def resized(rule: Any, size: Size) -> Size:
     rule = rule if isinstance(rule, dict) else {"shortest_edge": rule}
     if rule.get("width"):
         return rule["width"], rule["height"]
+    if rule.get("max_width"):
+        scale = min(rule["max_width"] / size[0], rule["max_height"] / size[1])
+        return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
     short, long = sorted(size)
     wanted, longest = rule.get("shortest_edge") or float("inf"), rule.get("longest_edge") or 1333
-    if rule.get("max_width"):
-        wanted, longest = short * min(rule["max_width"] / size[0], rule["max_height"] / size[1]), float("inf")
     if long / short * wanted > longest:
         wanted = longest * short / long
     sides = (short, long) if round(wanted) == short else (max(1, round(wanted)), int(wanted * long / short))

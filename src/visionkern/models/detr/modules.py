@@ -71,13 +71,17 @@ class Detr(nn.Module):
             nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, 4)
         )
 
-    def forward(self, pixel_values: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pixel_values: Tensor, unpadded: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
         """Logits and boxes of normalised images [batch, 3, height, width].
 
         Logits are [batch, queries, labels + 1], the last for no object. Boxes are [batch, queries, 4]: centre
-        x, centre y, width and height, as fractions of the image.
+        x, centre y, width and height, as fractions of the image. `unpadded` is the width and height of
+        images that are padded right and below.
         """
         grid = glue.conv(self.input_projection, self.backbone(pixel_values))
+        if unpadded is not None:  # to mask the padding's cells is to leave them out
+            rows, columns = map(_unpadded_cells, unpadded[::-1], pixel_values.shape[2:], grid.shape[2:])
+            grid = grid[:, :, :rows, :columns]
         batch, dim, height, width = grid.shape
         image = grid.movedim(1, 3).reshape(-1, dim)
         images = torch.arange(batch + 1)  # on the CPU, as building a mask reads it
@@ -95,3 +99,9 @@ class Detr(nn.Module):
             x = layer(x, positions, key_ranges, *context)
         x = glue.norm(self.decoder_norm, x).view(batch, -1, dim)
         return self.class_labels_classifier(x), self.bbox_predictor(x).float().sigmoid()
+
+
+def _unpadded_cells(image: int, canvas: int, cells: int) -> int:
+    """Along one side, by the nearest pixel as torch rounds it."""
+    inside = (torch.arange(canvas, device="cpu") < image).float()
+    return int(nn.functional.interpolate(inside[None, None], cells).sum())

@@ -2,15 +2,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from ...data import checkpoint as files
 from ...data.result import Result
 from ...engine.search import not_finite
+from ...engine.settings import expect_number
 from ..config import Preprocessing, read_preprocessing
 from ..pipeline import Work
-from ..predictor import Encoded, Options, Predictor, Size
+from ..predictor import MAX_IMAGE_SIDE, Encoded, Options, Predictor, Size
 from .framing import DetrLike, corners
 from .modules import Detr
 from .weights import load_module, stored_tensors
@@ -34,6 +36,8 @@ class DetrPredictor(DetrLike):
     def __init__(self, module: Detr, preprocessing: Preprocessing) -> None:
         super().__init__(preprocessing)
         self.module = module
+        for side in ("width", "height") if preprocessing.pad_size else ():
+            expect_number(f"pad_size's {side}", preprocessing.pad_size[side], 1, MAX_IMAGE_SIDE, whole=True)
 
     @classmethod
     def from_checkpoint(
@@ -59,7 +63,12 @@ class DetrPredictor(DetrLike):
         return _Plan(texts or labels, torch.tensor(class_ids), options.get("threshold", DEFAULT_THRESHOLD))
 
     def _encode(self, framed: Image.Image) -> Tensor:
-        logits, boxes = self.module(self._pixels(framed))
+        pixels = self._pixels(framed)
+        if canvas := self.preprocessing.pad_size:
+            right, below = max(canvas["width"] - framed.width, 0), max(canvas["height"] - framed.height, 0)
+            logits, boxes = self.module(F.pad(pixels, (0, right, 0, below)), framed.size)
+        else:
+            logits, boxes = self.module(pixels)
         return torch.cat([boxes[0], logits[0].float().softmax(1)[:, :-1]], 1).cpu()
 
     def _start(self, source: Encoded | Image.Image, size: Size, plan: _Plan) -> Work:

@@ -1,5 +1,7 @@
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -22,6 +24,7 @@ from .weights import warm_started
 
 DEFAULT_THRESHOLD = 0.7
 MAX_NAMES = 1 << 14
+_AS_TRAINED: dict[str, Any] = {"do_resize": True, "pad_size": None}  # whatever the DETR that it started from
 
 
 @dataclass(frozen=True)
@@ -50,18 +53,20 @@ class DqDetrPredictor(DetrLike):
         with weights.without_storage():
             module = DqDetr(DqDetrConfig.from_json(checkpoint.config))
         weights.assign(module, weights.read(checkpoint, str, device, dtype, wide={"anchors"}), checkpoint)
-        return cls._around(module, checkpoint, checkpoint)
+        preprocessing = read_preprocessing(checkpoint, 800, Image.Resampling.BILINEAR, _AS_TRAINED)
+        return cls(module, Captions.from_checkpoint(checkpoint, module.config.text), preprocessing)
 
     @classmethod
-    def warm_started(cls, detr: str, roberta: str) -> "DqDetrPredictor":
+    def warm_started(
+        cls, detr: str, roberta: str, commits: Mapping[str, str] | None = None
+    ) -> "DqDetrPredictor":
         """A model that has yet to be trained, from two folders or hub ids."""
-        vision, text = files.Checkpoint(detr), files.Checkpoint(roberta)
-        return cls._around(warm_started(vision, text), vision, text)
-
-    @classmethod
-    def _around(cls, module: DqDetr, vision: files.Checkpoint, text: files.Checkpoint) -> "DqDetrPredictor":
-        preprocessing = read_preprocessing(vision, 800, Image.Resampling.BILINEAR)
-        return cls(module, Captions.from_checkpoint(text, module.config.text), preprocessing)
+        vision, text = (files.Checkpoint(name, (commits or {}).get(name)) for name in (detr, roberta))
+        preprocessing = replace(read_preprocessing(vision, 800, Image.Resampling.BILINEAR), **_AS_TRAINED)
+        module = warm_started(vision, text)
+        model = cls(module, Captions.from_checkpoint(text, module.config.text), preprocessing)
+        model.commits = vision.commits | text.commits
+        return model
 
     @property
     def dtype(self) -> torch.dtype:

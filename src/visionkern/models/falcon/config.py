@@ -6,10 +6,23 @@ from typing import Any
 
 from torch import Tensor
 
+from ...data.checkpoint import VERSION_KEY
 from ..config import from_keys
+from ..families import ARCHITECTURES
 
 PATCH = 16
-OCR_ARCHITECTURE, PERCEPTION_ARCHITECTURE = "FalconOCRForCausalLM", "FalconPerceptionForSegmentation"
+KINDS = (  # what OCR reads an image as
+    *("text", "formula", "table", "caption", "footnote"),
+    *("list-item", "page-footer", "page-header", "section-header", "title"),
+)
+# Upstream keeps OCR v1.5's recipe in its code. Its config.json differs from v1's in max_seq_len alone.
+_OCR_V15_POSITIONS = 16384
+_OCR_V15 = {
+    "max_image_size": 1536,
+    "max_pixels": 10_035_200,
+    "max_new_tokens": 8192,
+    "prompts_by_kind": False,
+}
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,11 @@ class FalconConfig:
     do_segmentation: bool = True
     segm_out_dim: int = 256
     num_segm_layers: int = 3
-    max_image_size: int = 1024  # the default of the option image_size
+    # The recipe: the defaults of the options image_size, max_pixels and max_new_tokens, and OCR's prompt.
+    max_image_size: int = 1024
+    max_pixels: int = 1_003_520
+    max_new_tokens: int | None = None  # None is the variant's own
+    prompts_by_kind: bool = True  # or else it always asks for text
 
     def __post_init__(self) -> None:
         if self.head_dim % 4 or not 4 <= self.head_dim <= 256:
@@ -75,9 +92,12 @@ class FalconConfig:
             sizes[f"{head}_out_dim"] = rows(f"{head}_decoder.w2")
         if sizes["do_segmentation"]:
             sizes |= {"segm_out_dim": rows("conv_segm"), "num_segm_layers": 1 + count("proj_segm.layers.")}
-        return from_keys(cls, {**stored, **sizes})
+        config = from_keys(cls, {**stored, **sizes})
+        # What we save states its recipe.
+        if config.perception_heads or config.max_seq_len < _OCR_V15_POSITIONS or VERSION_KEY in stored:
+            return config
+        return from_keys(cls, {**_OCR_V15, **stored, **sizes})
 
     def to_json(self) -> dict[str, Any]:
         kind = "falcon_perception" if self.perception_heads else "falcon_ocr"
-        name = PERCEPTION_ARCHITECTURE if self.perception_heads else OCR_ARCHITECTURE
-        return {"model_type": kind, "architectures": [name]} | asdict(self)
+        return {"model_type": kind, "architectures": [ARCHITECTURES[kind]]} | asdict(self)

@@ -12,7 +12,7 @@ from PIL import Image
 from ...engine.settings import expect_number
 from ..generative import content_key
 from ..predictor import Options, Size
-from .config import PATCH
+from .config import PATCH, FalconConfig
 
 FRAMING_OPTIONS = ("min_image_size", "max_pixels")
 
@@ -31,12 +31,14 @@ class Framing:
     max_pixels: int
 
     @classmethod
-    def of(cls, options: Options, shortest: int, longest: int = 1024) -> "Framing":
-        longest, other = options.get("image_size", (longest, longest))
+    def of(cls, options: Options, shortest: int, config: FalconConfig) -> "Framing":
+        longest, other = options.get("image_size", (config.max_image_size,) * 2)
         if longest != other:
             raise ValueError("Falcon keeps an image's shape, so image_size is one number: its longest side")
         shortest = options.get("min_image_size", min(shortest, longest))
-        max_pixels = options.get("max_pixels", 1_003_520)
+        # The recipe's limit goes with its own size, and does not undo a larger one that was asked for.
+        asked = (longest + PATCH // 2) ** 2 if longest > config.max_image_size else 0
+        max_pixels = options.get("max_pixels", max(config.max_pixels, asked))
         expect_number("min_image_size", shortest, PATCH, longest, whole=True)
         expect_number("max_pixels", max_pixels, _FEWEST_PIXELS, whole=True)
         return cls(int(shortest), longest, int(max_pixels))

@@ -11,14 +11,12 @@ from PIL import Image
 
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
+from ...extras import needs_extra
 from ..detr.framing import corners
 from ..region import Box
+from .config import KINDS
 
 DEFAULT_DETECTOR = "PaddlePaddle/PP-DocLayoutV3_safetensors"
-KINDS = (
-    *("text", "formula", "table", "caption", "footnote"),
-    *("list-item", "page-footer", "page-header", "section-header", "title"),
-)
 
 _RENAMED = {
     "footer": "page-footer",
@@ -50,12 +48,8 @@ class PageDetector:
     """PP-DocLayoutV3 through transformers, whose own processor would need torchvision and OpenCV."""
 
     def __init__(self, source: str, device: torch.device) -> None:
-        try:
+        with needs_extra("layout", "the default layout detector"):
             from transformers import PPDocLayoutV3ForObjectDetection
-        except ImportError:
-            raise ImportError(
-                "the default layout detector needs transformers: pip install 'visionkern[layout]'"
-            ) from None
         checkpoint = Checkpoint(source)  # for its errors, which name the cause
         if (kind := checkpoint.config.get("model_type")) != "pp_doclayout_v3":
             raise checkpoint.error(

@@ -15,8 +15,9 @@ from ...engine.request import Answer, Request
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Size
 from ..region import Box, expect_inside, read_region, touches
+from .config import KINDS
 from .framing import FRAMING_OPTIONS, Framed, Framing
-from .layout import DEFAULT_DETECTOR, KINDS, PageDetector, Region, markdown, regions_to_read
+from .layout import DEFAULT_DETECTOR, PageDetector, Region, markdown, regions_to_read
 from .modules import Falcon
 from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
 from .vocabulary import Vocabulary
@@ -93,6 +94,7 @@ class OcrPredictor(FalconPredictor):
         return self._submit(requests, partial(self._page_result, regions))
 
     def _reading(self, source: Encoded | Framed, kind: str | None, plan: _Plan) -> Request:
+        kind = kind if self.module.config.prompts_by_kind else "text"
         return self._request(self._context(source), instruction(self.vocabulary, kind), plan.search)
 
     def _result(self, answers: Sequence[Answer]) -> Result:

@@ -57,7 +57,7 @@ class FalconPredictor(Generative):
         return FalconDecoder(self.module, [self.vocabulary[name] for name in names])
 
     def framing(self, options: Options) -> Framing:
-        return Framing.of(options, self.shortest_side, self.module.config.max_image_size)
+        return Framing.of(options, self.shortest_side, self.module.config)
 
     def _frame_options(self, size: Size, options: Options) -> Options:
         shortest, longest, max_pixels = astuple(self.framing(options))
@@ -79,7 +79,7 @@ class FalconPredictor(Generative):
         return Context(source.pixels, tokens, source.key)
 
     def _search(self, options: Options) -> Search:
-        given = {"max_new_tokens": self.most_new_tokens, "top_k": 0}
+        given = {"max_new_tokens": self.module.config.max_new_tokens or self.most_new_tokens, "top_k": 0}
         given |= {name: options[name] for name in SEARCH_OPTIONS if name in options}
         eos, other = self.vocabulary["end_of_query"], self.vocabulary["end_of_text"]
         settings = SearchSettings(0, eos, other_eos_token_id=other, **given)  # type: ignore[arg-type]

@@ -26,9 +26,3 @@ def predictor_for(module: Falcon, vocabulary: Vocabulary) -> Predictor:
     if not (config := module.config).perception_heads:
         return OcrPredictor(module, vocabulary)
     return (SegmentationPredictor if config.do_segmentation else DetectionPredictor)(module, vocabulary)
-
-
-def gpu_dtype(device: torch.device) -> torch.dtype:
-    """Squared activations can overflow float16, and cards before sm_80 have no bfloat16."""
-    old = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8
-    return torch.float32 if old else torch.bfloat16

@@ -1,5 +1,5 @@
+import json
 import math
-import warnings
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -14,32 +14,23 @@ from ...data import checkpoint as files
 from ...data.result import Result
 from ...engine.request import Answer, Context, Request
 from ...engine.settings import SearchSettings
-from ..config import Preprocessing, from_keys, read_preprocessing, warn_unapplied
+from ..config import Preprocessing, read_preprocessing
 from ..generative import SAMPLING_OPTIONS, Generative, content_key
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Predictor, Size
 from ..region import Box, expect_inside, read_region
 from .bart import BartDecoder
+from .generation import read_search
 from .modules import Florence2
 from .processor import image_token, processor_files
 from .results import gather
-from .tasks import COMMON_NAMES, TASKS, Task, find_task
+from .tasks import COMMON_NAMES, PROMPTGEN_TASKS, TASKS, Task, find_task, split_tag
 from .vocabulary import Vocabulary
 from .weights import load_module, native_layout
 
 _STRIDE = 32  # pixels to an image token
-_RELEASED_SEARCH = {"num_beams": 3, "no_repeat_ngram_size": 3, "early_stopping": True}
 _BEAM_OPTIONS = ("num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size")
 _SEARCH_OPTIONS = ("max_new_tokens", "min_new_tokens", *_BEAM_OPTIONS, *SAMPLING_OPTIONS)
-_UNAPPLIED = {
-    "repetition_penalty": 1,
-    "num_beam_groups": 1,
-    "encoder_no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-}
 
 
 @dataclass(frozen=True)
@@ -60,7 +51,7 @@ class _Framed(NamedTuple):
 
 class Florence2Predictor(Generative):
     family = "Florence-2"
-    tasks = (*COMMON_NAMES, *TASKS)
+    tasks = (*COMMON_NAMES, *TASKS, *PROMPTGEN_TASKS)
     options = ("region", "threshold", *_SEARCH_OPTIONS)
 
     module: Florence2
@@ -78,11 +69,18 @@ class Florence2Predictor(Generative):
     def from_checkpoint(
         cls, checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype
     ) -> Predictor:
+        side, lacking = {"height": 768, "width": 768}, {"do_resize": True, "pad_size": None}
+        preprocessing = read_preprocessing(checkpoint, side, Image.Resampling.BICUBIC, lacking)
+        if not (isinstance(preprocessing.size, dict) and preprocessing.size.get("width")):
+            raise checkpoint.error(
+                f"its image processor's size is {preprocessing.size!r}, which keeps an image's shape, and "
+                f"Florence-2 stretches it; load a copy in which it is like {json.dumps(side)}"
+            )
+        search = read_search(checkpoint)
         module, vocabulary = load_module(checkpoint, device, dtype), Vocabulary.from_checkpoint(checkpoint)
         if vocabulary.locations.stop > (rows := module.config.text.vocab_size):
             raise checkpoint.error(f"the weights embed {rows} tokens, too few for its tokenizer's locations")
-        preprocessing = read_preprocessing(checkpoint, 768, Image.Resampling.BICUBIC)
-        return cls(module, vocabulary, preprocessing, _read_search(checkpoint, module))
+        return cls(module, vocabulary, preprocessing, search)
 
     def _save(self, folder: Path) -> None:
         search = {name: value for name, value in asdict(self.search).items() if name != "seed"}
@@ -94,11 +92,9 @@ class Florence2Predictor(Generative):
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         region = read_region(options.get("region"))
+        if task == "detect":
+            task, texts = split_tag(texts) or (task, texts)
         found = find_task(task, bool(texts), region is not None)
-        if task == "detect" and texts and texts[0].startswith(tuple(tag for tag in TASKS if tag[0] == "<")):
-            warnings.warn(
-                f"{texts[0]!r} is taken as the name of an object; give a tag as task=", stacklevel=5
-            )
         search = replace(self.search, **{name: options[name] for name in _SEARCH_OPTIONS if name in options})
         positions = self.module.config.text.max_position_embeddings
         if search.max_new_tokens > positions:
@@ -112,7 +108,7 @@ class Florence2Predictor(Generative):
         if region is not None:
             bodies = [encode(before) + [-1] * 4 + encode(after)]
         else:
-            tags = task == "generate"
+            tags = task == "generate" or task in PROMPTGEN_TASKS
             bodies = [encode(before + text.strip() + after, tags=tags) for text in texts or [""]]
         queries = [[self.vocabulary.bos, *body, self.vocabulary.eos] for body in bodies]
         if (longest := max(map(len, queries))) > room:
@@ -181,21 +177,3 @@ class Florence2Predictor(Generative):
             return gather(self.vocabulary, plan.task.form, plan.texts, found, size, plan.threshold)
 
         return self._submit(requests, finish)
-
-
-def _read_search(checkpoint: files.Checkpoint, module: Florence2) -> SearchSettings:
-    """The released defaults, under what the checkpoint sets. Microsoft's code reads only `text_config`."""
-    text, config = module.config.text, checkpoint.config
-    microsoft = "dim_embed" in config["vision_config"]
-    stored = config["text_config"] if microsoft else checkpoint.json("generation_config.json")
-    warn_unapplied(checkpoint, stored, _UNAPPLIED)
-    # A null turns a forced token off, and leaves any other setting as released.
-    stored = {name: x for name, x in stored.items() if x is not None or name.startswith("forced_")}
-    released = {"forced_bos_token_id": text.bos_token_id, "forced_eos_token_id": text.eos_token_id}
-    released |= {"max_new_tokens": min(1024, text.max_position_embeddings)}
-    ids = {name: getattr(text, name) for name in ("decoder_start_token_id", "bos_token_id", "eos_token_id")}
-    search = from_keys(SearchSettings, _RELEASED_SEARCH | released | stored | ids)
-    for token in *ids.values(), search.forced_bos_token_id, search.forced_eos_token_id:
-        if token is not None and token not in range(text.vocab_size):
-            raise ValueError(f"the token id {token} is outside its vocabulary of {text.vocab_size}")
-    return search

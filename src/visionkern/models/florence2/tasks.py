@@ -1,5 +1,6 @@
 """Florence-2's tasks: what each asks, and what form its answer has."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,6 +33,19 @@ TASKS = {
     "generate": Task("{}", "text", "prompt"),  # for the prompts that a fine-tune was taught
 }
 
+# The processor has no sentence for these, so the model reads the tag itself.
+PROMPTGEN_TASKS = {
+    tag: Task(tag, "text")
+    for tag in (
+        "<GENERATE_TAGS>",
+        "<ANALYZE>",
+        "<MIXED_CAPTION>",
+        "<MIXED_CAPTION_PLUS>",
+        "<GENERATE_PROMPT>",
+    )
+}
+_ALL_TASKS = TASKS | PROMPTGEN_TASKS
+
 # Each common name stands for whichever of its tasks takes what the caller gave.
 COMMON_NAMES = {
     "detect": ("<OD>", "<OPEN_VOCABULARY_DETECTION>"),
@@ -44,10 +58,26 @@ COMMON_NAMES = {
 _WORDS = {None: "the image alone", "prompt": "a prompt", "region": "region=(x1, y1, x2, y2)"}
 
 
+def split_tag(prompts: list[str]) -> tuple[str, list[str]] | None:
+    """The task and the texts of prompts that start with a tag, as the released processors take them."""
+    starts = [re.match(r"\s*(<[A-Z]\w+>)", prompt) for prompt in prompts]
+    if not (tag := next((start[1] for start in starts if start), None)):
+        return None
+    if tag not in _ALL_TASKS:
+        raise ValueError(
+            f"{tag} is no tag of Florence-2 or PromptGen; task='generate' sends a fine-tune's own prompt "
+            "as it is, and task='<OPEN_VOCABULARY_DETECTION>' takes it as the name of an object"
+        )
+    texts = [prompt[start.end() :].strip() for prompt, start in zip(prompts, starts, strict=True) if start]
+    if {start and start[1] for start in starts} != {tag} or (len(texts) > 1 and not all(texts)):
+        raise ValueError(f"a call runs one task; give {tag} as task, or as the only prompt")
+    return tag, [text for text in texts if text]
+
+
 def find_task(name: str, has_prompt: bool, has_region: bool) -> Task:
     given: list[str | None] = [what for what, has in (("prompt", has_prompt), ("region", has_region)) if has]
     given = given or [None]
-    choices = [TASKS[tag] for tag in COMMON_NAMES.get(name, (name,))]
+    choices = [_ALL_TASKS[tag] for tag in COMMON_NAMES.get(name, (name,))]
     for task in choices:
         if given == [task.takes]:
             return task

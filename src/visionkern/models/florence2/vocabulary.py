@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from ...data import hub
 from ...data.checkpoint import Checkpoint
 from ...nn import LocationQuantizer
 from ..tokens import expect_unicode, keep_literal
@@ -34,9 +35,7 @@ EXTRA_TOKENS = [
 
 
 def _barts_tokenizer() -> Tokenizer:
-    from huggingface_hub import hf_hub_download  # slow to import
-
-    return Tokenizer.from_file(hf_hub_download(_TOKENIZER_SOURCE, "tokenizer.json"))
+    return Tokenizer.from_file(str(hub.download(_TOKENIZER_SOURCE, ["tokenizer.json"]) / "tokenizer.json"))
 
 
 class Vocabulary:

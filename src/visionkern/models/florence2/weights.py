@@ -1,12 +1,15 @@
 """Florence-2's two checkpoint layouts, Microsoft's and transformers', to our names and back."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...data.checkpoint import Checkpoint
 from .. import weights
+from ..adapter import Adapter
 from .config import Florence2Config
 from .modules import Florence2
 
@@ -14,6 +17,7 @@ _PROJECTOR = "multi_modal_projector"
 _SHARED, _HEAD, _BIAS = (
     f"language_model.{name}" for name in ("shared.weight", "lm_head.weight", "final_logits_bias")
 )
+_TABLES = _SHARED, *(f"language_model.{half}.embed_tokens.weight" for half in ("encoder", "decoder"))
 
 _TO_OURS = (
     (r"^(module\.|_orig_mod\.)+", ""),  # left by DataParallel and torch.compile
@@ -48,10 +52,7 @@ def our_name(name: str) -> str:
 
 def load_module(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Florence2:
     config = Florence2Config.from_json(checkpoint.config)
-    tensors = weights.read(checkpoint, our_name, device, dtype)
-    if "image_projection" in tensors:
-        tensors[f"{_PROJECTOR}.image_projection.weight"] = tensors.pop("image_projection").T.contiguous()
-    tied = adapt_bart(tensors, checkpoint)
+    tensors, tied = read_tensors(checkpoint, our_name, device, dtype)
     # A fine-tune that added tokens may have left the old count in its config.
     text = replace(config.text, vocab_size=len(tensors[_SHARED]))
     with weights.without_storage():
@@ -62,17 +63,31 @@ def load_module(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
     return module
 
 
-def adapt_bart(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> bool:
-    """Fuses self-attention and settles the embedding tables, in place. Returns whether the head is tied."""
+def read_tensors(
+    checkpoint: Checkpoint, our_name: Callable[[str], str], device: torch.device, dtype: torch.dtype
+) -> tuple[dict[str, Tensor], bool]:
+    """With self-attention fused, and whether the head is tied."""
+    tensors = weights.read_unadapted(checkpoint, our_name, device, dtype)
+    if "image_projection" in tensors:
+        tensors[f"{_PROJECTOR}.image_projection.weight"] = tensors.pop("image_projection").T.contiguous()
+    _settle_tables(tensors, checkpoint)
+    if checkpoint.adapter:
+        adapter = Adapter(checkpoint.adapter, lambda name: _SHARED if (x := our_name(name)) in _TABLES else x)
+        _match_vocabularies(tensors, adapter)
+        weights.merge(adapter, tensors)
     for name in [name for name in tensors if ".self_attn.q_proj." in name]:
         parts = [name.replace("q_proj", f"{part}_proj") for part in "qkv"]
         if all(part in tensors and tensors[part].shape == tensors[name].shape for part in parts):
             joined = torch.cat([tensors.pop(part) for part in parts])
             tensors[name.replace("q_proj", "qkv")] = weights.placed(joined, joined.device, joined.dtype)
+    if tied := _same(tensors[_HEAD], tensors[_SHARED]):
+        tensors[_HEAD] = tensors[_SHARED]
+    return tensors, tied
 
-    # Savers keep any one name of a tied table, or all of them.
-    names = _SHARED, *(f"language_model.{half}.embed_tokens.weight" for half in ("encoder", "decoder"))
-    tables = [tensors.pop(name) for name in names if name in tensors]
+
+def _settle_tables(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:
+    """Savers keep any one name of a tied table, or all of them."""
+    tables = [tensors.pop(name) for name in _TABLES if name in tensors]
     if not tables and _HEAD not in tensors:
         raise checkpoint.error("the weights have no token embeddings, so they are not Florence-2's")
     # Of an untied model's three, `shared` is the one that is never used.
@@ -82,11 +97,20 @@ def adapt_bart(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> bool:
             "its encoder and decoder have different token embeddings, which is not supported"
         )
     shared = tensors[_SHARED] = used[-1]
-    tied = _same(tensors.setdefault(_HEAD, shared), shared)
-    if tied:
-        tensors[_HEAD] = shared
+    tensors.setdefault(_HEAD, shared)
     tensors.setdefault(_BIAS, shared.new_zeros(1, len(shared)))
-    return tied
+
+
+def _match_vocabularies(tensors: dict[str, Tensor], adapter: Adapter) -> None:
+    """transformers' layout ends in rows that Microsoft's lacks, and a fine-tune may have added more."""
+    places = [(owner, name, 0) for owner in (tensors, adapter.whole) for name in (_SHARED, _HEAD)]
+    places += [(tensors, _BIAS, 1), (adapter.factors.get(_HEAD, {}), "B", 0)]
+    places += [(adapter.factors.get(_SHARED, {}), "embedding_A", 1)]
+    places = [(owner, name, axis) for owner, name, axis in places if name in owner]
+    rows = max(owner[name].shape[axis] for owner, name, axis in places)
+    for owner, name, axis in places:
+        if missing := rows - owner[name].shape[axis]:
+            owner[name] = F.pad(owner[name], (0, missing) if axis else (0, 0, 0, missing))
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

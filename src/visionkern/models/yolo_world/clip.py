@@ -1,6 +1,5 @@
 """CLIP's text half, through transformers, which is imported when one is made."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...data import hub
 from ...data.checkpoint import Checkpoint
 from ..weights import without_storage
 
-_TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "vocab.json", "merges.txt"]
+_TOKENIZER_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "vocab.json",
+    "merges.txt",
+]
 _BATCH_TOKENS = 1024
 _HEAD_DIM = 64  # in every CLIP, and the one size that the tensors do not show
 
@@ -61,19 +67,9 @@ class ClipEncoder:
 
 
 def _tokenizer(source: str) -> Any:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
     from transformers import CLIPTokenizer
 
-    class Silent(tqdm):
-        """These files are small, and a bar would show even when they are cached."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-
-    folder = Path(source).expanduser()
-    if not folder.exists() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
-        folder = Path(snapshot_download(source, allow_patterns=_TOKENIZER_FILES, tqdm_class=Silent))
+    folder = hub.download(source, _TOKENIZER_FILES) if hub.is_hub_id(source) else Path(source).expanduser()
     if not folder.is_dir():
         raise ValueError("it is not a folder or a hub id")
     # Without its files, transformers would make an empty tokenizer.

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-MODEL_TYPE = "yolo_world"
 STRIDES = (8, 16, 32)  # of the three heads
 TAPS = (4, 6, 9)  # the backbone's layers whose maps the neck reads
 BINS = 16  # of the distance to each side of a box

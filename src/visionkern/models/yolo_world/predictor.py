@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
+from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.settings import expect_number
 from ...nn.csp import is_writable
@@ -19,7 +21,7 @@ from .framing import CANVASES, Letterbox
 from .modules import YoloWorld
 from .text import TextEncoder
 from .vocabulary import Vocabularies, Vocabulary
-from .weights import Loaded, save
+from .weights import Loaded, load_released, load_saved, save
 
 MAX_DETECTIONS = 30_000  # as many as there are candidates
 _SWITCHES = ("background", "multi_label", "class_agnostic", "embeddings")
@@ -48,6 +50,18 @@ class YoloWorldPredictor(Predictor):
         self._text_encoder, dim = text_encoder or loaded.text_encoder, loaded.module.config.text_dim
         encoder = TextEncoder(self._text_encoder, dim, loaded.tower, self.device)
         self._vocabularies = Vocabularies(encoder, dim, loaded.vocabulary)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        files: Checkpoint | Path,
+        device: torch.device,
+        dtype: torch.dtype,
+        text_encoder: str | None = None,
+    ) -> Predictor:
+        if isinstance(files, Path):
+            return cls(load_released(files, device, dtype), text_encoder)
+        return cls(load_saved(files, device, dtype), text_encoder)
 
     @property
     def vocabulary(self) -> list[str] | None:

@@ -1,5 +1,6 @@
 """YOLO-World's single-file checkpoints: Ultralytics' `.pt` and the authors' `.pth`."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,27 +8,23 @@ from typing import Any
 
 from torch import Tensor
 
-from ...data.checkpoint import CheckpointError, first_line
+from ...data.errors import CheckpointError, first_line
 from ...data.pickled import attributes, modules, read_pickled, state_dict
 from .config import YoloWorldConfig
 from .renaming import config_of, our_tensors
 
-_REPO = "wondervictor/YOLO-World"
-_V1 = "yolo_world_{}_clip_base_dual_vlpan_2e-3adamw_32xb16_100e_o365_goldg_{}.pth"
-SHORT_NAMES: dict[str, tuple[str, str]] = {
-    "yolo-world-s": (_REPO, "yolo_world_v2_s_obj365v1_goldg_pretrain-55b943ea.pth"),
-    "yolo-world-m": (_REPO, "yolo_world_v2_m_obj365v1_goldg_pretrain-c6237d5b.pth"),
-    "yolo-world-l": (_REPO, "yolo_world_v2_l_obj365v1_goldg_pretrain-a82b1fe3.pth"),
-    "yolo-world-x": (_REPO, "yolo_world_v2_x_obj365v1_goldg_cc3mlite_pretrain-8698fbfa.pth"),
-    "yolo-world-v1-s": (_REPO, _V1.format("s", "train_pretrained-18bea4d2")),
-    "yolo-world-v1-m": (_REPO, _V1.format("m", "train_pretrained-2b7bd1be")),
-    "yolo-world-v1-l": (_REPO, _V1.format("l", "train_pretrained-0e566235")),
-    "yolo-world-v1-x": (_REPO, _V1.format("x", "cc3mlite_train_pretrained-8cf6b025")),
-}
-
 _TOWER = "backbone.text_model.model."
 # What DataParallel, torch.compile and Ultralytics' own YOLO class put before a model's names.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|model\.(?=[a-z_]))+")
+_COCO_NAMES = (
+    "person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,"
+    "parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,backpack,umbrella,handbag,"
+    "tie,suitcase,frisbee,skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,"
+    "tennis racket,bottle,wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,"
+    "hot dog,pizza,donut,cake,chair,couch,potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,"
+    "keyboard,cell phone,microwave,oven,toaster,sink,refrigerator,book,clock,vase,scissors,teddy bear,"
+    "hair drier,toothbrush"
+)
 
 _Vocabulary = tuple[list[str] | None, Tensor | None]
 
@@ -41,11 +38,9 @@ class Released:
     text_tower: dict[str, Tensor] | None  # under the names of CLIPTextModelWithProjection
 
 
-def read_released(source: str) -> Released:
-    """Reads a file, or downloads one of `SHORT_NAMES`. The format is told from the content."""
-    path = Path(source).expanduser()
-    if source.lower() in SHORT_NAMES and not path.is_file():
-        path = _download(source)
+def read_released(source: str | os.PathLike[str]) -> Released:
+    """The format is told from the content."""
+    path = Path(source)
     content = read_pickled(path)
     try:
         return _understand(content, path.name)
@@ -53,19 +48,6 @@ def read_released(source: str) -> Released:
         raise CheckpointError(f"{path}: {error}") from None
     except (AttributeError, LookupError, RecursionError, TypeError) as error:  # a pickle can hold anything
         raise CheckpointError(f"{path}: it is not a YOLO-World checkpoint: {first_line(error)}") from error
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download  # slow to import
-
-    repo, file = SHORT_NAMES[name.lower()]
-    try:
-        return Path(hf_hub_download(repo, file))
-    except Exception as error:  # the hub's errors share no base, and change with its HTTP client
-        raise CheckpointError(
-            f"{name}: the hub did not give {repo}/{file} ({first_line(error.__cause__ or error)}); check the "
-            "network, or pass the path of that file or of an Ultralytics one, such as yolov8s-worldv2.pt"
-        ) from None
 
 
 def _understand(content: Any, file_name: str) -> Released:
@@ -112,17 +94,21 @@ def _vocabulary(model: Any, dim: int) -> _Vocabulary:
     parts = (attributes(module) for _, module in modules(model))
     owner = next((part for part in parts if "txt_feats" in part), {})
     names, embeddings = owner.get("names"), owner.get("txt_feats")
-    if isinstance(names, dict):
-        names = [names.get(index, names.get(str(index))) for index in range(len(names))]
-    if not (names and isinstance(names, list | tuple) and all(isinstance(name, str | int) for name in names)):
-        return None, None
-    shape = len(names), dim
-    if not isinstance(embeddings, Tensor) or embeddings.shape not in (shape, (1, *shape)):
+    if not isinstance(embeddings, Tensor) or embeddings.shape[-1:] != (dim,):
         return None, None
     embeddings = embeddings.detach().float().reshape(-1, dim)
-    if not ((embeddings.norm(dim=1) - 1).abs() < 0.05).all():  # the placeholder is Gaussian noise
+    if not (len(embeddings) and ((embeddings.norm(dim=1) - 1).abs() < 0.05).all()):  # or it is a placeholder
         return None, None
-    return [str(name) for name in names], embeddings
+    if isinstance(names, dict):
+        names = [names.get(index, names.get(str(index))) for index in range(len(names))]
+    if not names:  # as in the released files, whose names Ultralytics supplies
+        coco = _COCO_NAMES.split(",")
+        names = coco if len(embeddings) == len(coco) else [f"class{i}" for i in range(len(embeddings))]
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str | int) for name in names)):
+        return None, None
+    if len(embeddings) == len(names) + 1:  # its set_classes embeds the background " ", and drops the name
+        names = [*names, " "]
+    return ([str(name) for name in names], embeddings) if len(names) == len(embeddings) else (None, None)
 
 
 def _tuned_prompts(embeddings: Tensor, meta: dict[str, Any], dim: int) -> _Vocabulary:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...data.checkpoint import Checkpoint, CheckpointError, first_line
+from ...data.checkpoint import Checkpoint
+from ...data.errors import CheckpointError, first_line
+from ...extras import needs_extra
 from ..sentences import SentenceEncoder, is_sentence_encoder
 from .clip import ClipEncoder
 
@@ -66,10 +68,8 @@ class TextEncoder:
     def _load(self) -> Callable[[list[str]], Tensor]:
         if self.source is None:
             raise CheckpointError(f"no CLIP is known to give embeddings of {self.dim} values; {_ADVICE}")
-        try:
+        with needs_extra("text", "encoding names"):
             from transformers import CLIPTextModelWithProjection  # noqa: F401
-        except ImportError:
-            raise ImportError("encoding names needs transformers: pip install 'visionkern[text]'") from None
         try:
             if self.tower is not None or not is_sentence_encoder(checkpoint := Checkpoint(self.source)):
                 return ClipEncoder(self.source, self.dim, self.tower, self.device)

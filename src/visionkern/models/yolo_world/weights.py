@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ...data import checkpoint as files
+from ...data.errors import CheckpointError
 from .. import weights
 from ..config import from_keys
-from .config import MODEL_TYPE, YoloWorldConfig
+from ..families import YOLO_WORLD
+from .config import YoloWorldConfig
 from .modules import YoloWorld
 from .released import read_released
 from .vocabulary import Vocabulary
@@ -43,19 +45,19 @@ def _assigned(
     for name, x in tensors.items():
         ours[name] = weights.placed(x, device, dtype) if x.is_floating_point() else x.to(device, copy=True)
     if problem := weights.mismatch(ours, module):
-        raise files.CheckpointError(f"{source}: the weights are not those of a YOLO-World: {problem}")
+        raise CheckpointError(f"{source}: the weights are not those of a YOLO-World: {problem}")
     module.load_state_dict(ours, assign=True)
     return module.eval()
 
 
-def load_released(source: str, device: torch.device, dtype: torch.dtype) -> Loaded:
+def load_released(source: Path, device: torch.device, dtype: torch.dtype) -> Loaded:
     found = read_released(source)
     stored = None
     if found.names is not None and found.text_embeddings is not None:
         stored = Vocabulary(tuple(found.names), found.text_embeddings)
         if len(found.names) > 1 and not found.names[-1].strip():  # the authors' way to add a background
             stored = Vocabulary(stored.names[:-1], stored.embeddings.roll(1, 0))
-    module = _assigned(found.config, found.tensors, source, device, dtype)
+    module = _assigned(found.config, found.tensors, str(source), device, dtype)
     return Loaded(module, stored, found.text_tower, None)
 
 
@@ -83,7 +85,7 @@ def save(folder: Path, loaded: Loaded) -> None:
     module, stored, tower, encoder = loaded
     fixed_texts = None if module.texts is None else len(module.texts)
     tensors = weights.savable(module, lambda: _built(module.config, fixed_texts))
-    config = {"model_type": MODEL_TYPE, **asdict(module.config), "text_encoder": encoder}
+    config = {"model_type": YOLO_WORLD, **asdict(module.config), "text_encoder": encoder}
     if stored is not None:
         tensors[_VOCABULARY] = stored.embeddings
         config |= {"names": stored.names, "background": stored.background}
