@@ -67,6 +67,8 @@ function(add_instruction_set name)
   target_compile_definitions(cpu_${name} PRIVATE VK_ISA=${name})
   target_compile_options(cpu_${name} PRIVATE ${ARGN})
   target_link_libraries(cpu_${name} PRIVATE common)
+  # Reading the intrinsics' header takes longer than compiling most kernels.
+  target_precompile_headers(cpu_${name} PRIVATE csrc/cpu/simd.h)
   target_link_libraries(_C PRIVATE cpu_${name})
 endfunction()
 
@@ -74,6 +76,8 @@ add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  # GCC 12 warns about the undefined operands inside its own AVX-512 intrinsics.
+  list(APPEND avx512 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_instruction_set(avx2 ${avx2})
   add_instruction_set(avx512 ${avx512})
   add_instruction_set(avx512_bf16 ${avx512} -mavx512bf16)

@@ -2,26 +2,37 @@
 PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc python_tests/emulator -name '*.h' -o -name '*.cpp' -o -name '*.cu')
-SOURCES := $(NATIVE) CMakeLists.txt python_tests/emulator/CMakeLists.txt pyproject.toml
-# The GPUs to compile for. One, as in `make test ARCHITECTURES=86`, builds sooner.
-ARCHITECTURES ?= 75-real;80-real;86-real;90
+SOURCES := $(NATIVE) CMakeLists.txt csrc/native.cmake python_tests/emulator/CMakeLists.txt pyproject.toml
+# The GPUs to compile for, if not the usual ones. One, as in `make test ARCHITECTURES=86`, builds sooner.
+ARCHITECTURES ?=
+# The builds share a folder, so each source is compiled once. CMake remembers options, so each sets them all.
+BUILD := --quiet --no-build-isolation -Cbuild-dir=build/dev '-Ccmake.define.VISIONKERN_ARCHITECTURES=$(ARCHITECTURES)'
+options = $(addprefix -Ccmake.define.VISIONKERN_,NATIVE=$(1) EMULATOR=$(2) NO_SPILLS=$(2))
+FOR_THIS_MACHINE := $(BUILD) $(call options,ON,OFF)
+EVERYTHING := $(BUILD) $(call options,OFF,ON)
 
-.PHONY: demo test lint format benchmark figures gpu-check
+.PHONY: demo test test-installs lint format benchmark figures gpu-check
 
-demo: .venv/built
-	$(BIN)/pip install --quiet scikit-image
+# After `make test`, its build serves.
+demo: $(if $(wildcard .venv/built),.venv/built,.venv/built-for-this-machine)
 	$(BIN)/python examples/demo.py
 	$(BIN)/visionkern bench --quick
 
-# Two processes, since the emulator uses one core. Their idle threads must not spin.
-test: lint
+# The tools are installed and run while the kernels compile.
+# Then two processes, since the emulator uses one core. Their idle threads must not spin.
+test:
+	$(MAKE) --no-print-directory -j 2 lint .venv/built
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+
+# From a git URL, at the oldest versions that we allow, and with each extra alone.
+test-installs: .venv/built
+	$(BIN)/pytest python_tests/installs/every_install.py
 
 lint: .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: .venv/tools
@@ -29,11 +40,11 @@ format: .venv/tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)
 
-benchmark: .venv/tools
+benchmark: .venv/built
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds --benchmark-sort=name
 
 # Measures every published figure again. LABELS is a COCO file, and TABLES may name fewer tables.
-figures: .venv/tools
+figures: .venv/built
 	$(BIN)/pip install --quiet --group compilers
 	$(BIN)/python -m benchmarks $(if $(LABELS),--labels '$(LABELS)') $(TABLES)
 
@@ -52,13 +63,21 @@ $(BIN)/ninja:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade "pip>=25.1" scikit-build-core pybind11 cmake ninja
 
-.venv/built: $(SOURCES) | $(BIN)/ninja
-	$(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/dev --editable . \
-	  -Ccmake.define.VISIONKERN_EMULATOR=ON -Ccmake.define.VISIONKERN_NO_SPILLS=ON \
-	  '-Ccmake.define.VISIONKERN_ARCHITECTURES=$(ARCHITECTURES)'
+.venv/built-for-this-machine: $(SOURCES) | $(BIN)/ninja
+	$(BIN)/pip install $(FOR_THIS_MACHINE) --no-compile --editable .
 	touch $@
 
-.venv/tools: pyproject.toml | .venv/built
-	$(BIN)/pip install --quiet --group dev
+# The wheel that users would get. The emulator is compiled with it, and left out.
+build/wheel/built: $(SOURCES) $(shell find src -name '*.py' -o -name '*.html') | $(BIN)/ninja
+	rm -rf build/wheel
+	$(BIN)/pip wheel $(EVERYTHING) -Cinstall.components=kernels --no-deps --wheel-dir build/wheel .
+	touch $@
+
+.venv/built: build/wheel/built .venv/tools
+	$(BIN)/pip install $(EVERYTHING) --editable .
+	touch $@
+
+.venv/tools: pyproject.toml | $(BIN)/ninja
+	$(BIN)/pip install --quiet --no-compile --group dev
 	$(BIN)/pip install --quiet --no-deps --group oracles
 	touch $@
