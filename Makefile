@@ -74,7 +74,7 @@ build/wheel/built: $(SOURCES) $(shell find src -name '*.py' -o -name '*.html') |
 	touch $@
 
 .venv/built: build/wheel/built .venv/tools
-	$(BIN)/pip install $(EVERYTHING) --editable .
+	$(BIN)/pip install $(EVERYTHING) --no-warn-conflicts --editable .
 	touch $@
 
 .venv/tools: pyproject.toml | $(BIN)/ninja

@@ -94,13 +94,10 @@ def _job(args: argparse.Namespace, output: Output) -> Job:
 
 def _settings(job: Job, kind: str) -> dict[str, Any]:
     """All that decides the output."""
-    places = (
-        Path(job.model, job.finding.get("subfolder", "")),
-        *map(Path, filter(None, [job.finding.get("base")])),
-    )
-    weights = sorted(
-        x for place in places for x in (place.iterdir() if place.is_dir() else [place]) if x.is_file()
-    )
+    places = [Path(job.model, job.finding.get("subfolder", ""))]
+    places += [Path(job.finding["base"])] if "base" in job.finding else []
+    weights = sorted(x for at in places for x in (at.iterdir() if at.is_dir() else [at]) if x.is_file())
+    options = job.finding | job.loading | job.options
     weights = [x for x in weights if x.suffix in (".safetensors", ".bin", ".pt", ".pth")]
     return {
         "model": job.model,
@@ -112,11 +109,7 @@ def _settings(job: Job, kind: str) -> dict[str, Any]:
         "every": job.inputs.every,
         "dpi": job.inputs.dpi,
         "list of files": digest((str(job.inputs.path(x)), x.parts) for x in job.inputs.files),
-    } | {
-        name: value
-        for name, value in (job.finding | job.loading | job.options).items()
-        if name not in _CHANGEABLE
-    }
+    } | {name: value for name, value in options.items() if name not in _CHANGEABLE}
 
 
 def _complete(job: Job, done: Journal, output: Output, args: argparse.Namespace) -> None:

@@ -90,9 +90,9 @@ class Checkpoint:
         """As in transformers, an adapter that lies beside a model counts. Our own save has merged it."""
         if not self.has(ADAPTER_CONFIG):
             return False
-        return (
-            self._named.name in _ADAPTER_FILES if self._named else VERSION_KEY not in self.json("config.json")
-        )
+        if self._named:
+            return self._named.name in _ADAPTER_FILES
+        return not (self.is_whole and VERSION_KEY in self.config)
 
     @property
     def is_whole(self) -> bool:

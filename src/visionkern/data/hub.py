@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face hub."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +14,7 @@ _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 def is_hub_id(source: str) -> bool:
     """A folder of that name comes first."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not Path(source).exists()
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not os.path.exists(source)
 
 
 def download(repository: str, patterns: Iterable[str], revision: str | None = None) -> Path:
