@@ -36,7 +36,13 @@ def records(job: Job, start: int, workers: int | None) -> Iterator[Record]:
     """In order. It joins the cluster that RAY_ADDRESS names or that runs here, and otherwise starts one."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     with needs_extra("ray", "--ray"):
-        import ray.data
+        import ray.data  # noqa: F401
+    return _records(job, start, workers)
+
+
+def _records(job: Job, start: int, workers: int | None) -> Iterator[Record]:
+    import ray.data
+
     ray.init(include_dashboard=False, logging_level=logging.ERROR, log_to_driver=False)
     try:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
