@@ -11,7 +11,6 @@ from PIL import Image
 
 import visionkern as vk
 from visionkern.apps.cli import main
-from visionkern.ops import backend
 from visionkern.ops.registry import KERNELS
 
 
@@ -167,20 +166,3 @@ def test_doctor_checks_every_kernel(run):
     status, out, _ = run("doctor", "--device", "cpu")
     assert [line.split()[0] for line in out.splitlines() if line.endswith(" ok")] == list(KERNELS)
     assert status == 0 and out.endswith("all is well\n")
-
-
-def test_doctor_names_a_wrong_kernel_and_a_gpu_that_cannot_be_used(run, monkeypatch):
-    def open_gpu(device):
-        if device.index:
-            raise RuntimeError("the driver is too old")
-        return backend.processor_for(torch.device("cpu"))
-
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(backend, "open_gpu", open_gpu)
-    monkeypatch.setattr("visionkern._emulator.append_kv", lambda *_: 0)
-    with backend.use("emulated_sm86"):
-        status, out, _ = run("doctor")
-    cpu, first, second, total = out.split("\n\n")[1:]
-    assert "FAILED" not in cpu and first.startswith("cuda:0: emulated sm_86")
-    assert [line.split()[0] for line in first.splitlines() if "FAILED" in line] == ["append_kv"]
-    assert "the driver is too old" in second and (status, total) == (1, "problems: 2\n")

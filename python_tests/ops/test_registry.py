@@ -162,6 +162,7 @@ def test_results_do_not_depend_on_the_threads(kernels):
     [
         ("VISIONKERN_CPU", "baseline", "using baseline"),
         ("VISIONKERN_BACKEND", "reference", "using reference"),
+        ("VISIONKERN_BACKEND", "emulated_sm75", "using emulated_sm75"),
         ("VISIONKERN_CPU", "sse9", "VISIONKERN_CPU takes baseline"),
     ],
 )

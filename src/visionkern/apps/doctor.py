@@ -2,6 +2,8 @@
 
 import argparse
 import platform
+from collections.abc import Iterator
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -16,6 +18,9 @@ from ..ops.processors import Cpu, Gpu
 from ..ops.registry import KERNELS
 from ..ops.samples import dtypes_of
 from ..ops.selfcheck import find_fault
+from .isolation import isolated
+
+_PATIENCE = 120  # seconds for one op, in which the driver may have to compile it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,17 +54,32 @@ def _cuda_build() -> str:
 def _check(device: torch.device) -> int:
     """Prints a line for each kernel, and counts those that are wrong."""
     try:
-        processor = Cpu() if device == Cpu.device else backend.open_gpu(device)
+        processor = _open(device)
     except (ImportError, RuntimeError) as error:
         print(f"\n{device}: the kernels cannot run: {error}")
         return 1
-    threads = f"{torch.get_num_threads()} threads"
-    detail = f"code for sm_{processor.target}" if isinstance(processor, Gpu) else threads
-    print(f"\n{device}: {processor.name}, {detail}")
+    faults = partial(_faults, device, backend.current())
+    found: Iterator[str]
+    if isinstance(processor, Gpu):
+        # After one illegal access, CUDA fails every later call of that process.
+        detail, found = f"code for sm_{processor.target}", isolated(faults, list(KERNELS), _PATIENCE)
+    else:
+        detail, found = f"{torch.get_num_threads()} threads", map(faults, KERNELS)
+    print(f"\n{device}: {processor.name}, {detail}", flush=True)
     problems = 0
-    for name, kernel in KERNELS.items():
-        found = {dtype: find_fault(kernel, processor, dtype) for dtype in dtypes_of(name)}
-        faults = [f"{dtype}: {fault}" for dtype, fault in found.items() if fault]
-        print(f"  {name:<21} {'FAILED in ' + '; '.join(faults) if faults else 'ok'}", flush=True)
-        problems += bool(faults)
+    for name, fault in zip(KERNELS, found, strict=True):
+        print(f"  {name:<21} {f'FAILED: {fault}' if fault else 'ok'}", flush=True)
+        problems += bool(fault)
     return problems
+
+
+def _open(device: torch.device) -> Cpu | Gpu:
+    return (backend.processor_for(device) or Cpu()) if device == Cpu.device else backend.open_gpu(device)
+
+
+def _faults(device: torch.device, backend_name: str, op: str) -> str:
+    """What is wrong with an op, in each dtype. A child process has to be told the back end."""
+    with backend.use(backend_name):
+        processor = _open(device)
+        found = {dtype: find_fault(KERNELS[op], processor, dtype) for dtype in dtypes_of(op)}
+    return "; ".join(f"{dtype}: {fault}" for dtype, fault in found.items() if fault)

@@ -17,12 +17,12 @@ from .processors import Cpu, Gpu
 EMULATED = {"emulated_sm75": 75, "emulated_sm86": 86} if find_spec("visionkern._emulator") else {}
 
 _BACKEND = os.environ.get("VISIONKERN_BACKEND") or "native"
-if _BACKEND not in ("native", "strict", "reference"):
+if _BACKEND not in ("native", "strict", "reference", *EMULATED):
     raise ValueError(f"VISIONKERN_BACKEND is {_BACKEND!r}; it takes native, strict or reference")
 if _cap := os.environ.get("VISIONKERN_CPU"):
     _C.use_instruction_set(_cap)
 
-strict = _BACKEND == "strict"  # a kernel that cannot be used is an error, and not a warning
+strict = _BACKEND in ("strict", *EMULATED)  # a kernel that cannot be used is an error, and not a warning
 _name = "reference" if _BACKEND == "reference" else ""  # empty for the instruction set in use
 _CPU = Cpu()
 
@@ -53,6 +53,10 @@ def _switch(name: str, instruction_set: str) -> None:
     if name in EMULATED:
         import_module("visionkern._emulator").become(EMULATED[name])
     _name = name
+
+
+if _BACKEND in EMULATED:
+    _switch(_BACKEND, _C.instruction_set())
 
 
 def processor_for(device: torch.device) -> Cpu | Gpu | None:
