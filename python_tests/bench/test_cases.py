@@ -1,3 +1,4 @@
+import json
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -5,6 +6,8 @@ from unittest import mock
 import pytest
 import torch
 
+from visionkern.apps import bench
+from visionkern.apps.cli import main
 from visionkern.bench import cases, gpu, measure
 
 # The GPU's own cases, cut down to a size for a CPU.
@@ -51,3 +54,16 @@ def test_a_peer_that_must_be_compiled_is_never_timed_otherwise(monkeypatch):
     machine = measure.Machine("", "", 1, "", "", {"float32": 1}, 3, "cpu")
     timing = measure.time_case(case, "float32", machine)
     assert (timing.peer, timing.ratio, timing.ceiling_share) == ("peer, compiled", 1.5, 0.5)
+
+
+def test_a_case_that_fails_hides_no_other(monkeypatch, capsys):
+    large = cases.Case("large", "9x9", "", mock.Mock(side_effect=torch.OutOfMemoryError("no room\nadvice")))
+    small = cases.Case("add_norm", "", "", partial(cases._add_norm, 4, 8))
+    machine = measure.Machine("", "", 1, "", "", {"float32": 1}, 3, "cpu")
+    monkeypatch.setattr(bench, "cases_for", lambda device: [large, small])
+    monkeypatch.setattr(bench, "measure_machine", lambda *_: machine)
+    assert main(["bench", "--device", "cpu", "--dtype", "float32", "--seconds", "0.001", "--jsonl"]) == 1
+    out, err = capsys.readouterr()
+    described, timing = map(json.loads, out.splitlines())
+    assert (described["gb_per_s"], timing["op"]) == (3, "add_norm")
+    assert err == "large 9x9 FAILED in float32: no room\n"

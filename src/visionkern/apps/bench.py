@@ -2,12 +2,17 @@
 
 import argparse
 import json
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from itertools import product
 
+from ..bench.case import Case
 from ..bench.cases import cases_for
 from ..bench.measure import DTYPES, Machine, Timing, measure_machine, time_case
+from ..data.checkpoint import first_line
 from ..models.load import read_device
 from ..ops import backend
+from .report import report
 
 _ROW = "{:<26} {:<19} {:<8} {:>8} {:>9} {:>7} {:>8}  {}"
 
@@ -25,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=float, default=0.5, help="spent on each side of a case (default: 0.5)"
     )
-    parser.add_argument("--json", action="store_true", help="print the machine and the timings as JSON")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the machine and the timings as JSON")
+    form.add_argument("--jsonl", action="store_true", help="print each as a line of JSON, once it is known")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -47,35 +54,41 @@ def main(args: argparse.Namespace) -> int:
     usual = ["float32" if device.type == "cpu" else "float16", "bfloat16"]
     dtypes = args.dtype or (usual[:1] if args.quick else usual)
     machine = measure_machine(device, list(dict.fromkeys([*usual, *dtypes])))
-    timings = (
-        time_case(case, dtype, machine, compiled=args.compiled, seconds=args.seconds)
-        for case in cases
-        if not args.ops or any(part in case.op for part in args.ops)
-        for dtype in dtypes
-    )
-    if args.json:
-        done = []
-        try:
-            for timing in timings:
-                done.append(asdict(timing))
-        finally:  # a case that fails does not lose those before it
+    chosen = [case for case in cases if not args.ops or any(part in case.op for part in args.ops)]
+    timings, done = _timings(chosen, dtypes, machine, args), []
+    if not args.json:
+        print(json.dumps(asdict(machine)) if args.jsonl else _heading(machine), flush=True)
+    try:
+        for timing in timings:
+            done.append(asdict(timing))
+            if not args.json:
+                print(json.dumps(done[-1]) if args.jsonl else _row(timing), flush=True)
+    finally:  # an interrupt does not lose the cases before it
+        if args.json:
             print(json.dumps({"machine": asdict(machine), "timings": done}, indent=2))
-        return 0
-    print(_describe(machine))
-    print(_ROW.format("op", "shape", "dtype", "ours ms", "peer ms", "ratio", "ceiling", "peer"))
-    for timing in timings:
-        print(_row(timing), flush=True)
-    return 0
+    return int(len(done) < len(chosen) * len(dtypes))
 
 
-def _describe(machine: Machine) -> str:
+def _timings(
+    cases: Sequence[Case], dtypes: Sequence[str], machine: Machine, args: argparse.Namespace
+) -> Iterator[Timing]:
+    """A case that fails, as one too large for the device does, is reported and left out."""
+    for case, dtype in product(cases, dtypes):
+        try:
+            yield time_case(case, dtype, machine, compiled=args.compiled, seconds=args.seconds)
+        except RuntimeError as error:
+            report(f"{case.name} FAILED in {dtype}: {first_line(error)}")
+
+
+def _heading(machine: Machine) -> str:
     rates = ", ".join(f"{rate:.0f} GFLOP/s in {dtype}" for dtype, rate in machine.gflops.items())
     build = (
         f"{machine.backend} kernels, {machine.threads} threads"
         if machine.device == "cpu"
         else machine.backend
     )
-    return f"{build}, torch {machine.torch}\nceilings: {rates}, {machine.gb_per_s:.0f} GB/s\n"
+    columns = _ROW.format("op", "shape", "dtype", "ours ms", "peer ms", "ratio", "ceiling", "peer")
+    return f"{build}, torch {machine.torch}\nceilings: {rates}, {machine.gb_per_s:.0f} GB/s\n\n{columns}"
 
 
 def _row(t: Timing) -> str:
