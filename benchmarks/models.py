@@ -3,16 +3,18 @@
     python -m benchmarks.models detr
     python -m benchmarks.models florence2-base --dtype bfloat16 --device cuda
 
-Florence-2 generates 100 tokens for <OD> with 3 beams. DETR has its real weights, and the others random ones.
+Florence-2 generates 100 tokens for <OD> with 3 beams. Only `detr` has real weights.
 """
 
 import torch
 from PIL import Image
 
 from benchmarks import checkpoints
+from benchmarks.checkpoints import sized
 from benchmarks.timing import Turns, emit, parser_for
 
-TOKENS = {"min_new_tokens": 100, "max_new_tokens": 100}
+TOKENS = dict.fromkeys(("min_new_tokens", "max_new_tokens"), sized(100, 4))
+YOLO_SIDE = sized(640, 64)
 
 
 def load(source, **loading):
@@ -40,15 +42,18 @@ class Florence2:
 
         source, photo = checkpoints.florence2(self.size), checkpoints.photo()
         model = transformers.Florence2ForConditionalGeneration.from_pretrained(source, dtype=dtype).to(device)
-        processor = peer.make_processor(peer.wide_tokenizer(), 768)
+        processor = peer.make_processor(peer.wide_tokenizer(), sized(peer.BASE, peer.TINY)["side"])
         return lambda: peer.generate(model, processor, Image.open(photo), "<OD>", **TOKENS)
 
 
 class Detr:
     name, stack, repeats = "DETR-R50", "transformers", 1
 
+    def __init__(self, source):
+        self.source = source
+
     def ours(self, **loading):
-        model, photo = load(checkpoints.DETR, **loading), checkpoints.photo()
+        model, photo = load(self.source(), **loading), checkpoints.photo()
         return lambda: sorted(model.predict(photo).class_ids.tolist())
 
     def theirs(self, device, dtype):
@@ -56,8 +61,8 @@ class Detr:
 
         from python_tests.peers import detr as peer
 
-        model = transformers.DetrForObjectDetection.from_pretrained(checkpoints.DETR, dtype=dtype).to(device)
-        processor = transformers.AutoImageProcessor.from_pretrained(checkpoints.DETR)
+        model = transformers.DetrForObjectDetection.from_pretrained(self.source(), dtype=dtype).to(device)
+        processor = transformers.AutoImageProcessor.from_pretrained(self.source())
         photo = checkpoints.photo()
         return lambda: sorted(peer.predict(model, processor, Image.open(photo))["labels"].tolist())
 
@@ -70,14 +75,15 @@ class YoloWorld:
 
     def ours(self, **loading):
         model, photo = load(checkpoints.yolo_world(self.classes), **loading), checkpoints.photo(640, 640)
-        return lambda: sorted(model.predict(photo).class_ids.tolist())
+        return lambda: sorted(model.predict(photo, image_size=YOLO_SIDE).class_ids.tolist())
 
     def theirs(self, device, dtype):
         from python_tests.peers import yolo_world as peer
 
         threads, photo = torch.get_num_threads(), checkpoints.photo(640, 640)
         model = peer.load(checkpoints.yolo_world(self.classes))
-        options = {"device": device, "verbose": False} | ({"half": True} if dtype == "float16" else {})
+        options = {"device": device, "imgsz": YOLO_SIDE, "verbose": False}
+        options |= {"half": True} if dtype == "float16" else {}
 
         def predict():
             found = sorted(model.predict(photo, **options)[0].boxes.cls.long().tolist())
@@ -90,7 +96,8 @@ class YoloWorld:
 MODELS = {
     "florence2-base": Florence2("base"),
     "florence2-large": Florence2("large"),
-    "detr": Detr(),
+    "detr": Detr(lambda: checkpoints.DETR),
+    "detr-random": Detr(checkpoints.detr),
     "yolo-80": YoloWorld(80),
     "yolo-1203": YoloWorld(1203),
 }

@@ -8,18 +8,15 @@ from .random_weights import randomise
 LABELS = ["N/A", "cat", "dog", "Straße", "traffic light"]
 
 
-def make(folder):
-    """Writes a tiny checkpoint on transformers' own ResNet, and returns the model and processor."""
-    backbone = transformers.ResNetConfig(
-        embedding_size=16, hidden_sizes=[32, 64, 256, 320], depths=[2, 1, 2, 1], out_features=["stage4"]
-    )
+def make(folder, tiny=True):
+    """Writes a checkpoint on transformers' own ResNet, and returns the model and processor."""
+    resnet = {"embedding_size": 16, "hidden_sizes": [32, 64, 256, 320], "depths": [2, 1, 2, 1]}
     sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 96}
-    config = transformers.DetrConfig(
-        backbone_config=backbone,
-        d_model=64,
-        num_queries=40,
+    sizes = {f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in sizes.items()}
+    config = transformers.DetrConfig(  # its defaults are DETR-R50's sizes
+        backbone_config=transformers.ResNetConfig(out_features=["stage4"], **resnet if tiny else {}),
         id2label=dict(enumerate(LABELS)),
-        **{f"{half}_{name}": value for half in ("encoder", "decoder") for name, value in sizes.items()},
+        **sizes | {"d_model": 64, "num_queries": 40} if tiny else {},
     )
     torch.manual_seed(0)
     model = transformers.DetrForObjectDetection(config)
@@ -29,7 +26,8 @@ def make(folder):
     for name, buffer in model.named_buffers():
         if buffer.is_floating_point():
             buffer.uniform_(0.5, 1.5) if name.endswith(("weight", "var")) else buffer.normal_(0, 0.1)
-    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 200, "longest_edge": 280})
+    short, long = (200, 280) if tiny else (800, 1333)
+    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": short, "longest_edge": long})
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor

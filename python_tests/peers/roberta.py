@@ -13,8 +13,8 @@ WORDS = (
 )
 
 
-def make(folder):
-    """Writes a tiny checkpoint with its language-model head, and returns the encoder and the tokenizer."""
+def make(folder, tiny=True):
+    """Writes a checkpoint with its language-model head, and returns the encoder and the tokenizer."""
     trained = ByteLevelBPETokenizer()
     trained.train_from_iterator(
         [WORDS, f" {WORDS}", *WORDS.split()], 500, 1, False, ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
@@ -27,7 +27,7 @@ def make(folder):
         max_position_embeddings=130,
         type_vocab_size=1,
         hidden_dropout_prob=0.0,
-        **sizes,
+        **sizes if tiny else {},
     )
     torch.manual_seed(0)
     model = randomise(transformers.RobertaForMaskedLM(config))
