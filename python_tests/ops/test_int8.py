@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from python_tests.accuracy import assert_accurate, randn
+from python_tests.backends import running_on
 from visionkern.ops import backend, fused, int8
 from visionkern.reference import int8 as reference
 
@@ -17,10 +18,13 @@ def layer(rows, inputs, outputs, dtype, extras=True):
     return weight, torch.rand(outputs) / 74 / inputs**0.5, *added
 
 
-@pytest.fixture
-def byte_kernels(kernels):
-    if not int8.can_round_inputs(torch.empty(0).device):
-        pytest.skip("these kernels do not multiply bytes")
+@pytest.fixture(params=backend._C.instruction_sets())
+def byte_kernels(request):
+    """No CUDA kernel rounds its inputs."""
+    with running_on(request.param):
+        if not int8.can_round_inputs(torch.empty(0).device):
+            pytest.skip("these kernels do not multiply bytes")
+        yield
 
 
 @settings(max_examples=25)
