@@ -1,6 +1,7 @@
 """Runs one test, written with CPU tensors, on any back end."""
 
-from contextlib import contextmanager
+import os
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
@@ -10,7 +11,9 @@ from visionkern.ops import backend
 from visionkern.ops.kernel import Kernel
 from visionkern.ops.registry import KERNELS as NATIVE_OPS
 
-GPUS = ["cuda"] if torch.cuda.is_available() else []
+# In a rehearsal of the GPU check, the tests for "cuda" need no GPU: this emulated card takes them.
+STAND_IN = os.environ.get("VISIONKERN_REHEARSAL")
+GPUS = ["cuda"] if STAND_IN or torch.cuda.is_available() else []
 CUDA = ["emulated_sm75", "emulated_sm86", *GPUS]
 KERNELS = [*backend._C.instruction_sets(), *CUDA]
 if not backend.EMULATED:
@@ -20,9 +23,9 @@ if not backend.EMULATED:
 class Ferry(TorchDispatchMode):
     """Carries each of our ops to a device, with its tensors' strides, offsets and surroundings, and back."""
 
-    def __init__(self, device):
+    def __init__(self, device, backend_there=None):
         super().__init__()
-        self.device = device
+        self.device, self.backend_there = device, backend_there
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kernel = NATIVE_OPS.get(func.name().removeprefix("visionkern::"))
@@ -41,7 +44,8 @@ class Ferry(TorchDispatchMode):
             return copies[key].as_strided(x.shape, x.stride(), x.storage_offset())
 
         carried = [carry(x) for x in args]
-        results = func(*carried)
+        with backend.use(self.backend_there) if self.backend_there else nullcontext():
+            results = func(*carried)
         for i in kernel.mutated:
             whole(args[i]).copy_(copies[args[i].untyped_storage().data_ptr()])
         return results.cpu() if torch.is_tensor(results) else results and tuple(x.cpu() for x in results)
@@ -54,8 +58,6 @@ def poisoned(kernel, args, allocate=Kernel.allocate):
 
 @contextmanager
 def running_on(name):
-    with (
-        mock.patch.object(Kernel, "allocate", poisoned),
-        Ferry(name) if name == "cuda" else backend.use(name),
-    ):
+    ferry = Ferry("cpu", STAND_IN) if STAND_IN else Ferry("cuda")
+    with mock.patch.object(Kernel, "allocate", poisoned), ferry if name == "cuda" else backend.use(name):
         yield

@@ -11,7 +11,8 @@ import visionkern as vk
 from visionkern.models import load
 from visionkern.ops import backend as backends
 
-from .backends import CUDA, KERNELS, running_on
+from .backends import CUDA, GPUS, KERNELS, STAND_IN, running_on
+from .gpu_check.wheels import ULTRALYTICS, absence
 from .peers import detr, florence2, roberta, yolo_world
 
 hypothesis.settings.register_profile(
@@ -77,12 +78,17 @@ def cuda_kernels(request):
 @pytest.fixture(params=CUDA)
 def gpu(request):
     """A device on which whole models run the CUDA kernels."""
-    if request.param == "cuda":
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            yield "cuda"
-    else:
-        with running_on(request.param):
-            yield "cpu"
+    emulated = STAND_IN if request.param == "cuda" else request.param
+    with running_on(emulated) if emulated else torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield "cpu" if emulated else "cuda"
+
+
+@pytest.fixture(params=GPUS)
+def real_gpu(request):
+    """For what no emulator can show."""
+    if STAND_IN:
+        pytest.skip("needs a real GPU")
+    return request.param
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=["fp32", "bf16", "fp16"])
@@ -141,6 +147,8 @@ def falcon(falcon_peers):
 
 @pytest.fixture(scope="session")
 def ultralytics():
+    if reason := absence(*ULTRALYTICS):
+        pytest.skip(reason)
     with yolo_world.Oracle() as oracle:
         yield oracle
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from python_tests.backends import GPUS
+from python_tests.backends import GPUS, STAND_IN
 from visionkern.ops import backend
 
 WRAPPERS = ["shuffles", "conversions", "exp2", "matrices", "copies", "float16", "bfloat16"]
@@ -74,7 +74,7 @@ def operands(dtype):
 
 @pytest.fixture(params=["cpu", *GPUS], ids=["emulated", *GPUS])
 def device(request):
-    return request.param
+    return "cpu" if STAND_IN else request.param
 
 
 @pytest.mark.parametrize("wrapper", ["float16", "bfloat16"])
@@ -120,11 +120,10 @@ def test_shuffles_and_votes(device):
     ]
 
 
-@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("wrapper", [name for name in WRAPPERS if name != "exp2"])
-def test_a_gpu_gives_the_emulators_bits(wrapper, gpu):
+def test_a_gpu_gives_the_emulators_bits(wrapper, real_gpu):
     for _ in range(20):
         given = words(awkward_floats()) if wrapper == "conversions" else random_words()
         if "float" in wrapper:
             given = operands(getattr(torch, wrapper))[0]
-        assert torch.equal(probe(wrapper, given, gpu), probe(wrapper, given, "cpu"))
+        assert torch.equal(probe(wrapper, given, real_gpu), probe(wrapper, given, "cpu"))

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import visionkern as vk
-from python_tests.backends import GPUS
 from python_tests.peers import florence2 as peer
 from visionkern.engine.sampling import Sampler
 from visionkern.models import load
@@ -67,9 +66,10 @@ def test_the_default_device_is_the_gpu_where_there_is_one(monkeypatch):
         assert real_default_device() == name
 
 
-@pytest.mark.parametrize("device", GPUS)
-def test_a_gpu_defaults_to_float16_and_returns_results_on_the_cpu(device, florence_peer, photos, monkeypatch):
+def test_a_gpu_defaults_to_float16_and_returns_results_on_the_cpu(
+    real_gpu, florence_peer, photos, monkeypatch
+):
     monkeypatch.setattr(load, "default_device", real_default_device)
     model = vk.load(florence_peer[0])
-    assert (model.device.type, model.dtype) == (device, torch.float16)
+    assert (model.device.type, model.dtype) == (real_gpu, torch.float16)
     assert model.predict(photos[0], max_new_tokens=20).boxes.is_cpu

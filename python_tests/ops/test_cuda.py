@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from python_tests.accuracy import randn
-from python_tests.backends import GPUS, Ferry
+from python_tests.backends import Ferry
 from python_tests.ops import test_hybrid_attention as hybrid
 from python_tests.ops import test_paged_attention as paged
 from visionkern import masks, ops, reference
@@ -132,9 +132,8 @@ def test_a_call_repeats_to_the_bit(gpu, name):
         torch.testing.assert_close(run_samples(name, gpu), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_call_can_be_captured(name, device):
+def test_a_call_can_be_captured(name, real_gpu):
     """A capture fails on any wait, any allocation outside torch, and any launch on the default stream."""
 
     def replayed(call):
@@ -144,8 +143,8 @@ def test_a_call_can_be_captured(name, device):
         torch.cuda.synchronize()
         return results
 
-    wanted = run_samples(name, device)
-    torch.testing.assert_close(run_samples(name, device, replayed), wanted, rtol=0, atol=0)
+    wanted = run_samples(name, real_gpu)
+    torch.testing.assert_close(run_samples(name, real_gpu, replayed), wanted, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -1,4 +1,3 @@
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -138,6 +137,7 @@ sizes = st.tuples(st.integers(1, 70), st.integers(1, 70))
 
 
 def check_letterbox(dtype, size, scaled, step=1):
+    cv2 = pytest.importorskip("cv2")  # too large for the GPU check's wheels
     image = torch.randint(256, (size[1], step * size[0], 3), dtype=torch.uint8)[:, ::step]
     canvas = torch.empty(scaled[1] + 3, scaled[0] + 5, 3, dtype=dtype)
     detection.letterbox(canvas, image, 2, 1, *scaled)

@@ -18,8 +18,18 @@ X = torch.randn(3, 1, 9, 2, 32).half()
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_every_kernel_passes(kernels, name):
-    processor = backend.processor_for(torch.device("cuda", 0) if kernels == "cuda" else torch.device("cpu"))
+@pytest.mark.parametrize("kernels", backend._C.instruction_sets(), indirect=True)
+def test_every_cpu_kernel_passes(kernels, name):
+    assert_passes(name, "cpu")
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_every_cuda_kernel_passes(gpu, name):
+    assert_passes(name, gpu)
+
+
+def assert_passes(name, device):
+    processor = backend.processor_for(torch.empty(0, device=device).device)
     for dtype in dtypes_of(name):
         assert selfcheck.find_fault(KERNELS[name], processor, dtype) is None
 
