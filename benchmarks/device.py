@@ -71,8 +71,8 @@ class Trial:
     def model(self):
         return self.family.load(device=self.device, dtype=self.family.dtype)
 
-    def predict(self, model, photo):
-        return model.predict(photo, self.family.prompt, **self.family.options)
+    def predict(self, model, photo, **changes):
+        return model.predict(photo, self.family.prompt, **self.family.options | changes)
 
     def unseen(self, number):
         """Photos that are in no model's cache."""
@@ -83,11 +83,13 @@ class Trial:
 
     def agreement(self):
         """In float32. The second prediction replays what the first recorded."""
+        # A long answer would meet a near-tie, which rounding may decide either way.
+        short = {name: min(x, 12) for name, x in self.family.options.items() if name.endswith("new_tokens")}
         with backend.use(_C.instruction_set()):
-            wanted = self.predict(self.family.load(device="cpu"), self.photo)
+            wanted = self.predict(self.family.load(device="cpu"), self.photo, **short)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             model = self.family.load(device=self.device, dtype="float32")
-            found = [difference(self.predict(model, self.photo), wanted) for _ in range(2)]
+            found = [difference(self.predict(model, self.photo, **short), wanted) for _ in range(2)]
         worst = float(torch.tensor(found).max())  # Python's own would lose a NaN
         if not worst <= TOLERANCE:
             raise ValueError(f"the answer differs from the CPU's by {worst:.3g}, and may by {TOLERANCE}")
