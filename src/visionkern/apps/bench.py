@@ -9,7 +9,7 @@ from itertools import product
 from ..bench.case import Case
 from ..bench.cases import cases_for
 from ..bench.measure import DTYPES, Machine, Timing, measure_machine, time_case
-from ..data.checkpoint import first_line
+from ..data.errors import first_line
 from ..models.load import read_device
 from ..ops import backend
 from .report import report
