@@ -1,6 +1,8 @@
 """On a GPU, no kernel's fault hides another's verdict."""
 
 import os
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -12,6 +14,7 @@ from visionkern.apps.cli import main
 from visionkern.apps.isolation import isolated
 from visionkern.ops import backend
 from visionkern.ops.registry import KERNELS
+from visionkern.ops.samples import Samples
 
 
 def with_bad_kernels(device, backend_name, op, faults=doctor._faults):
@@ -39,6 +42,12 @@ def test_an_illegal_access_and_a_crash_hide_no_other_op(monkeypatch, capsys):
     assert said.pop("append_kv").startswith("FAILED: torch.float32: an illegal access")
     assert said.pop("copy_pages") == "FAILED: its process ended with status 9"
     assert said == {"add_norm": "ok", "quantize_coords": "ok"}
+
+
+def test_a_new_process_knows_every_op_without_importing_a_model():
+    code = "from visionkern.ops.registry import KERNELS; print(*KERNELS)"
+    known = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert set(known) == {name for name in dir(Samples) if not name.startswith("_")} - {"dtypes"}
 
 
 def test_a_hang_is_a_fault():
