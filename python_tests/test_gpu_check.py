@@ -79,7 +79,8 @@ def test_the_files_with_gpu_tests_are_found_and_each_has_its_own_process(tmp_pat
         "hub": "@gpu\n@pytest.mark.hub\ndef test(): pass",
         "no_peer": "@gpu\ndef test(): pytest.skip('needs cv2')",
         "cpu": "def test(): pass",
-        "server": "import no_such_package",
+        "server": "import no_such_package\nport = 1",
+        "server_too": "from test_server import port",
     }
     for name, code in files.items():
         (tmp_path / f"test_{name}.py").write_text(f"import os, pytest\ngpu = pytest.mark.gpu\n{code}")
@@ -91,7 +92,7 @@ def test_the_files_with_gpu_tests_are_found_and_each_has_its_own_process(tmp_pat
         str(tmp_path),
         *stages.python("python_tests.gpu_check.marked"),
     ]
-    runner.run(stages.job_for_each_file(runner, there), together=True)
+    runner.run(stages.job_for_each_file(runner, [*there, "--import-mode=importlib"]), together=True)
     outcomes = {name: outcome for name, (outcome, _) in ends(runner).items()}
     assert outcomes == {"collect": "passed", "crash": "FAILED", "good": "passed", "no_peer": "skipped"}
     assert "need no_such_package" in table(runner.records) and "needs cv2" in table(runner.records)

@@ -25,6 +25,8 @@ class Tally:
         if lacked and lacked[1] not in ("visionkern", "python_tests", "benchmarks"):
             self.lacking[collector.nodeid] = lacked[1]
             report.outcome, report.longrepr = "skipped", (collector.nodeid, 0, lacked[0])
+            # pytest keeps the half-run module, and a file that imports from it would fail with another error.
+            sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
         return report
 
     def pytest_collection_finish(self, session):
