@@ -36,8 +36,9 @@ _MASKS = {"task": "segment"} | answer_of(sized(3, 1)) | sized({}, {"upsample_rat
 _BEST = {"threshold": 0, "max_detections": 20, "image_size": YOLO_SIDE}
 _REGIONS = [(170, 20, 440, 330), (340, 70, 460, 360)]
 
+# The random Florence-2-base overflows float16.
 FAMILIES = {
-    "florence-2": Family(checkpoints.florence2, "float16", None, TOKENS | _SMALL, _TRAINED),
+    "florence-2": Family(checkpoints.florence2, "bfloat16", None, TOKENS | _SMALL, _TRAINED),
     "falcon-perception": Family(
         checkpoints.falcon, "bfloat16", NAMES[0], _FALCON | _MASKS, _TRAINED | {"text_encoder": "none"}
     ),
@@ -45,5 +46,5 @@ FAMILIES = {
     "yolo-world": Family(checkpoints.own_yolo_world, "float16", None, _BEST, _TRAINED),
     "detr": Family(checkpoints.detr, "float16", None, _SMALL | {"threshold": 0}),
     "dq-detr": Family(checkpoints.dq_detr, "float16", NAMES, _SMALL | {"threshold": 0}, _TRAINED),
-    "cpt": Family(checkpoints.florence2, "float16", "the cup", {"regions": _REGIONS}, around=colour_prompts),
+    "cpt": Family(checkpoints.florence2, "bfloat16", "the cup", {"regions": _REGIONS}, around=colour_prompts),
 }
