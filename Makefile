@@ -11,7 +11,7 @@ options = $(addprefix -Ccmake.define.VISIONKERN_,NATIVE=$(1) EMULATOR=$(2) NO_SP
 FOR_THIS_MACHINE := $(BUILD) $(call options,ON,OFF)
 EVERYTHING := $(BUILD) $(call options,OFF,ON)
 
-.PHONY: demo test test-installs lint format benchmark figures gpu-check
+.PHONY: demo test test-installs lint format benchmark figures gpu-check gpu-wheels
 
 # After `make test`, its build serves.
 demo: $(if $(wildcard .venv/built),.venv/built,.venv/built-for-this-machine)
@@ -22,7 +22,7 @@ demo: $(if $(wildcard .venv/built),.venv/built,.venv/built-for-this-machine)
 # Then two processes, since the emulator uses one core. Their idle threads must not spin.
 test:
 	$(MAKE) --no-print-directory -j 2 lint .venv/built
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # From a git URL, at the oldest versions that we allow, and with each extra alone.
 test-installs: .venv/built
@@ -48,15 +48,18 @@ figures: .venv/built
 	$(BIN)/pip install --quiet --group compilers
 	$(BIN)/python -m benchmarks $(if $(LABELS),--labels '$(LABELS)') $(TABLES)
 
-# Installs nothing, and needs no network. CHECK names stages and options, as in CHECK="tests --out results".
-gpu-check: build/gpu/built
-	PYTHONPATH=$(CURDIR)/build/gpu/site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) python_tests/gpu_check.py $(CHECK)
+# Builds in build/gpu, and needs no network. CHECK names stages and options, as in CHECK="tests --out results".
+gpu-check:
+	$(PYTHON) -m python_tests.gpu_check $(CHECK)
 
-build/gpu/built: $(SOURCES) $(shell find src -name '*.py')
-	$(PYTHON) -m pip install --no-index --no-deps --no-build-isolation --upgrade --target build/gpu/site . \
-	  --config-settings=build-dir=build/gpu/cmake --config-settings=cmake.define.VISIONKERN_EMULATOR=ON \
-	  '--config-settings=cmake.define.VISIONKERN_ARCHITECTURES=$(ARCHITECTURES)'
-	touch $@
+# What gpu-check needs beyond a plain torch image, for its Python and not for this one.
+gpu-wheels:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 \
+	  $(foreach glibc,2_28 2_17,--platform manylinux_$(glibc)_x86_64) \
+	  --dest build/wheels --requirement python_tests/gpu_check/wheels.txt
+	@du -sh build/wheels
+	@test $$(du -sm build/wheels | cut -f1) -lt 60 || { echo "with the checkout, that would pass 64 MiB"; exit 1; }
 
 # The build tools stay installed, so that a rebuild compiles only what changed.
 $(BIN)/ninja:
@@ -68,9 +71,10 @@ $(BIN)/ninja:
 	touch $@
 
 # The wheel that users would get. The emulator is compiled with it, and left out.
+# Ninja would take `test`'s two jobs as its own limit.
 build/wheel/built: $(SOURCES) $(shell find src -name '*.py' -o -name '*.html') | $(BIN)/ninja
 	rm -rf build/wheel
-	$(BIN)/pip wheel $(EVERYTHING) -Cinstall.components=kernels --no-deps --wheel-dir build/wheel .
+	MAKEFLAGS= $(BIN)/pip wheel $(EVERYTHING) -Cinstall.components=kernels --no-deps --wheel-dir build/wheel .
 	touch $@
 
 .venv/built: build/wheel/built .venv/tools

@@ -34,6 +34,8 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if "cuda" in (param for param in params if isinstance(param, str)):
             item.add_marker("gpu")
+    # The longest tests go first, so that neither process is left waiting for the other at the end.
+    items.sort(key=lambda item: item.path.parent.name not in ("installs", "train", "jobs", "server"))
 
 
 @pytest.fixture(autouse=True)

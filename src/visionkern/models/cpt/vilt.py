@@ -98,13 +98,17 @@ def _read(source: str, dtype: torch.dtype) -> tuple[Any, Any, Any]:
     if (kind := checkpoint.config.get("model_type")) != "vilt":
         raise checkpoint.error(f"its model_type is {kind!r}, and ViltScorer takes one like {DEFAULT_SOURCE}")
     with needs_extra("cpt", "ViltScorer"):
-        from transformers import BertTokenizer, ViltForMaskedLM, ViltImageProcessorPil
+        from transformers import BertTokenizer, ViltForMaskedLM, ViltImageProcessorPil, logging
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # its report would call the bias lost
     try:
         loaded: Any = ViltForMaskedLM.from_pretrained(source, dtype=dtype, output_loading_info=True)
         tokenizer = BertTokenizer.from_pretrained(source)
         processor = ViltImageProcessorPil.from_pretrained(source)
     except Exception as error:  # neither the hub's errors nor the tokenizers' share a base
         raise checkpoint.error(f"ViLT cannot be loaded: {first_line(error)}") from error
+    finally:
+        logging.set_verbosity(verbosity)
     model, report = loaded
     missing = {name for name in report["missing_keys"] if "pool" not in name}
     if _BIAS in missing and _OLD_BIAS in report["unexpected_keys"]:
