@@ -10,6 +10,8 @@ BUILD := --quiet --no-build-isolation -Cbuild-dir=build/dev '-Ccmake.define.VISI
 options = $(addprefix -Ccmake.define.VISIONKERN_,NATIVE=$(1) EMULATOR=$(2) NO_SPILLS=$(2))
 FOR_THIS_MACHINE := $(BUILD) $(call options,ON,OFF)
 EVERYTHING := $(BUILD) $(call options,OFF,ON)
+# The tools are installed without bytecode, most of which is never used. Imports must then keep theirs.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-installs lint format benchmark figures gpu-check gpu-wheels
 
@@ -67,7 +69,7 @@ $(BIN)/ninja:
 	$(BIN)/pip install --quiet --upgrade "pip>=25.1" scikit-build-core pybind11 cmake ninja
 
 .venv/built-for-this-machine: $(SOURCES) | $(BIN)/ninja
-	$(BIN)/pip install $(FOR_THIS_MACHINE) --no-compile --editable .
+	$(BIN)/pip install $(FOR_THIS_MACHINE) --editable .
 	touch $@
 
 # The wheel that users would get. The emulator is compiled with it, and left out.
