@@ -62,7 +62,7 @@ def edit_adapter(folder, change):
     switches=st.fixed_dictionaries({"use_rslora": st.booleans(), "use_dora": st.booleans()}),
     sizes=st.fixed_dictionaries({"r": st.integers(1, 9), "lora_alpha": st.integers(1, 16)}),
     patterns=st.sampled_from([{}, {"rank_pattern": {"fc1": 3}, "alpha_pattern": {r"layers\.1\..*proj": 5}}]),
-    others=st.sampled_from([{}, {"bias": "all"}, {"modules_to_save": ["image_proj_norm"]}]),
+    others=st.sampled_from([{}, {"bias": "all"}, {"bias": "all", "modules_to_save": ["image_proj_norm"]}]),
 )
 def test_any_lora_is_pefts_merge(
     florence_peer, tmp_path_factory, targets, tables, switches, sizes, patterns, others
@@ -115,12 +115,34 @@ def test_the_ways_in_which_it_is_stored(released, adapter, florence_peer, floren
     torch.save(bare, adapter / "adapter_model.bin")
     (adapter / "adapter_model.safetensors").unlink()
     assert_same_logits(vk.load(adapter), released[1])
+
+
+def test_beside_a_whole_model_it_is_applied_once(released, adapter, florence_peer, hub):
     shutil.copytree(florence_peer[0], adapter, dirs_exist_ok=True)
-    edit_json(adapter / "adapter_config.json", lambda c: c.update(base_model_name_or_path="/gone"))
+    config(base_model_name_or_path="/gone")(adapter)
+    hub.push("my/both", adapter)
+    for source in adapter, "my/both":
+        assert_same_logits(vk.load(source), florence_peer[1])
+        assert_same_logits(vk.load(source, base=source), released[1])
+    config(base_model_name_or_path=str(adapter))(adapter)
     assert_same_logits(model := vk.load(adapter), released[1])
-    assert_same_logits(vk.load(adapter / "model.safetensors"), florence_peer[1])
-    model.save(adapter)  # and it is not merged a second time
+    model.save(adapter)
     assert_same_logits(vk.load(adapter), released[1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj"], "modules_to_save": ["shared", "lm_head"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+        {"target_modules": ["q_proj", "shared"]},
+        {"target_modules": ".*decoder.*(q_proj|embed_tokens)"},
+    ],
+)
+def test_one_that_parts_the_prompts_embeddings_from_the_decoders_is_refused(florence_peer, tmp_path, options):
+    lora.make(florence2.read(florence_peer[0]), tmp_path, **options)
+    with pytest.raises(vk.CheckpointError, match="different token embeddings"):
+        vk.load(tmp_path)
 
 
 def test_its_own_settings_replace_the_bases(adapter):

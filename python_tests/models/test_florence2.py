@@ -141,6 +141,7 @@ def test_a_prompt_that_starts_with_a_tag_runs_as_in_the_processor(florence, flor
     [
         ("<GENERATE_TAG>", "is no tag.*task='generate'"),
         (["cat", "<DocVQA>What is the date?"], "<DocVQA> is no tag"),
+        ("<generate_tags>", "is no tag"),
         (["<OD>", "cat"], "a call runs one task"),
         (["<OD>", "<CAPTION>"], "a call runs one task"),
         ("<ANALYZE> the sky", "takes the image alone"),

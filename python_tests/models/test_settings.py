@@ -11,8 +11,11 @@ from falcon_perception.data import ImageProcessor, resize_image_if_necessary
 from PIL import Image
 
 import visionkern as vk
+from python_tests.jobs.test_resuming import stopped_after
 from python_tests.peers import detr, florence2
+from visionkern.apps.cli import main
 from visionkern.models.falcon import ocr
+from visionkern.models.falcon.framing import Framing
 
 from .test_load import edit_json
 
@@ -85,14 +88,14 @@ def test_a_crop_that_cuts_nothing_is_no_reason_to_refuse(florence_peer, edited):
         {"suppress_tokens": [7]},
         {"sequence_bias": [[[7], 2.0]]},
         {"exponential_decay_length_penalty": [5, 1.1]},
-        {"min_p": 0.1},
+        {"min_p": 0.1, "do_sample": True},
         {"eos_token_id": [2, 9]},
         {"decoder_start_token_id": 0},
     ],
-    ids=min,
+    ids=max,
 )
 def test_florence_refuses_a_search_that_it_lacks(florence_peer, edited, setting):
-    with pytest.raises(vk.CheckpointError, match=f"generation_config.json sets {min(setting)} to"):
+    with pytest.raises(vk.CheckpointError, match=f"generation_config.json sets {max(setting)} to"):
         vk.load(edited(florence_peer[0], "generation_config.json", **setting))
 
 
@@ -108,6 +111,12 @@ def test_florence_takes_the_lengths_that_count_the_start_token(florence_peer, ed
         lengths["max_length"],
         lengths.get("min_length", 1),
     )
+
+
+def test_without_a_generation_config_the_text_config_counts(florence_peer, edited):
+    folder = edited(florence_peer[0], "config.json", "text_config", num_beams=5, min_p=0.1)
+    (folder / "generation_config.json").unlink()
+    assert vk.load(folder).search.num_beams == 5
 
 
 def test_another_activation_in_detrs_backbone_is_refused(detr_peer, edited):
@@ -151,3 +160,19 @@ def test_a_falcon_ocr_saved_without_a_recipe_keeps_the_one_that_it_was_trained_b
 def test_a_larger_image_size_is_not_capped(falcon):
     assert patches(falcon, image_size=(1536, 1536)) == 6528
     assert patches(falcon, image_size=(1536, 1536), max_pixels=1_003_520) <= 3920
+
+
+def test_a_job_that_the_first_release_began_ends_by_its_recipe(falcon_peers, edited, photos, tmp_path):
+    folder = edited(falcon_peers["ocr"][0], "config.json", max_seq_len=16384)
+    (tmp_path / "pages").mkdir()
+    for name in "ab":
+        photos[1].resize((1600, 200)).save(tmp_path / f"pages/{name}.png")
+    out, journal = tmp_path / "out.jsonl", tmp_path / "out.jsonl.progress.jsonl"
+    job = [*map(str, ("label", tmp_path / "pages", "--model", folder, "--out", out, "--max-new-tokens", 1))]
+    with mock.patch.object(Framing, "frame", autospec=True, side_effect=Framing.frame) as frame:
+        with stopped_after(1):
+            assert main(job) == 130
+        assert frame.call_args.args[0].longest == 1536
+        journal.write_text(journal.read_text().replace('"commits": {}, ', "", 1))
+        assert main(job) == 0
+        assert frame.call_args.args[0] == Framing(64, 1024, 1_003_520)

@@ -10,7 +10,10 @@ from visionkern.models.dq_detr.predictor import DqDetrPredictor
 
 
 @pytest.fixture(autouse=True)
-def as_in_a_new_process():
+def as_in_a_new_process(monkeypatch):
+    # These models are too small for two threads to gain, while the other test process has the other core.
+    torch.set_num_threads(1)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     yield
     AcceleratorState._reset_state(True)
 

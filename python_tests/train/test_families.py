@@ -14,6 +14,7 @@ import visionkern as vk
 from python_tests.peers import trained
 from python_tests.train.shapes import PHRASES, TORCHRUN, log_of, weights_of
 from visionkern.data.annotations import read_dataset
+from visionkern.models.falcon.framing import Framing
 from visionkern.train import lora
 from visionkern.train.families import recipe_for
 from visionkern.train.loop import Trainer
@@ -223,3 +224,14 @@ def test_falcon_learns_a_teachers_features_and_the_gram_loss_holds_them(train, d
 
     assert 0 < drift(100) < drift(0.01) / 3
     assert json.loads((tmp_path / "100" / "config.json").read_text())["max_image_size"] == 96
+
+
+def test_a_falcon_run_that_the_first_release_began_keeps_its_cap(train, falcon_peers, tmp_path):
+    def cap():
+        train(falcon_peers["perception-300m"][0], "--steps", 1, "--image-size", 1536, "--freeze", "heads")
+        return framing.call_args.args[0].max_pixels
+
+    with mock.patch.object(Framing, "bounded", autospec=True, side_effect=Framing.bounded) as framing:
+        assert cap() > 1536**2
+        (tmp_path / "out/training_origin.json").unlink()
+        assert cap() == 1_003_520

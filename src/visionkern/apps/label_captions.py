@@ -73,14 +73,17 @@ def main(args: argparse.Namespace) -> int:
     phrase = next((text for sample in samples for text in phrases_of(sample.caption or "")), None)
     if phrase is None:
         raise ValueError(f"no caption of {source} has an English noun phrase")
-    sources = [identify(name, **finding, commits=commits_in(progress)) for name in names]
-    commits = commits_field({name: x for each in sources for name, x in each.commits.items()})
+    begun = commits_in(progress)
+    sources = [identify(name, **finding, commits=begun) for name in names]
+    commits = {name: x for each in sources for name, x in each.commits.items()}
     models = [_detector(each, args, phrase) for each in sources]
+    for model in models if begun is None else ():
+        model._continue_first_release()
     clip = None if args.clip == "none" else Clip(args.clip, read_device(args.device))
     options = {"image_size": args.image_size}
     listed = [(sample.path.name, sample.caption) for sample in samples]
     settings = asdict(rules) | options | {x: getattr(args, x) for x in ("clip", "text_encoder", "dtype")}
-    settings |= {"models": names, "captions": digest([listed])} | finding | commits
+    settings |= {"models": names, "captions": digest([listed]), "commits": commits} | finding
     out.parent.mkdir(parents=True, exist_ok=True)
     with journal(progress, settings) as done:
         left, reported = samples[len(done) :], time.monotonic()
@@ -95,7 +98,7 @@ def main(args: argparse.Namespace) -> int:
         makers, records = [public_name(name) for name in names], list(done)
         accepted, doubted = (as_coco(samples, records, x, root, makers) for x in ("accepted", "review"))
         for content in accepted, doubted:
-            content["info"] |= commits
+            content["info"] |= commits_field(commits)
         files = {path: content for path, content in ((review, doubted), (out, accepted)) if content["images"]}
         _write(files)
     if not files:
@@ -106,7 +109,7 @@ def main(args: argparse.Namespace) -> int:
     counts = {"captions": len(samples), "labelled": len(accepted["images"])}
     counts |= {"boxes": len(accepted["annotations"]), "review": len(doubted["annotations"]), "failed": failed}
     report(f"wrote {' and '.join(map(str, files))}, for --images {root}")
-    print(json.dumps(counts | commits))
+    print(json.dumps(counts | commits_field(commits)))
     return int(bool(failed))
 
 

@@ -88,8 +88,11 @@ def _job(args: argparse.Namespace, output: Output) -> Job:
         if isinstance(given.get(name), str):
             given[name] = folder_or_id(given[name])
     model = folder_or_id(args.model[0] if args.model else DEFAULT_MODEL)
-    finding["commits"] = identify(model, **finding, commits=commits_in(output.journal)).commits
-    return Job(inputs, model, finding, loading, args.task, args.prompt, options, previews, stills)
+    commits = commits_in(output.journal)
+    finding["commits"] = identify(model, **finding, commits=commits).commits
+    return Job(
+        inputs, model, finding, loading, args.task, args.prompt, options, previews, stills, commits is None
+    )
 
 
 def _settings(job: Job, kind: str) -> dict[str, Any]:

@@ -95,10 +95,14 @@ def _model(args: argparse.Namespace, dataset: Dataset) -> tuple[Predictor, str]:
         from ..models.dq_detr.predictor import DqDetrPredictor
 
         text = args.text_encoder or "FacebookAI/roberta-base"
-        model = DqDetrPredictor.warm_started(args.detr, text, commits)
-        return model, f"{NEW_MODEL} from {args.detr} and {text}"
+        return DqDetrPredictor.warm_started(
+            args.detr, text, commits
+        ), f"{NEW_MODEL} from {args.detr} and {text}"
     origin = " ".join([args.model, *(f"{flag_of(name)} {value}" for name, value in finding.items())])
-    return build_any_family(identify(args.model, **finding, commits=commits), encoder, device="cpu"), origin
+    model = build_any_family(identify(args.model, **finding, commits=commits), encoder, device="cpu")
+    if commits is None:
+        model._continue_first_release()
+    return model, origin
 
 
 def _settings(args: argparse.Namespace, kind: "type[Recipe]", model: Predictor, steps: int) -> Settings:

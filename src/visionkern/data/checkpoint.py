@@ -85,20 +85,21 @@ class Checkpoint:
         """What another library loads it by."""
         return self.source if self._remote else str(self.folder)
 
-    @property
-    def is_adapter(self) -> bool:
-        """As in transformers, an adapter that lies beside a model counts. Our own save has merged it."""
+    def is_adapter(self, based: bool = False) -> bool:
+        """A whole model beside an adapter is its merge, unless the adapter names it, or is given a base."""
         if not self.has(ADAPTER_CONFIG):
             return False
         if self._named:
             return self._named.name in _ADAPTER_FILES
-        return not (self.is_whole and VERSION_KEY in self.config)
+        if based or not self.is_whole():
+            return True
+        base = str(self.json(ADAPTER_CONFIG).get("base_model_name_or_path"))
+        itself = base == self.source or os.path.realpath(base) == os.path.realpath(self.folder)
+        return itself and VERSION_KEY not in self.config  # our own save has merged it
 
-    @property
     def is_whole(self) -> bool:
-        """Whether a local folder has all of a model."""
-        weights = (name + suffix for name in _WEIGHT_FILES for suffix in ("", ".index.json"))
-        return not self._remote and self.has("config.json") and any(map(self.has, weights))
+        there = (self.has(f"{name}.index.json") or self.path(name).exists() for name in _WEIGHT_FILES)
+        return self.has("config.json") and any(there)
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.source}: {cause}")

@@ -57,16 +57,16 @@ class Journal:
 
 
 def commits_field(commits: dict[str, str]) -> dict[str, dict[str, str]]:
-    """For a job's settings, output and summary. It has none if no model came from the hub."""
+    """For a job's output and summary, which have none if no model came from the hub."""
     return {"commits": commits} if commits else {}
 
 
-def commits_in(path: Path) -> dict[str, str]:
-    """Of the hub's models that an unfinished job began with. Their branches may have moved since."""
+def commits_in(path: Path) -> dict[str, str] | None:
+    """Of the hub's models that an unfinished job began with, or None if 0.1.0 began it, and recorded none."""
     with suppress(OSError, TypeError, ValueError), path.open("rb") as file:  # `Journal` names any damage
         settings = {**json.loads(file.readline())}
         if file.readline().endswith(b"\n"):
-            return dict(settings.get("commits", {}))
+            return dict(settings["commits"]) if "commits" in settings else None
     return {}
 
 

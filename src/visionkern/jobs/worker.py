@@ -35,6 +35,7 @@ class Job:
     options: dict[str, Any]
     previews: Path | None
     stills: Path | None  # where pages and frames are saved, for a format that names an image file
+    of_first_release: bool = False
 
 
 class _Picture(NamedTuple):
@@ -47,6 +48,8 @@ class _Picture(NamedTuple):
 class Worker:
     def __init__(self, job: Job) -> None:
         self._job, self._model = job, build(identify(job.model, **job.finding), **job.loading)
+        if job.of_first_release:
+            self._model._continue_first_release()
         self._model.predict_many([], job.prompt, task=job.task, **job.options)  # refuses a bad request now
         # One thread for good, as PDFium allows no more.
         self._decoder = ThreadPoolExecutor(1, "visionkern-decoder")

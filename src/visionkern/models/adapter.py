@@ -33,21 +33,22 @@ class Adapter:
         self._check()
         self.whole: dict[str, Tensor] = {}  # what it stores in full, such as a new head
         self.factors: dict[str, dict[str, Tensor]] = {}  # by the weight that they change
+        # The last names of the modules that were trained as copies, and so came untied.
+        self.copied = {name.rpartition(".")[2] for name in self._settings.get("modules_to_save") or ()}
         self._alphas: dict[str, float] = {}
         for stored, tensor in files.tensors(adapter=True):
-            name = re.sub(r"^base_model\.model\.|(?<=\.)base_layer\.", "", stored)
+            name = re.sub(
+                r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save(\.default)?)\.", "", stored
+            )
             factor = _FACTOR.fullmatch(name)
-            if (ours := our_name(f"{factor[1]}.weight" if factor else name)) is None:
+            ours = our_name(f"{factor[1]}.weight" if factor else name)
+            if ours is None or ".original_module." in name:
                 continue
             if factor:
                 place, key = self.factors.setdefault(ours, {}), "bias" if factor[3] == ".bias" else factor[2]
                 self._alphas[ours] = self._alpha(factor[1])
             else:
                 place, key = self.whole, ours
-            if key in place and not torch.equal(place[key], tensor.float()):
-                raise self.error(
-                    f"it changes {ours} in two ways, as with untied embeddings; merge it with PEFT"
-                )
             place[key] = tensor.to(torch.float32, copy=True)
         if not self.factors:
             raise self.error("its weights hold no lora_A and lora_B")
@@ -75,7 +76,7 @@ class Adapter:
                 shapes = {key: list(x.shape) for key, x in factors.items()}
                 raise self.error(
                     f"its {shapes} do not fit {name} of {list(tensors[name].shape)}; "
-                    "give the model that it was made for as base"
+                    "give the model that it was made for as base; grouped convolutions cannot be merged"
                 ) from None
 
     def _check(self) -> None:

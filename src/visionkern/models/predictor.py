@@ -144,6 +144,9 @@ class Predictor(ABC):
             )
         self._save(Path(folder).expanduser())
 
+    def _continue_first_release(self) -> None:  # noqa: B027 (few defaults have changed)
+        """Takes the defaults of 0.1.0, to resume a job or run that it began."""
+
     def clear_cache(self) -> None:  # noqa: B027 (not every model has one)
         """Frees what is kept of recent images."""
 

@@ -38,7 +38,7 @@ def identify(
             raise CheckpointError(f"{file or name}: it is one file; leave out revision, subfolder and base")
         return _download(name, revision, file) if file else Source(name, YOLO_WORLD, Path(name).expanduser())
     checkpoint = files = Checkpoint(name, revision, subfolder)
-    if files.is_adapter:
+    if files.is_adapter(based=base is not None):
         checkpoint = _base_of(files, base, commits)
         checkpoint.adapter = files
     elif base is not None:
@@ -89,8 +89,6 @@ def _download(repository: str, revision: str | None, file: str) -> Source:
 
 
 def _base_of(adapter: Checkpoint, base: str | None, commits: Mapping[str, str]) -> Checkpoint:
-    if base is None and adapter.is_whole:
-        return Checkpoint(str(adapter.folder))
     settings, revision = adapter.json(ADAPTER_CONFIG), None
     if base is None:
         base, revision = settings.get("base_model_name_or_path"), settings.get("revision")
@@ -101,7 +99,7 @@ def _base_of(adapter: Checkpoint, base: str | None, commits: Mapping[str, str]) 
         if file or _is_single_file(name):
             raise CheckpointError(f"{base}: YOLO-World takes no adapter")
         checkpoint = Checkpoint(name, revision)
-        if checkpoint.is_adapter and not checkpoint.is_whole:
+        if checkpoint.has(ADAPTER_CONFIG) and not checkpoint.is_whole():
             raise checkpoint.error("it is an adapter too")
     except CheckpointError as error:
         raise adapter.error(f"its base model does not load ({error}); give one that does as base") from None

@@ -89,7 +89,10 @@ def placed(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 def assign(module: nn.Module, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:
     """Makes the tensors the weights of a module that was built `without_storage`."""
     if problem := mismatch(tensors, module):
-        raise checkpoint.error(f"the weights do not fit config.json: {problem}")
+        advice = "; if the adapter changed a size, such as the classes, put its own config.json beside it"
+        raise (checkpoint.adapter or checkpoint).error(
+            f"the weights do not fit config.json: {problem}{advice if checkpoint.adapter else ''}"
+        )
     module.load_state_dict(tensors, assign=True)
     module.eval()
 

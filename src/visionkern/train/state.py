@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,12 +67,18 @@ def write_origin(folder: Path, origin: str, commits: Mapping[str, str]) -> None:
     )
 
 
-def commits_in(folder: Path) -> dict[str, str]:
-    """Of the hub's models that a saved run began with. Their branches may have moved since."""
-    if (folder / STATE_FILE).exists():
-        with suppress(LookupError, OSError, TypeError, ValueError):  # the state has the weights in any case
-            return dict(json.loads((folder / ORIGIN_FILE).read_text("utf-8"))["commits"])
-    return {}
+def commits_in(folder: Path) -> dict[str, str] | None:
+    """Of the hub's models that a saved run began with, or None if 0.1.0 began it, and recorded none."""
+    if not (folder / STATE_FILE).exists():
+        return {}
+    try:
+        return dict(json.loads((folder / ORIGIN_FILE).read_text("utf-8-sig"))["commits"])
+    except FileNotFoundError:
+        return None
+    except (LookupError, TypeError, ValueError):
+        raise CheckpointError(
+            f"{folder / ORIGIN_FILE} is damaged; restore it, or choose another folder"
+        ) from None
 
 
 def write_log(folder: Path, records: list[dict[str, float]], mode: str) -> None:

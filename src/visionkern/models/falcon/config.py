@@ -17,7 +17,7 @@ KINDS = (  # what OCR reads an image as
 )
 # Upstream keeps OCR v1.5's recipe in its code. Its config.json differs from v1's in max_seq_len alone.
 _OCR_V15_POSITIONS = 16384
-_OCR_V15 = {
+OCR_V15 = {
     "max_image_size": 1536,
     "max_pixels": 10_035_200,
     "max_new_tokens": 8192,
@@ -96,7 +96,7 @@ class FalconConfig:
         # What we save states its recipe.
         if config.perception_heads or config.max_seq_len < _OCR_V15_POSITIONS or VERSION_KEY in stored:
             return config
-        return from_keys(cls, {**_OCR_V15, **stored, **sizes})
+        return from_keys(cls, {**OCR_V15, **stored, **sizes})
 
     def to_json(self) -> dict[str, Any]:
         kind = "falcon_perception" if self.perception_heads else "falcon_ocr"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import ClassVar
 
 from PIL import Image
@@ -14,7 +15,7 @@ from ...engine.settings import SearchSettings
 from .. import weights
 from ..generative import SAMPLING_OPTIONS, Generative
 from ..predictor import Encoded, Options, Size
-from .config import PATCH
+from .config import OCR_V15, PATCH, FalconConfig
 from .decoder import FalconDecoder
 from .framing import FRAMING_OPTIONS, Framed, Framing
 from .modules import Falcon
@@ -39,6 +40,7 @@ class FalconPredictor(Generative):
     special_tokens: ClassVar[tuple[str, ...]]  # beside those that all variants need
 
     module: Falcon
+    _framing_defaults: Options = MappingProxyType({})
 
     def __init__(self, module: Falcon, vocabulary: Vocabulary) -> None:
         self.module, self.vocabulary = module, vocabulary
@@ -52,12 +54,19 @@ class FalconPredictor(Generative):
         tensors = weights.savable(self.module, lambda: Falcon(config, self.module.specials))
         files.save(folder, tensors, config.to_json(), self.vocabulary.files)
 
+    def _continue_first_release(self) -> None:
+        """It ran OCR v1.5 by v1's recipe, and capped every image size."""
+        if not self.module.config.prompts_by_kind:
+            first = {name: getattr(FalconConfig, name) for name in OCR_V15}
+            self.module.config = replace(self.module.config, **first)
+        self._framing_defaults = {"max_pixels": FalconConfig.max_pixels}
+
     def _decoder(self) -> FalconDecoder:
         names = ("presence", "absence") if self.module.config.perception_heads else ()
         return FalconDecoder(self.module, [self.vocabulary[name] for name in names])
 
     def framing(self, options: Options) -> Framing:
-        return Framing.of(options, self.shortest_side, self.module.config)
+        return Framing.of({**self._framing_defaults, **options}, self.shortest_side, self.module.config)
 
     def _frame_options(self, size: Size, options: Options) -> Options:
         shortest, longest, max_pixels = astuple(self.framing(options))

@@ -11,30 +11,33 @@ _RELEASED = {"num_beams": 3, "no_repeat_ngram_size": 3, "early_stopping": True}
 _UNSET_MAX_LENGTH = 20  # transformers 4 wrote its own default into every config
 # The rest of what changes the tokens of transformers' `generate`.
 _UNAPPLIED: dict[str, Any] = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale", "typical_p"), 1),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), 1),
     **{name: [] for name in ("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")},
     **{name: [] for name in ("force_words_ids", "forced_decoder_ids", "constraints", "stop_strings")},
-    **dict.fromkeys(("exponential_decay_length_penalty", "top_h", "dola_layers", "watermarking_config")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "dola_layers", "watermarking_config")),
     **dict.fromkeys(("renormalize_logits", "token_healing"), False),
+    "encoder_no_repeat_ngram_size": 0,
     "penalty_alpha": 0,
     "num_beam_groups": 1,
     "max_time": None,
 }
+_UNAPPLIED_SAMPLING = {"typical_p": 1, "min_p": 0, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 
 
 def read_search(checkpoint: Checkpoint) -> SearchSettings:
     """The released defaults, under what the checkpoint sets. Microsoft's code reads only `text_config`."""
     config = checkpoint.config
     text, microsoft = Florence2Config.from_json(config).text, "dim_embed" in config["vision_config"]
-    file = "config.json" if microsoft else "generation_config.json"
-    stored = config["text_config"] if microsoft else checkpoint.json(file)
+    own = None if microsoft else checkpoint.json("generation_config.json")
+    file, stored = ("generation_config.json", own) if own else ("config.json", config["text_config"])
     # A null turns a forced token off, and leaves any other setting as released.
     stored = {name: x for name, x in stored.items() if x is not None or name.startswith("forced_")}
     if isinstance(ends := stored.get("eos_token_id"), list) and len(ends) == 1:
         stored["eos_token_id"] = ends[0]
     ids = {name: getattr(text, name) for name in ("decoder_start_token_id", "bos_token_id", "eos_token_id")}
-    refuse_unapplied(checkpoint, file, stored, _UNAPPLIED)
+    refuse_unapplied(
+        checkpoint, file, stored, _UNAPPLIED | (_UNAPPLIED_SAMPLING if stored.get("do_sample") else {})
+    )
 
     # These two lengths count the start token.
     length = stored.get("max_length", _UNSET_MAX_LENGTH)

@@ -60,7 +60,8 @@ _WORDS = {None: "the image alone", "prompt": "a prompt", "region": "region=(x1, 
 
 def split_tag(prompts: list[str]) -> tuple[str, list[str]] | None:
     """The task and the texts of prompts that start with a tag, as the released processors take them."""
-    starts = [re.match(r"\s*(<[A-Z]\w+>)", prompt) for prompt in prompts]
+    miswritten = "|".join(tag for tag in _ALL_TASKS if tag[0] == "<")
+    starts = [re.match(rf"\s*(<[A-Z]\w+>|(?i:{miswritten}))", prompt) for prompt in prompts]
     if not (tag := next((start[1] for start in starts if start), None)):
         return None
     if tag not in _ALL_TASKS:

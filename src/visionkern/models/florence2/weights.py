@@ -17,7 +17,8 @@ _PROJECTOR = "multi_modal_projector"
 _SHARED, _HEAD, _BIAS = (
     f"language_model.{name}" for name in ("shared.weight", "lm_head.weight", "final_logits_bias")
 )
-_TABLES = _SHARED, *(f"language_model.{half}.embed_tokens.weight" for half in ("encoder", "decoder"))
+# The prompt is embedded by `shared`, so the encoder's own table is never used.
+_ENCODERS, _DECODERS = (f"language_model.{half}.embed_tokens.weight" for half in ("encoder", "decoder"))
 
 _TO_OURS = (
     (r"^(module\.|_orig_mod\.)+", ""),  # left by DataParallel and torch.compile
@@ -72,9 +73,15 @@ def read_tensors(
         tensors[f"{_PROJECTOR}.image_projection.weight"] = tensors.pop("image_projection").T.contiguous()
     _settle_tables(tensors, checkpoint)
     if checkpoint.adapter:
-        adapter = Adapter(checkpoint.adapter, lambda name: _SHARED if (x := our_name(name)) in _TABLES else x)
-        _match_vocabularies(tensors, adapter)
-        weights.merge(adapter, tensors)
+        _merge(
+            Adapter(checkpoint.adapter, lambda name: None if (x := our_name(name)) == _ENCODERS else x),
+            tensors,
+        )
+    if not _same(tensors.pop(_DECODERS), tensors[_SHARED]):
+        raise (checkpoint.adapter or checkpoint).error(
+            "it gives the prompt and the decoder different token embeddings, which is not supported; "
+            "train them tied, or leave them frozen"
+        )
     for name in [name for name in tensors if ".self_attn.q_proj." in name]:
         parts = [name.replace("q_proj", f"{part}_proj") for part in "qkv"]
         if all(part in tensors and tensors[part].shape == tensors[name].shape for part in parts):
@@ -87,30 +94,31 @@ def read_tensors(
 
 def _settle_tables(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:
     """Savers keep any one name of a tied table, or all of them."""
-    tables = [tensors.pop(name) for name in _TABLES if name in tensors]
-    if not tables and _HEAD not in tensors:
+    stored = [tensors[name] for name in (_SHARED, _DECODERS, _ENCODERS, _HEAD) if name in tensors]
+    if not stored:
         raise checkpoint.error("the weights have no token embeddings, so they are not Florence-2's")
-    # Of an untied model's three, `shared` is the one that is never used.
-    used = tables[-2:] or [tensors[_HEAD]]
-    if not _same(used[0], used[-1]):
-        raise checkpoint.error(
-            "its encoder and decoder have different token embeddings, which is not supported"
-        )
-    shared = tensors[_SHARED] = used[-1]
-    tensors.setdefault(_HEAD, shared)
-    tensors.setdefault(_BIAS, shared.new_zeros(1, len(shared)))
+    tensors.pop(_ENCODERS, None)
+    for name in _SHARED, _DECODERS, _HEAD:
+        tensors.setdefault(name, stored[0])
+    tensors.setdefault(_BIAS, stored[0].new_zeros(1, len(stored[0])))
 
 
-def _match_vocabularies(tensors: dict[str, Tensor], adapter: Adapter) -> None:
-    """transformers' layout ends in rows that Microsoft's lacks, and a fine-tune may have added more."""
-    places = [(owner, name, 0) for owner in (tensors, adapter.whole) for name in (_SHARED, _HEAD)]
+def _merge(adapter: Adapter, tensors: dict[str, Tensor]) -> None:
+    # A table that was not trained as a copy is still tied, and is stored under one of its names.
+    if not {"shared", "embed_tokens"} & adapter.copied:
+        for name, twin in (_SHARED, _DECODERS), (_DECODERS, _SHARED):
+            if name in adapter.whole:
+                adapter.whole.setdefault(twin, adapter.whole[name])
+    # transformers' layout ends in rows that Microsoft's lacks, and a fine-tune may have added more.
+    places = [(owner, name, 0) for owner in (tensors, adapter.whole) for name in (_SHARED, _DECODERS, _HEAD)]
     places += [(tensors, _BIAS, 1), (adapter.factors.get(_HEAD, {}), "B", 0)]
-    places += [(adapter.factors.get(_SHARED, {}), "embedding_A", 1)]
+    places += [(adapter.factors.get(name, {}), "embedding_A", 1) for name in (_SHARED, _DECODERS)]
     places = [(owner, name, axis) for owner, name, axis in places if name in owner]
     rows = max(owner[name].shape[axis] for owner, name, axis in places)
     for owner, name, axis in places:
         if missing := rows - owner[name].shape[axis]:
             owner[name] = F.pad(owner[name], (0, missing) if axis else (0, 0, 0, missing))
+    weights.merge(adapter, tensors)
 
 
 def _same(a: Tensor, b: Tensor) -> bool:
