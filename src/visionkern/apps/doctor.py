@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _cuda_build() -> str:
     if not find_spec("visionkern._cuda"):
-        return "none; install again with nvcc on the PATH to build them"
+        return "none; `pip install .` builds them, with nvcc on the PATH"
     try:
         cuda = import_module("visionkern._cuda")
     except ImportError as error:
