@@ -119,6 +119,14 @@ def test_without_a_generation_config_the_text_config_counts(florence_peer, edite
     assert vk.load(folder).search.num_beams == 5
 
 
+def test_a_sampling_setting_is_refused_once_a_call_samples(florence_peer, edited, photos, tmp_path):
+    vk.load(edited(florence_peer[0], "generation_config.json", min_p=0.1)).save(tmp_path / "saved")
+    for model in vk.load(tmp_path / "edited"), vk.load(tmp_path / "saved"):
+        assert model.predict(photos[0], max_new_tokens=2).generations
+        with pytest.raises(ValueError, match="samples with min_p"):
+            model.predict(photos[0], do_sample=True)
+
+
 def test_another_activation_in_detrs_backbone_is_refused(detr_peer, edited):
     with pytest.raises(vk.CheckpointError, match="hidden_act must be relu"):
         vk.load(edited(detr_peer[0], "config.json", "backbone_config", hidden_act="gelu"))

@@ -24,8 +24,11 @@ _UNAPPLIED: dict[str, Any] = {
 _UNAPPLIED_SAMPLING = {"typical_p": 1, "min_p": 0, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 
 
-def read_search(checkpoint: Checkpoint) -> SearchSettings:
-    """The released defaults, under what the checkpoint sets. Microsoft's code reads only `text_config`."""
+def read_search(checkpoint: Checkpoint) -> tuple[SearchSettings, dict[str, Any]]:
+    """The released defaults, under what the checkpoint sets. Microsoft's code reads only `text_config`.
+
+    Also gives the settings that would go unapplied if a call turned sampling on.
+    """
     config = checkpoint.config
     text, microsoft = Florence2Config.from_json(config).text, "dim_embed" in config["vision_config"]
     own = None if microsoft else checkpoint.json("generation_config.json")
@@ -54,4 +57,5 @@ def read_search(checkpoint: Checkpoint) -> SearchSettings:
                 f"its {file} sets {name} to {stored[name]!r:.60}, and its text_config to {ids[name]}; "
                 "load a copy in which they agree"
             )
-    return search
+    idle = _UNAPPLIED_SAMPLING
+    return search, {name: stored[name] for name in idle if stored.get(name) not in (None, idle[name])}

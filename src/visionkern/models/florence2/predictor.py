@@ -61,6 +61,7 @@ class Florence2Predictor(Generative):
     ) -> None:
         self.module, self.vocabulary = module, vocabulary
         self.preprocessing, self.search = preprocessing, search
+        self._unapplied_sampling: dict[str, object] = {}
         size = preprocessing.size
         self.image_size: Size = (size, size) if isinstance(size, int) else (size["width"], size["height"])
         self.image_tokens(None)
@@ -76,18 +77,22 @@ class Florence2Predictor(Generative):
                 f"its image processor's size is {preprocessing.size!r}, which keeps an image's shape, and "
                 f"Florence-2 stretches it; load a copy in which it is like {json.dumps(side)}"
             )
-        search = read_search(checkpoint)
+        search, unapplied = read_search(checkpoint)
         module, vocabulary = load_module(checkpoint, device, dtype), Vocabulary.from_checkpoint(checkpoint)
         if vocabulary.locations.stop > (rows := module.config.text.vocab_size):
             raise checkpoint.error(f"the weights embed {rows} tokens, too few for its tokenizer's locations")
-        return cls(module, vocabulary, preprocessing, search)
+        model = cls(module, vocabulary, preprocessing, search)
+        model._unapplied_sampling = unapplied
+        return model
 
     def _save(self, folder: Path) -> None:
         search = {name: value for name, value in asdict(self.search).items() if name != "seed"}
         words, (config, tensors) = self.vocabulary, native_layout(self.module)
         marker, marker_id = image_token(words, config.text.vocab_size)
         texts = processor_files(words, marker, self.preprocessing, self.image_size, self.image_tokens(None))
-        texts["generation_config.json"] = files.as_json(search | {"pad_token_id": words.pad})
+        texts["generation_config.json"] = files.as_json(
+            search | self._unapplied_sampling | {"pad_token_id": words.pad}
+        )
         files.save(folder, tensors, config.to_json() | {"image_token_id": marker_id}, texts)
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
@@ -96,6 +101,11 @@ class Florence2Predictor(Generative):
             task, texts = split_tag(texts) or (task, texts)
         found = find_task(task, bool(texts), region is not None)
         search = replace(self.search, **{name: options[name] for name in _SEARCH_OPTIONS if name in options})
+        if search.do_sample and self._unapplied_sampling:
+            raise ValueError(
+                f"this checkpoint samples with {min(self._unapplied_sampling)}, which is not supported; "
+                "leave do_sample off, or load a copy without that setting"
+            )
         positions = self.module.config.text.max_position_embeddings
         if search.max_new_tokens > positions:
             raise ValueError(
