@@ -2,20 +2,20 @@
 
 import argparse
 import json
-import os
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from .. import metrics
+from ..data import output
 from ..data.dataset import Dataset
 from ..data.fields import AnnotationError
 from ..data.predictions import as_line
 from ..data.result import Result
 from ..models.load import load
-from .options import MODEL_HELP, add_options, load_options, predict_options, refuse
+from .options import MODEL_HELP, add_options, add_overwrite, load_options, predict_options, refuse
 from .report import report
 
 _SECONDS_BETWEEN_REPORTS = 5
@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", help="a folder's <split>.json or <split>.txt, or the images with this split field")
     add("--class", dest="classes", action="append", metavar="NAME", help="score only this; may be repeated")
     add("--limit", type=int, metavar="N", help="score only the first samples")
-    add("--save", type=Path, metavar="FILE", help="write the predictions to this new file, as JSON Lines")
+    add("--save", type=Path, metavar="FILE", help="write the predictions to this file, as JSON Lines")
+    add_overwrite(parser, "the file of --save")
     add("--keep-going", action="store_true", help="score a sample that fails as one with nothing found")
     add("--task", help="what the model is asked to do, in place of the metric's own task")
     add("--labelled-only", action="store_true", help="ask an LVIS image only for the classes scored on it")
@@ -44,12 +45,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if args.limit is not None and args.limit < 1:
         raise ValueError(f"--limit must be 1 or more, not {args.limit}")
-    if args.save and os.path.lexists(args.save):
-        raise ValueError(f"--save {args.save} exists; give a new file, or score that one with --predictions")
+    if save := args.save and args.save.expanduser():
+        output.expect_free(() if args.overwrite and not save.is_dir() else [save])
+        if save.resolve() == args.data.expanduser().resolve():
+            raise ValueError("--save names the annotations; give it another file")
     whole = metrics.read_dataset(args.data, args.images, args.split)
     dataset = metrics.prepare(replace(whole, samples=whole.samples[: args.limit]), args.metric, args.classes)
     results = _from_model(args, dataset) if args.predictions is None else _from_file(args, dataset, whole)
-    print(json.dumps(metrics.score(dataset, results, args.metric), indent=2))
+    with _saved(dataset, results, save, args.overwrite) if save else nullcontext(results) as coming:
+        print(json.dumps(metrics.score(dataset, coming, args.metric), indent=2))
     return 0
 
 
@@ -81,23 +85,48 @@ def _from_model(args: argparse.Namespace, dataset: Dataset) -> Iterator[Result]:
         on_error="record" if args.keep_going else "raise",
         **predict_options(args),
     )
-    return _followed(dataset, results, args.save)
+    return _followed(dataset, results)
 
 
-def _followed(dataset: Dataset, results: Iterable[Result], save: Path | None) -> Iterator[Result]:
-    """Reports progress, and writes each result as it comes."""
+def _followed(dataset: Dataset, results: Iterable[Result]) -> Iterator[Result]:
+    """Reports progress."""
     total, start, due = len(dataset.samples), time.perf_counter(), 0.0
-    with ExitStack() as stack:
-        file = None
-        for done, (sample, result) in enumerate(zip(dataset.samples, results, strict=True), 1):
-            if save and not file:  # only now, so that a run that cannot start leaves no file in the way
-                save.parent.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context(save.open("x", encoding="utf-8"))
-            if file:
-                print(as_line(sample, result), file=file, flush=True)
-            if result.error is not None:
-                report(f"error: image {sample.id}: {result.error}")
-            if (seconds := time.perf_counter() - start) >= due or done == total:
-                report(f"[{done}/{total}, {seconds:.1f} s]")
-                due = seconds + _SECONDS_BETWEEN_REPORTS
-            yield result
+    for done, (sample, result) in enumerate(zip(dataset.samples, results, strict=True), 1):
+        if result.error is not None:
+            report(f"error: image {sample.id}: {result.error}")
+        if (seconds := time.perf_counter() - start) >= due or done == total:
+            report(f"[{done}/{total}, {seconds:.1f} s]")
+            due = seconds + _SECONDS_BETWEEN_REPORTS
+        yield result
+
+
+@contextmanager
+def _saved(
+    dataset: Dataset, results: Iterable[Result], path: Path, overwrite: bool
+) -> Iterator[Iterator[Result]]:
+    """Writes each result as it passes. Those of a run that stops early are kept too, but replace nothing."""
+    with output.staging(path.parent, path.name) as scratch:
+        lines, count = scratch / "lines", 0
+
+        def passing() -> Iterator[Result]:
+            nonlocal count
+            for sample, result in zip(dataset.samples, results, strict=True):
+                try:
+                    with lines.open("a", encoding="utf-8") as file:
+                        print(as_line(sample, result), file=file)
+                except OSError:
+                    count = 0  # the file ends in half a line
+                    raise
+                count += 1
+                yield result
+
+        try:
+            yield passing()
+        finally:
+            if count:
+                whole = count == len(dataset.samples)
+                names = output.numbered(path.parent, path.stem, path.suffix)
+                if (written := output.publish_first(lines, names, overwrite and whole)) != path or not whole:
+                    report(f"{count} of {len(dataset.samples)} predictions are in {written}")
+        if written != path:
+            raise FileExistsError(f"{path} appeared during the run, and was left as it is")

@@ -59,6 +59,10 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     add("--base", metavar="M", help="what an adapter goes onto (default: the model that it names)")
 
 
+def add_overwrite(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--overwrite", action="store_true", help=f"replace {what}")
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add = parser.add_argument

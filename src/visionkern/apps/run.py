@@ -4,12 +4,21 @@ import argparse
 import json
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
+from ..data import output
 from ..data.result import Result
 from ..models.load import DEFAULT_MODEL, load
-from .options import MODEL_HELP, add_options, add_request, load_options, predict_options
+from .options import MODEL_HELP, add_options, add_overwrite, add_request, load_options, predict_options
 from .report import report
+
+# How Pillow is to write each suffix.
+_FORMATS: dict[str, dict[str, int]] = {
+    ".png": {"compress_level": 1},
+    **{suffix: {"quality": 95} for suffix in (".jpeg", ".jpg", ".webp")},
+    **{suffix: {} for suffix in (".bmp", ".gif", ".tif", ".tiff")},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("images", nargs="+", metavar="IMAGE")
     add("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
     add_request(parser)
-    add("--out", type=Path, metavar="DIR", help="write an annotated picture of each image here")
+    add("--out", help="a folder for an annotated picture of each image, or a name such as result.jpg")
+    add_overwrite(parser, "a picture of the same name, unless it is an input, and do not number the new one")
     add("--region", type=float, nargs=4, metavar=("X1", "Y1", "X2", "Y2"), help="a pixel box")
     add_options(parser)
 
@@ -26,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
     options = predict_options(args) | ({} if args.region is None else {"region": args.region})
     model = load(args.model, **load_options(args))
     results = model.predict_many(args.images, args.prompt, task=args.task, on_error="record", **options)
-    pictures = _Pictures(args.out, args.images) if args.out else None
+    pictures = _Pictures(args.out, args.images, args.overwrite) if args.out else None
     failed, start = False, time.perf_counter()
     for done, result in enumerate(results, 1):
         print(json.dumps(result.to_dict()), flush=True)
@@ -34,6 +44,8 @@ def main(args: argparse.Namespace) -> int:
         if pictures and not error:
             try:
                 outcome += f" -> {pictures.write(result)}"
+            except output.WriteError:
+                raise
             except (OSError, ValueError) as failure:
                 error = f"its picture was not written: {failure}"
         if error:
@@ -46,23 +58,26 @@ def main(args: argparse.Namespace) -> int:
 
 
 class _Pictures:
-    """Names each picture after its image, and never overwrites an input or a picture of this run."""
+    """Names each picture after its image, or as `--out` does, with a number where that name is taken."""
 
-    def __init__(self, folder: Path, inputs: list[str]) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise OSError(f"--out {folder} cannot be made a folder: {error.strerror}") from None
-        self.folder, self.taken = folder, {self._key(path) for path in inputs}
+    def __init__(self, out: str, inputs: list[str], overwrite: bool) -> None:
+        path = Path(out).expanduser()
+        named = path.suffix.lower() in _FORMATS and out.endswith(path.suffix) and not path.is_dir()
+        self._folder, self._stem, self._suffix = (
+            (path.parent, path.stem, path.suffix) if named else (path, "", ".png")
+        )
+        self._overwrite, self._spared = overwrite, set(map(self._key, inputs))
+        self._names: dict[str, Iterator[Path]] = {}  # by stem, each where it left off
+        output.make_folder(self._folder)
 
     def write(self, result: Result) -> Path:
-        stem, number = Path(result.source or "image").stem, 1
-        path = self.folder / f"{stem}.png"
-        while self._key(path) in self.taken:
-            number += 1
-            path = self.folder / f"{stem}-{number}.png"
-        self.taken.add(self._key(path))
-        result.plot().save(path, compress_level=1)
+        stem = self._stem or Path(result.source or "image").stem
+        free = (
+            x for x in output.numbered(self._folder, stem, self._suffix) if self._key(x) not in self._spared
+        )
+        content = output.encoded(result.plot(), self._suffix, **_FORMATS[self._suffix.lower()])
+        path = output.write_file(content, self._names.setdefault(stem, free), self._overwrite)
+        self._spared.add(self._key(path))
         return path
 
     @staticmethod

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from contextlib import nullcontext
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import torch
 
 from ..data.annotations import check_images, read_dataset
 from ..data.dataset import Dataset
+from ..data.output import locked
 from ..engine.settings import expect_number
 from ..extras import needs_extra
 from ..models.load import read_device
@@ -21,6 +23,8 @@ from .report import report
 from .train_options import FAMILY_FLAGS, NEW_MODEL, add_arguments
 
 if TYPE_CHECKING:
+    from accelerate import Accelerator
+
     from ..train.recipe import Recipe
 
 __all__ = ["add_arguments", "main"]
@@ -32,8 +36,7 @@ def main(args: argparse.Namespace) -> int:
     with needs_extra("train", "training"):
         import accelerate  # noqa: F401
         import scipy  # noqa: F401
-    from ..train.families import recipe_for
-    from ..train.loop import Routine, Trainer, accelerator_for
+    from ..train.loop import accelerator_for
 
     for name in "epochs", "validate_every", "batch_size", "log_every", "micro_batch_size":
         if (value := getattr(args, name)) is not None:
@@ -44,12 +47,25 @@ def main(args: argparse.Namespace) -> int:
     if args.lora and (args.from_scratch or args.model == NEW_MODEL):
         raise ValueError("--lora adapts a trained model; give one as --model, or train in full")
     training, validation = _datasets(args)
+    accelerator = accelerator_for(args.precision, on_cpu)
+    with locked(args.out.expanduser()) if accelerator.is_main_process else nullcontext():
+        _train(args, accelerator, training, validation)
+    accelerator.end_training()
+    return 0
+
+
+def _train(
+    args: argparse.Namespace, accelerator: "Accelerator", training: Dataset, validation: Dataset | None
+) -> None:
+    from ..train.families import recipe_for
+    from ..train.loop import Routine, Trainer
 
     def steps_in(epochs: float) -> int:
         return math.ceil(epochs * len(training.samples) / args.batch_size)
 
-    routine = Routine(args.micro_batch_size, args.log_every, steps_in(args.validate_every), args.save_every)
-    accelerator = accelerator_for(args.precision, on_cpu)
+    routine = Routine(
+        args.micro_batch_size, args.log_every, steps_in(args.validate_every), args.save_every, args.overwrite
+    )
     model, origin = _model(args, training)
     kind = recipe_for(model, args.model)
     settings = _settings(args, kind, model, steps_in(args.epochs) if args.steps is None else args.steps)
@@ -64,8 +80,6 @@ def main(args: argparse.Namespace) -> int:
     if accelerator.is_main_process:
         report(f"saved to {args.out}")
         print(json.dumps(trainer.history[-1]))
-    accelerator.end_training()
-    return 0
 
 
 def _datasets(args: argparse.Namespace) -> tuple[Dataset, Dataset | None]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..train.settings import FLIPS, PRECISIONS, STAGES, Settings
-from .options import add_source, image_size
+from .options import add_overwrite, add_source, image_size
 
 NEW_MODEL = "dq-detr"
 
@@ -57,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder with train.json and val.json, a COCO or MDETR file, or Flickr30k Entities",
     )
     add("--out", type=Path, required=True, metavar="DIR", help="gets the model, the log and the state")
+    add_overwrite(parser, "a model or other file that is in the way in --out, but never a run")
     add("--val", type=Path, metavar="DATA", help="what to validate on (default: the folder's val split)")
     add("--images", type=Path, metavar="DIR", help="default: images/ beside the annotations")
     add("--val-images", type=Path, metavar="DIR", help="default: as --images")

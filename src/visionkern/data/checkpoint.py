@@ -5,9 +5,7 @@ import json
 import os
 import pickle
 import re
-import shutil
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain
 from pathlib import Path, PurePosixPath
@@ -15,7 +13,6 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from . import hub
@@ -26,12 +23,11 @@ VERSION_KEY = "visionkern_format_version"
 ADAPTER_CONFIG = "adapter_config.json"
 SUBFOLDER_HINT = "if the model is in a folder inside it, give that as subfolder"
 
-SCRATCH_PREFIX = ".saving-"
 LFS_POINTER = b"version https://git-lfs"
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # What is read, and so downloaded, beside the weights. An adapter's files replace its base's by the group.
-_SETTINGS = (
+SETTINGS = (
     ("config.json",),
     ("generation_config.json",),
     ("preprocessor_config.json", "processor_config.json"),
@@ -41,7 +37,7 @@ _SETTINGS = (
     ("added_tokens.json",),
     ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json"),
 )
-_LISTS = ADAPTER_CONFIG, *(f"{name}.index.json" for name in _WEIGHT_FILES)
+_LISTS = ADAPTER_CONFIG, *(f"{name}.index.json" for name in WEIGHT_FILES)
 
 
 class Checkpoint:
@@ -56,7 +52,7 @@ class Checkpoint:
         self.commits: dict[str, str] = {}  # by hub id
         path, self._remote = Path(source).expanduser(), hub.is_hub_id(source)
         if self._remote:
-            root = self._download(chain(*_SETTINGS, _LISTS), revision)
+            root = self._download(chain(*SETTINGS, _LISTS), revision)
             self.commits[source] = root.name
         elif not os.path.exists(path):
             raise self.error("no such folder or file, and not a short name or a hub id")
@@ -85,6 +81,13 @@ class Checkpoint:
         """What another library loads it by."""
         return self.source if self._remote else str(self.folder)
 
+    @property
+    def home(self) -> Path | None:
+        """The folder that is this model's own. One of several weight files has none, and a base is another's."""
+        if self.adapter:
+            return self.adapter.home
+        return None if self._named and self._named.name not in WEIGHT_FILES else self.folder.resolve()
+
     def is_adapter(self, based: bool = False) -> bool:
         """A whole model beside an adapter is its merge, unless the adapter names it, or is given a base."""
         if not self.has(ADAPTER_CONFIG):
@@ -98,7 +101,7 @@ class Checkpoint:
         return itself and VERSION_KEY not in self.config  # our own save has merged it
 
     def is_whole(self) -> bool:
-        there = (self.has(f"{name}.index.json") or self.path(name).exists() for name in _WEIGHT_FILES)
+        there = (self.has(f"{name}.index.json") or self.path(name).exists() for name in WEIGHT_FILES)
         return self.has("config.json") and any(there)
 
     def error(self, cause: str) -> CheckpointError:
@@ -115,13 +118,22 @@ class Checkpoint:
 
     def text(self, name: str) -> str | None:
         """A file's text, or None if there is no such file."""
-        group = next((group for group in _SETTINGS if name in group), ())
+        group = next((group for group in SETTINGS if name in group), ())
         if self.adapter and any(map(self.adapter.has, group)):
             return self.adapter.text(name)
         try:
             return (self.folder / name).read_text("utf-8-sig") if self.has(name) else None
         except (OSError, UnicodeError) as error:
             raise self.error(f"{name} cannot be read as UTF-8 text: {error}") from None
+
+    def stamps(self) -> list[Any]:
+        """What changes when the model does: its settings, and the size and time of its local weights."""
+        kinds = () if self._remote else (".safetensors", ".bin", ".pt", ".pth")
+        weights = (
+            [self._named] if self._named else sorted(x for x in self.folder.iterdir() if x.suffix in kinds)
+        )
+        own = [*map(self.text, chain(*SETTINGS, _LISTS)), *((x.name, *stamp(x)) for x in weights)]
+        return own + (self.adapter.stamps() if self.adapter else [])
 
     def json(self, name: str) -> dict[str, Any]:
         """A file's JSON object, which is empty if there is no such file."""
@@ -136,7 +148,7 @@ class Checkpoint:
 
     def tensors(self, *, adapter: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Each stored tensor in turn. It may be a map of the file: copy what is to be kept."""
-        for path in self._weight_files(_ADAPTER_FILES if adapter else _WEIGHT_FILES):
+        for path in self._weight_files(_ADAPTER_FILES if adapter else WEIGHT_FILES):
             try:
                 with path.open("rb") as file:
                     if file.read(len(LFS_POINTER)) == LFS_POINTER:
@@ -168,25 +180,9 @@ class Checkpoint:
         return hub.download(self.source, [str(inside / pattern) for pattern in patterns], revision)
 
 
-def save(
-    folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], texts: Mapping[str, str]
-) -> None:
-    """Writes a checkpoint. Files are moved in once all are whole, so a failure leaves an older one intact."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=SCRATCH_PREFIX) as scratch:
-        stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(stored, Path(scratch, _WEIGHT_FILES[0]), {"format": "pt"})
-        texts = {**texts, "config.json": as_json({**config, VERSION_KEY: FORMAT_VERSION})}
-        for name, text in texts.items():
-            Path(scratch, name).write_text(text, "utf-8")
-        # safetensors makes its file private.
-        shutil.copymode(Path(scratch, "config.json"), Path(scratch, _WEIGHT_FILES[0]))
-        for name in (_WEIGHT_FILES[0], *texts):
-            os.replace(Path(scratch, name), folder / name)
-
-
-def as_json(content: Mapping[str, Any]) -> str:
-    return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+def stamp(path: Path) -> tuple[int, int]:
+    """A file's size and time of change."""
+    return (status := path.stat()).st_size, status.st_mtime_ns
 
 
 def _read_safetensors(path: Path) -> Iterator[tuple[str, Tensor]]:

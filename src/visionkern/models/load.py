@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..data.checkpoint import Checkpoint
 from ..data.errors import CheckpointError, first_line
 from ..engine.settings import expect_number
 from ..nn import int8
@@ -84,6 +85,7 @@ def build(
         raise CheckpointError(f"{name}: its settings do not describe a {kind} model: {cause}") from error
     model.memory, model.quantize = None if memory is None else int(memory), quantize
     model.commits = source.commits
+    model._loaded_from = source.files.home if isinstance(source.files, Checkpoint) else None
     for part in family.quantizable if quantize else ():
         setattr(model.module, part, int8.quantize(getattr(model.module, part)))
     return model

@@ -17,6 +17,7 @@ from torch import nn
 
 from ..data.images import ImageLike, load_image, source_of
 from ..data.result import Result
+from ..data.saving import saving
 from ..engine.request import Answer
 from ..engine.settings import expect_number
 from .pipeline import Pipeline, Work
@@ -54,6 +55,7 @@ class Predictor(ABC):
     quantize: str | None = None  # as `load` was given it
     memory: int | None = None  # the budget that `load` was given
     commits: Mapping[str, str] = MappingProxyType({})  # of what was loaded from the hub, by hub id
+    _loaded_from: Path | None = None
     _predicting = 0  # calls under way, on any thread
     _paused: tuple[nn.Module, ...] = ()  # taken out of training mode until the last of them ends
 
@@ -136,13 +138,19 @@ class Predictor(ABC):
             features = self._encode(self._frame(picture, given))
         return Encoded(features, picture.size, given.get("image_size"), image, self, given)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes safetensors and JSON that `visionkern.load` reads."""
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes safetensors and JSON that `visionkern.load` reads.
+
+        They replace a checkpoint that visionkern saved, or that this model was loaded from. Any other file
+        in their way is an error, unless `overwrite` is set.
+        """
         if self.quantize:
             raise ValueError(
                 "a quantised model has lost its exact weights; load it without quantize to save it"
             )
-        self._save(Path(folder).expanduser())
+        path = Path(folder).expanduser()
+        with saving(path, overwrite or path.resolve() == self._loaded_from) as scratch:
+            self._save(scratch)
 
     def _continue_first_release(self) -> None:  # noqa: B027 (few defaults have changed)
         """Takes the defaults of 0.1.0, to resume a job or run that it began."""

@@ -21,7 +21,7 @@ from . import lora
 from .batches import batches
 from .recipe import Recipe
 from .settings import PRECISIONS
-from .state import read_state, write_log, write_origin, write_state, writing_alone
+from .state import add_to_log, begin_log, expect_room, read_state, write_origin, write_state
 
 Record = dict[str, float]
 
@@ -34,6 +34,7 @@ class Routine:
     log_every: int = 50
     validate_every: int | None = None  # and always at the end
     save_minutes: float = 5
+    overwrite: bool = False  # a model, or another file, that is in the way
 
 
 def accelerator_for(precision: str, on_cpu: bool) -> Accelerator:
@@ -47,13 +48,18 @@ class Trainer:
     def __init__(
         self, recipe: Recipe, accelerator: Accelerator, out: Path, routine: Routine, origin: str
     ) -> None:
-        """`origin` says where the first weights came from. A run that `out` holds is resumed."""
+        """`origin` says where the first weights came from. A run that `out` holds is resumed.
+
+        The first process holds the lock of `out` from before this until the run ends.
+        """
         self.recipe, self.accelerator, self.out, self.routine = recipe, accelerator, out, routine
         if recipe.settings.batch_size < accelerator.num_processes:
             raise ValueError(f"{accelerator.num_processes} processes need a batch size of at least that")
         self._identity = asdict(recipe.settings) | {"model": origin} | _digests(recipe.dataset)
         state = read_state(out, self._identity)
-        out.mkdir(parents=True, exist_ok=True)
+        if state is None and not routine.overwrite:
+            expect_room(out)
+        self._has_state = state is not None
         recipe.to(accelerator.device)
         self._wrapped, self._optimizer = accelerator.prepare(recipe, recipe.optimizer())
         self.step, self.history = 0, list[Record]()
@@ -63,16 +69,12 @@ class Trainer:
 
     def run(self, validation: Dataset | None, report: Callable[[Record], None]) -> None:
         """Only the first process reports, validates and saves."""
-        with writing_alone(self.out) if self.accelerator.is_main_process else nullcontext():
-            self._run(validation, report)
-
-    def _run(self, validation: Dataset | None, report: Callable[[Record], None]) -> None:
         accelerator, routine, steps = self.accelerator, self.routine, self.recipe.settings.steps
         accelerator.wait_for_everyone()  # all have read the folder before one writes it
         if accelerator.is_main_process:
-            write_log(self.out, self.history, "w")
             if not self.step:
                 write_origin(self.out, self._identity["model"], self.recipe.model.commits)
+            begin_log(self.out, self.history)
         self.recipe.train()
         saved = start = time.monotonic()
         start -= self.history[-1]["seconds"] if self.history else 0
@@ -140,13 +142,13 @@ class Trainer:
         record = {"step": self.step, "epoch": round(epoch, 2), "seconds": round(seconds, 1)}
         self.history.append(record | {name: value / count for name, value in self._sums.items()} | scores)
         self._sums.clear()
-        write_log(self.out, self.history[-1:], "a")
+        add_to_log(self.out, self.history[-1])
         return self.history[-1]
 
     def _save(self) -> None:
         self._save_state()
         with lora.merged(self.recipe.module):
-            self.recipe.model.save(self.out)
+            self.recipe.model.save(self.out, overwrite=self.routine.overwrite)
 
     def _validate(self, dataset: Dataset) -> Record:
         with lora.merged(self.recipe.module), warnings.catch_warnings():
@@ -168,7 +170,8 @@ class Trainer:
             "optimizer": self._optimizer.state_dict(),
             "scaler": scaler and scaler.state_dict(),
         }
-        write_state(self.out, state)
+        write_state(self.out, state, self._has_state)
+        self._has_state = True
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.step, self.history, self._sums = state["step"], state["history"], Counter(state["sums"])

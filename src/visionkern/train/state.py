@@ -1,41 +1,31 @@
 """What a run needs to go on after a kill: one file, which is replaced whole."""
 
 import json
-import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
-from ..data.checkpoint import SCRATCH_PREFIX, as_json
+from ..data import output
+from ..data.checkpoint import SETTINGS, WEIGHT_FILES
 from ..data.errors import CheckpointError, first_line
+from ..data.saving import as_json
 
 STATE_FILE, LOG_FILE, ORIGIN_FILE = "training_state.pt", "training_log.jsonl", "training_origin.json"
 _VERSION = 1
 
 
-@contextmanager
-def writing_alone(folder: Path) -> Iterator[None]:
-    """Keeps other runs out of the folder, and clears what a killed one was saving."""
-    try:
-        held = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise ValueError(f"another run is writing to {folder}; stop it, or choose another folder") from None
-    with held:
-        for scratch in folder.glob(f"{SCRATCH_PREFIX}*"):
-            shutil.rmtree(scratch)
-        yield
+def expect_room(folder: Path) -> None:
+    """Of a run that has saved nothing, so that it does not learn of a file in its way hours later."""
+    log = () if (folder / ORIGIN_FILE).exists() else (LOG_FILE,)  # or else a killed run's
+    output.expect_free(folder / name for name in chain(*SETTINGS, WEIGHT_FILES[:1], log))
 
 
 def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
-    """The state of the run that `identity` describes, or None for a folder in which one may start."""
+    """The state of the run that `identity` describes, or None if the folder holds no run."""
     if not (path := folder / STATE_FILE).exists():
-        if (folder / "config.json").exists():
-            raise ValueError(f"{folder} holds a model that training would overwrite; choose another folder")
         return None
     try:
         state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
@@ -53,18 +43,16 @@ def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
     return state
 
 
-def write_state(folder: Path, state: dict[str, Any]) -> None:
-    with (partial := folder / f".{STATE_FILE}.partial").open("wb") as file:
-        torch.save(state | {"version": _VERSION}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(folder / STATE_FILE)
+def write_state(folder: Path, state: dict[str, Any], again: bool) -> None:
+    with output.staging(folder) as scratch:
+        with (scratch / STATE_FILE).open("wb") as file:
+            torch.save(state | {"version": _VERSION}, file)
+        output.publish({folder / STATE_FILE: scratch / STATE_FILE}, overwrite=again)
 
 
 def write_origin(folder: Path, origin: str, commits: Mapping[str, str]) -> None:
-    (folder / ORIGIN_FILE).write_text(
-        as_json({"model": origin, "commits": dict(commits)}), "utf-8", "replace"
-    )
+    text = as_json({"model": origin, "commits": dict(commits)})
+    output.write_file(text.encode(errors="replace"), iter([folder / ORIGIN_FILE]), overwrite=True)
 
 
 def commits_in(folder: Path) -> dict[str, str] | None:
@@ -81,6 +69,14 @@ def commits_in(folder: Path) -> dict[str, str] | None:
         ) from None
 
 
-def write_log(folder: Path, records: list[dict[str, float]], mode: str) -> None:
-    with (folder / LOG_FILE).open(mode, encoding="utf-8") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+def begin_log(folder: Path, records: list[dict[str, float]]) -> None:
+    output.write_file(b"".join(map(_line, records)), iter([folder / LOG_FILE]), overwrite=True)
+
+
+def add_to_log(folder: Path, record: dict[str, float]) -> None:
+    with (folder / LOG_FILE).open("ab") as file:
+        file.write(_line(record))
+
+
+def _line(record: dict[str, float]) -> bytes:
+    return (json.dumps(record, ensure_ascii=False) + "\n").encode()

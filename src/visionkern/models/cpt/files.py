@@ -9,7 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import nn
 
-from ...data.checkpoint import FORMAT_VERSION, VERSION_KEY, Checkpoint, as_json
+from ...data.checkpoint import Checkpoint
+from ...data.saving import write_config
 from ..predictor import Predictor
 from .florence2 import Florence2Scorer
 from .scorer import Scorer, TokenScorer
@@ -27,7 +28,7 @@ _OWN_WEIGHTS = "scorer.safetensors"
 def write(folder: Path, model: "CPT") -> None:
     scorer, detector = model.scorer, model.detector
     supplied = scorer if isinstance(scorer, TokenScorer) and type(scorer) in _SUPPLIED.values() else None
-    config = {"model_type": MODEL_TYPE, VERSION_KEY: FORMAT_VERSION, "settings": asdict(model.settings)}
+    config: dict[str, Any] = {"model_type": MODEL_TYPE, "settings": asdict(model.settings)}
     if supplied is not None:
         config["scorer"] = {"kind": supplied.kind, "image_size": supplied.image_size}
     else:
@@ -35,18 +36,15 @@ def write(folder: Path, model: "CPT") -> None:
     if isinstance(detector, Predictor):
         config["detector"] = {"prompt": model.detector_prompt, "options": model.detector_options}
     try:
-        text = as_json(config)
+        write_config(folder, config)
     except TypeError as error:
         raise TypeError(f"detector_options can be saved only if they are JSON values: {error}") from None
-
-    folder.mkdir(parents=True, exist_ok=True)
     if supplied is not None:
         supplied.save(folder / "scorer")
     elif isinstance(scorer, nn.Module):
         save_model(scorer, str(folder / _OWN_WEIGHTS))
     if isinstance(detector, Predictor):
         detector.save(folder / "detector")
-    (folder / "config.json").write_text(text, "utf-8")  # last, so that an unfinished folder does not load
 
 
 def read(

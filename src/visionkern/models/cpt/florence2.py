@@ -73,8 +73,8 @@ class Florence2Scorer(TokenScorer):
     def word_tokens(self, text: Cloze, word: str) -> list[int]:
         return self._tokens(" " * text.before[-1:].isspace() + word)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        self.predictor.save(folder)
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        self.predictor.save(folder, overwrite=overwrite)
 
     def _tokens(self, text: str) -> list[int]:
         ids = self.predictor.vocabulary.encode(text)

@@ -43,7 +43,7 @@ class TokenScorer(nn.Module, ABC):
         """The tokens of a word that fills the blank; none if the vocabulary cannot spell it."""
 
     @abstractmethod
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes a folder that the constructor takes."""
 
     def word_ids(self, text: Cloze, words: Sequence[str]) -> list[int]:

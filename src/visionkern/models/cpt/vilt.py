@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...data.checkpoint import Checkpoint
 from ...data.errors import first_line
+from ...data.saving import saving, write_config
 from ...engine.settings import expect_number
 from ...extras import needs_extra
 from .scorer import TokenScorer
@@ -82,11 +83,11 @@ class ViltScorer(TokenScorer):
         tokens = self._tokens(word)
         return [] if self.tokenizer.unk_token_id in tokens else tokens
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        path = Path(folder).expanduser()
-        path.mkdir(parents=True, exist_ok=True)  # given a file, transformers only logs
-        for part in self.model, self.tokenizer, self.processor:
-            part.save_pretrained(path)
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        with saving(Path(folder).expanduser(), overwrite) as scratch:
+            for part in self.model, self.tokenizer, self.processor:
+                part.save_pretrained(scratch)
+            write_config(scratch, Checkpoint(str(scratch.absolute())).config)
 
     def _tokens(self, text: str) -> list[int]:
         encoded = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)

@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ...data import checkpoint as files
+from ...data import saving
+from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.search import not_finite
 from ...engine.settings import expect_number
@@ -40,16 +41,14 @@ class DetrPredictor(DetrLike):
             expect_number(f"pad_size's {side}", preprocessing.pad_size[side], 1, MAX_IMAGE_SIDE, whole=True)
 
     @classmethod
-    def from_checkpoint(
-        cls, checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype
-    ) -> Predictor:
+    def from_checkpoint(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Predictor:
         preprocessing = read_preprocessing(checkpoint, 800, Image.Resampling.BILINEAR)
         return cls(load_module(checkpoint, device, dtype), preprocessing)
 
     def _save(self, folder: Path) -> None:
         images = {"image_processor_type": "DetrImageProcessor"} | asdict(self.preprocessing)
-        texts = {"preprocessor_config.json": files.as_json(images)}
-        files.save(folder, stored_tensors(self.module), self.module.config.to_json(), texts)
+        texts = {"preprocessor_config.json": saving.as_json(images)}
+        saving.write(folder, stored_tensors(self.module), self.module.config.to_json(), texts)
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         labels = self.module.config.labels

@@ -7,8 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...data import checkpoint as files
+from ...data import saving
 from ...data.captions import MOST_CLASSES, joined
+from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.search import not_finite
 from .. import weights
@@ -47,9 +48,7 @@ class DqDetrPredictor(DetrLike):
         self.module, self.captions = module, captions
 
     @classmethod
-    def from_checkpoint(
-        cls, checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype
-    ) -> Predictor:
+    def from_checkpoint(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Predictor:
         with weights.without_storage():
             module = DqDetr(DqDetrConfig.from_json(checkpoint.config))
         weights.assign(module, weights.read(checkpoint, str, device, dtype, wide={"anchors"}), checkpoint)
@@ -61,7 +60,7 @@ class DqDetrPredictor(DetrLike):
         cls, detr: str, roberta: str, commits: Mapping[str, str] | None = None
     ) -> "DqDetrPredictor":
         """A model that has yet to be trained, from two folders or hub ids."""
-        vision, text = (files.Checkpoint(name, (commits or {}).get(name)) for name in (detr, roberta))
+        vision, text = (Checkpoint(name, (commits or {}).get(name)) for name in (detr, roberta))
         preprocessing = replace(read_preprocessing(vision, 800, Image.Resampling.BILINEAR), **_AS_TRAINED)
         module = warm_started(vision, text)
         model = cls(module, Captions.from_checkpoint(text, module.config.text), preprocessing)
@@ -76,10 +75,10 @@ class DqDetrPredictor(DetrLike):
         config = self.module.config
         texts = {
             "tokenizer.json": self.captions.tokenizer.to_str(),
-            "preprocessor_config.json": files.as_json(asdict(self.preprocessing)),
+            "preprocessor_config.json": saving.as_json(asdict(self.preprocessing)),
         }
         tensors = weights.savable(self.module, lambda: DqDetr(config))
-        files.save(folder, tensors, {"model_type": MODEL_TYPE, **asdict(config)}, texts)
+        saving.write(folder, tensors, {"model_type": MODEL_TYPE, **asdict(config)}, texts)
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         settings = options.get("threshold", DEFAULT_THRESHOLD), options["batch_size"]

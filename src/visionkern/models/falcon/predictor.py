@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from PIL import Image
 
-from ...data import checkpoint as files
+from ...data import saving
 from ...engine.contexts import prefill_apart
 from ...engine.request import Context, Request
 from ...engine.settings import SearchSettings
@@ -52,7 +52,7 @@ class FalconPredictor(Generative):
     def _save(self, folder: Path) -> None:
         config = self.module.config
         tensors = weights.savable(self.module, lambda: Falcon(config, self.module.specials))
-        files.save(folder, tensors, config.to_json(), self.vocabulary.files)
+        saving.write(folder, tensors, config.to_json(), self.vocabulary.files)
 
     def _continue_first_release(self) -> None:
         """It ran OCR v1.5 by v1's recipe, and capped every image size."""

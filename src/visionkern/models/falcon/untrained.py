@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ...data.checkpoint import as_json
+from ...data.saving import as_json
 from ..predictor import Predictor
 from ..tokens import learned_tokenizer
 from .config import FalconConfig

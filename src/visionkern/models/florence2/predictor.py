@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...data import checkpoint as files
+from ...data import saving
+from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.request import Answer, Context, Request
 from ...engine.settings import SearchSettings
@@ -67,9 +68,7 @@ class Florence2Predictor(Generative):
         self.image_tokens(None)
 
     @classmethod
-    def from_checkpoint(
-        cls, checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype
-    ) -> Predictor:
+    def from_checkpoint(cls, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Predictor:
         side, lacking = {"height": 768, "width": 768}, {"do_resize": True, "pad_size": None}
         preprocessing = read_preprocessing(checkpoint, side, Image.Resampling.BICUBIC, lacking)
         if not (isinstance(preprocessing.size, dict) and preprocessing.size.get("width")):
@@ -90,10 +89,10 @@ class Florence2Predictor(Generative):
         words, (config, tensors) = self.vocabulary, native_layout(self.module)
         marker, marker_id = image_token(words, config.text.vocab_size)
         texts = processor_files(words, marker, self.preprocessing, self.image_size, self.image_tokens(None))
-        texts["generation_config.json"] = files.as_json(
+        texts["generation_config.json"] = saving.as_json(
             search | self._unapplied_sampling | {"pad_token_id": words.pad}
         )
-        files.save(folder, tensors, config.to_json() | {"image_token_id": marker_id}, texts)
+        saving.write(folder, tensors, config.to_json() | {"image_token_id": marker_id}, texts)
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
         region = read_region(options.get("region"))

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from ...data.checkpoint import as_json
+from ...data.saving import as_json
 from ..config import Preprocessing
 from ..predictor import Size
 from .parse import STOP_PHRASES

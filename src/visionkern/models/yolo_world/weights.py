@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...data import checkpoint as files
+from ...data import saving
+from ...data.checkpoint import Checkpoint
 from ...data.errors import CheckpointError
 from .. import weights
 from ..config import from_keys
@@ -61,7 +62,7 @@ def load_released(source: Path, device: torch.device, dtype: torch.dtype) -> Loa
     return Loaded(module, stored, found.text_tower, None)
 
 
-def load_saved(checkpoint: files.Checkpoint, device: torch.device, dtype: torch.dtype) -> Loaded:
+def load_saved(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Loaded:
     config, tensors = from_keys(YoloWorldConfig, checkpoint.config), dict(checkpoint.tensors())
     in_tower = [name for name in tensors if name.startswith(_TOWER)]
     tower = {name.removeprefix(_TOWER): tensors.pop(name).clone() for name in in_tower}
@@ -89,4 +90,4 @@ def save(folder: Path, loaded: Loaded) -> None:
     if stored is not None:
         tensors[_VOCABULARY] = stored.embeddings
         config |= {"names": stored.names, "background": stored.background}
-    files.save(folder, tensors | {_TOWER + name: x for name, x in (tower or {}).items()}, config, {})
+    saving.write(folder, tensors | {_TOWER + name: x for name, x in (tower or {}).items()}, config, {})

@@ -1,0 +1,199 @@
+"""How every file is written: under a lock, aside, and then published where nothing is in its way."""
+
+import errno
+import filecmp
+import io
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
+_NAME_BYTES = 200  # of an output's name, in those of its lock and its scratch folder
+
+
+class WriteError(OSError):
+    """The disk takes no more, or the folder is closed to us. Later outputs would fail too."""
+
+
+@contextmanager
+def locked(folder: Path, name: str = "", wait: bool = False) -> Iterator[None]:
+    """Keeps other writers from `folder / name`. A thread may take its own lock again."""
+    from filelock import FileLock, Timeout  # slow to import
+
+    made = [each for each in (folder, *folder.parents) if not os.path.lexists(each)]
+    with ExitStack() as stack:
+        for each in reversed(made):
+            stack.callback(_remove_if_empty, each)
+        make_folder(folder)
+        lock = FileLock(path := _hidden(folder.resolve(), name, "lock"), is_singleton=True)
+        try:
+            stack.enter_context(lock.acquire(timeout=-1 if wait else 0))
+        except Timeout:
+            raise OSError(f"another job is writing {folder / name}; stop it, or write elsewhere") from None
+        except OSError as error:
+            raise _unwritten(folder / name, error) from None
+        if lock.lock_counter == 1:
+            stack.callback(remove, path)
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, WriteError) or not (cause := _lack_of_room(error)):
+                raise
+            raise _unwritten(folder / name, cause) from None
+
+
+@contextmanager
+def staging(folder: Path, name: str = "", wait: bool = False) -> Iterator[Path]:
+    """Takes the lock, and gives an empty folder on the same disk, which goes when the block ends."""
+    with locked(folder, name, wait):
+        remove(scratch := scratch_of(folder, name))  # of a writer that was killed
+        try:
+            scratch.mkdir()
+            yield scratch
+        except WriteError as error:  # of a writer inside this one
+            raise WriteError(str(error).replace(str(scratch), str(folder / name))) from None
+        finally:
+            remove(scratch)
+
+
+def scratch_of(folder: Path, name: str) -> Path:
+    """It belongs to whoever holds the lock."""
+    return _hidden(folder, name, "partial")
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise WriteError(f"{folder} cannot be made a folder: {error.strerror}") from None
+
+
+def expect_free(paths: Iterable[Path]) -> None:
+    for path in filter(os.path.lexists, paths):
+        raise FileExistsError(
+            f"{path} exists, and may hold your work; move it, write elsewhere, "
+            "or replace it with --overwrite (overwrite=True in Python)"
+        )
+
+
+def publish(staged: Mapping[Path, Path], overwrite: bool = False) -> None:
+    """Moves each target's staged file or folder into place, in order. None moves if one is in the way.
+
+    A target that has the same content is left, so a writer that was killed here can do it all again.
+    """
+    moves = {target: new for target, new in staged.items() if overwrite or not _same(new, target)}
+    for target, new in moves.items():
+        if not overwrite:
+            expect_free([target])
+        elif target.exists() and target.is_dir() != new.is_dir():
+            raise FileExistsError(f"{target} is a {'folder' if target.is_dir() else 'file'}; write elsewhere")
+        if new.is_file():
+            with new.open("rb+") as file:
+                os.fsync(file.fileno())  # what it replaces, or was made from, is about to go
+    for target, new in moves.items():
+        make_folder(target.parent)
+        try:
+            _move(new, target, overwrite)
+        except OSError:
+            expect_free(() if overwrite else [target])
+            raise
+
+
+def write_file(content: bytes, paths: Iterator[Path], overwrite: bool = False) -> Path:
+    """Writes to the first of some paths in one folder that is free. Many processes may do so at once."""
+    first = next(paths)
+    new = _hidden(first.parent, uuid.uuid4().hex, "partial")
+    try:
+        try:
+            new.write_bytes(content)
+        except OSError as error:
+            raise _unwritten(first, error) from None
+        return publish_first(new, chain([first], paths), overwrite)
+    finally:
+        remove(new)
+
+
+def encoded(image: Image.Image, suffix: str, **settings: Any) -> bytes:
+    image.save(file := io.BytesIO(), Image.registered_extensions()[suffix.lower()], **settings)
+    return file.getvalue()
+
+
+def publish_first(new: Path, paths: Iterable[Path], overwrite: bool = False) -> Path:
+    for path in paths:
+        with suppress(FileExistsError, IsADirectoryError):
+            _move(new, path, overwrite)
+            return path
+    raise FileExistsError(f"{path} exists")
+
+
+def numbered(folder: Path, stem: str, suffix: str) -> Iterator[Path]:
+    """cat.png, cat-2.png and so on."""
+    yield folder / f"{stem}{suffix}"
+    yield from (folder / f"{stem}-{number}{suffix}" for number in count(2))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _move(new: Path, target: Path, overwrite: bool) -> None:
+    """Without `overwrite`, the system itself refuses a target that appeared since it was looked for."""
+    if new.is_dir():
+        if overwrite and os.path.lexists(target):
+            target.rename(new.with_name(f"{new.name}.replaced"))
+        new.rename(target)  # which replaces nothing but an empty folder
+    elif overwrite:
+        new.replace(target)
+    else:
+        try:
+            os.link(new, target)
+        except FileExistsError:
+            raise
+        except OSError:  # FAT, and many network disks, have no hard links
+            target.touch(exist_ok=False)
+            new.replace(target)
+
+
+def _same(new: Path, target: Path) -> bool:
+    if new.is_symlink() and target.is_symlink():
+        return new.readlink() == target.readlink()
+    if new.is_dir() and target.is_dir():
+        names = sorted(os.listdir(new))
+        return names == sorted(os.listdir(target)) and all(_same(new / x, target / x) for x in names)
+    filecmp.clear_cache()
+    return target.is_file() and filecmp.cmp(new, target, shallow=False)
+
+
+def _hidden(folder: Path, name: str, ending: str) -> Path:
+    short = os.fsencode(name)[:_NAME_BYTES].decode(errors="ignore")
+    return folder / (f".{short}.{ending}" if name else f".visionkern.{ending}")
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _unwritten(path: Path, error: OSError) -> WriteError:
+    return WriteError(f"{path} cannot be written: {error.strerror}")
+
+
+def _lack_of_room(error: BaseException | None) -> OSError | None:
+    """torch raises its own error over the system's, and safetensors gives the number in its message."""
+    if error is None:
+        return None
+    found = re.search(r"\(os error (\d+)\)", str(error))
+    number = int(found[1]) if found else getattr(error, "errno", 0)
+    return OSError(number, os.strerror(number)) if number in _NO_ROOM else _lack_of_room(error.__context__)
