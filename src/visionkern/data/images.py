@@ -4,7 +4,8 @@ import io
 import os
 import threading
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import torch
@@ -16,32 +17,83 @@ ImageLike = str | os.PathLike[str] | bytes | Image.Image | NDArray[np.generic] |
 
 MAX_PIXELS = 178_000_000  # just under where Pillow refuses a file
 
+# By Pillow's names. Its other readers include one that runs Ghostscript, and some that call any reader.
+_FORMATS = {
+    "JPEG": ".jpg .jpeg .jpe .jfif .jif .mpo",
+    "PNG": ".png .apng",
+    "BMP": ".bmp",
+    "GIF": ".gif",
+    "PPM": ".ppm .pgm .pbm .pnm .pfm",
+    "TIFF": ".tif .tiff",
+    "WEBP": ".webp",
+    "AVIF": ".avif",
+    "HEIF": ".heic .heif .hif",
+    "JPEG2000": ".jp2 .j2k .j2c .jpc .jpf .jpx",
+    "PSD": ".psd",
+    "QOI": ".qoi",
+    "DDS": ".dds",
+    "DIB": ".dib",
+    "PCX": ".pcx",
+    "SGI": ".sgi",
+    "SUN": ".ras",
+    "TGA": ".tga",
+}
+IMAGE_SUFFIXES = tuple(" ".join(_FORMATS.values()).split())
 
-def load_image(image: ImageLike) -> Image.Image:
+
+class ImageTooLarge(ValueError):
+    """An image has more pixels than the limit."""
+
+
+def load_image(image: ImageLike, *, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """The upright 8-bit RGB image that `predict` sees. Transparent parts are white.
 
     Takes a path, a file's bytes, a PIL image, an RGB array [height, width, 3] or a tensor [3, height, width].
     Arrays and tensors are uint8, or floats from 0 to 1.
+    A file of over `max_pixels` is refused before it is decoded.
     """
     if isinstance(image, np.ndarray | Tensor):
-        return _from_array(image)
+        return _from_array(image, max_pixels)
     if not isinstance(image, str | os.PathLike | bytes | Image.Image):
         raise TypeError(
             f"an image is a path, bytes, a PIL image, an array or a tensor, not {type(image).__name__}"
         )
+    with _named_errors(image, max_pixels):
+        if isinstance(image, Image.Image):
+            return _to_rgb(image, max_pixels)
+        with open_image(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
+            return _to_rgb(opened, max_pixels)
+
+
+def shown_size(path: str | os.PathLike[str]) -> tuple[int, int]:
+    """The width and height that `load_image` would give, without decoding. It raises the same errors."""
+    with _named_errors(path, MAX_PIXELS), open_image(path) as image:
+        _expect_size(*image.size, MAX_PIXELS)
+        with suppress(Exception):  # no orientation, or a damaged block
+            # PNG's own getexif decodes the pixels, and Pillow has turned a TIFF's size already.
+            if image.format != "TIFF" and Image.Image.getexif(image)[ExifTags.Base.Orientation] in range(
+                5, 9
+            ):
+                return image.height, image.width
+        return image.size
+
+
+@contextmanager
+def _named_errors(image: object, max_pixels: int) -> Iterator[None]:
     name = source_of(image) or "the image"
     try:
-        if isinstance(image, Image.Image):
-            return _to_rgb(image)
-        with open_image(io.BytesIO(image) if isinstance(image, bytes) else image) as opened:
-            return _to_rgb(opened)
+        yield
+    except MemoryError:
+        raise
+    except ImageTooLarge as error:
+        raise ImageTooLarge(f"{name}: {error}") from None
     except UnidentifiedImageError:
         empty = not (len(image) if isinstance(image, bytes) else os.path.getsize(name))
         if empty:
             raise ValueError(f"{name}: the file is empty") from None
         raise ValueError(f"{name}: not an image that Pillow reads, such as JPEG, PNG, WebP or TIFF") from None
     except Image.DecompressionBombError:
-        raise ValueError(f"{name}: too large; the limit is {MAX_PIXELS:,} pixels") from None
+        raise ImageTooLarge(f"{name}: too large; the limit is {max_pixels:,} pixels") from None
     except Exception as error:  # Pillow's decoders raise every kind
         if isinstance(error, OSError) and error.errno:
             raise type(error)(f"{name}: {error.strerror}") from None
@@ -49,11 +101,15 @@ def load_image(image: ImageLike) -> Image.Image:
 
 
 def open_image(file: str | os.PathLike[str] | io.BytesIO) -> Image.Image:
+    Image.init()
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     if threading.current_thread() is not threading.main_thread():
-        return Image.open(file)  # the filters are the whole process's, and restoring them would race
+        return Image.open(
+            file, formats=formats
+        )  # the filters are the whole process's, and restoring them would race
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
-        return Image.open(file)
+        return Image.open(file, formats=formats)
 
 
 def source_of(image: object) -> str | None:
@@ -70,13 +126,14 @@ def to_tensor(
     return pixels.div_(255).sub_(shift).div_(scale)[None].movedim(3, 1)
 
 
-def _expect_size(width: int, height: int) -> None:
-    if not 1 <= width * height <= MAX_PIXELS:
-        raise ValueError(f"its size is {width} x {height}, but an image needs 1 to {MAX_PIXELS:,} pixels")
+def _expect_size(width: int, height: int, max_pixels: int) -> None:
+    if not 1 <= width * height <= max_pixels:
+        error = ImageTooLarge if width * height > 0 else ValueError
+        raise error(f"its size is {width} x {height}, but an image needs 1 to {max_pixels:,} pixels")
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    _expect_size(*image.size)
+def _to_rgb(image: Image.Image, max_pixels: int) -> Image.Image:
+    _expect_size(*image.size, max_pixels)
     image = _upright(image)
     if image.mode.startswith("I") or image.mode == "F":
         image = _from_deep_grey(image)
@@ -107,14 +164,14 @@ def _from_deep_grey(image: Image.Image) -> Image.Image:
     return Image.fromarray(grey)
 
 
-def _from_array(image: NDArray[np.generic] | Tensor) -> Image.Image:
+def _from_array(image: NDArray[np.generic] | Tensor, max_pixels: int) -> Image.Image:
     planar = isinstance(image, Tensor)
     if image.ndim != 3 or image.shape[0 if planar else 2] != 3:
         wanted = "tensor must be [3, height, width]" if planar else "array must be [height, width, 3]"
         raise ValueError(f"an image {wanted}, not {list(image.shape)}")
     if isinstance(image, Tensor):
         image = (image.float() if image.is_floating_point() else image).permute(1, 2, 0).numpy(force=True)
-    _expect_size(image.shape[1], image.shape[0])
+    _expect_size(image.shape[1], image.shape[0], max_pixels)
     if image.dtype.kind == "f":
         values = np.asarray(image, dtype=np.float32)
         low, high = values.min(), values.max()

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from ..extras import needs_extra
-from .images import MAX_PIXELS, load_image
+from .images import MAX_PIXELS, load_image, open_image
 
 VIDEO_SUFFIXES = (
     *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"),
@@ -55,7 +55,7 @@ def _needed(package: str, extra: str, path: Path) -> Any:
 
 class _Tiff(Pages):
     def __init__(self, path: Path) -> None:
-        self._file = Image.open(path)
+        self._file = open_image(path)
 
     def count(self) -> int:
         return getattr(self._file, "n_frames", 1)
