@@ -100,7 +100,7 @@ def test_pictures_overwrite_neither_inputs_nor_each_other(run, detr_peer, photos
         ("--model ./nowhere", "no such folder"),
         ("--task caption", "DETR has no task"),
         ("--num-beams 2", "no option 'num_beams'"),
-        ("--out cat.png", "cannot be made a folder"),
+        ("--out cat.png/", "cannot be made a folder"),
     ],
 )
 def test_a_mistake_gets_one_line(run, detr_peer, arguments, message):

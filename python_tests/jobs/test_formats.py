@@ -1,7 +1,10 @@
 """What `visionkern label` writes, and who can open it."""
 
 import json
+import os
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import supervision
@@ -10,7 +13,10 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import visionkern as vk
+from visionkern.apps.cli import main
 from visionkern.data.annotations import read_dataset
+from visionkern.jobs.inputs import File, Item
+from visionkern.jobs.reader import Reader
 
 from .files import lines, write_video
 
@@ -81,6 +87,49 @@ def test_frames_have_times_and_previews(label, yolo):
     label("clip.mp4", "--every", 3, "--out", "out.jsonl", "--previews", "seen", *yolo)
     assert [(x["frame"], x["time"]) for x in lines("out.jsonl")] == [(0, 0), (3, 0.3), (6, 0.6)]
     assert [Image.open(x).size for x in Path("seen").iterdir()] == [(64, 48)] * 3
+
+
+def test_answers_that_were_cut_off_are_marked_in_every_format(label, florence_peer):
+    florence = "--model", florence_peer[0], "--image-size", 64, "--max-new-tokens", 2
+    assert [label("photos", "--out", x, *florence)["truncated"] for x in ("a.jsonl", "a.json", "a")] == [
+        3
+    ] * 3
+    assert [x["truncated"] for x in (*lines("a.jsonl"), *COCO("a.json").imgs.values())] == [True] * 6
+    assert [Path("a", x).is_file() for x in Path("a/truncated.txt").read_text().splitlines()] == [True] * 3
+    assert "truncated.txt" in Path("a/data.yaml").read_text()
+
+
+@pytest.mark.parametrize("family", ["yolo", "detr"])
+def test_a_class_has_one_id_whatever_is_found(label, yolo, detr_peer, family):
+    model = yolo if family == "yolo" else ("--model", detr_peer[0], "--image-size", 64)
+    label("photos", "--out", "all.json", *model, "--threshold", 0)
+    label("photos/a.png", "--out", "none.json", *model, "--threshold", 1)
+    assert COCO("all.json").cats == COCO("none.json").cats and not COCO("none.json").anns
+
+
+def test_what_is_skipped_is_counted_and_named(label, yolo, capsys):
+    Image.open("photos/a.png").save("photos/b.tga")
+    os.mkfifo("photos/pipe.jpg")
+    for name in "c.cr2", ".d.jpg", "e.preview.jpg", ".DS_Store":
+        Path("photos", name).write_text("x")
+    assert main([*map(str, ("label", "photos", "--out", "photos/out.jsonl", *yolo))]) == 0
+    said = capsys.readouterr()
+    assert json.loads(said.out) == {"images": 4, "boxes": 20, "failed": 0, "skipped": 4}
+    assert all(f"photos/{name}" in said.err for name in ("pipe.jpg", "c.cr2", ".d.jpg", "e.preview.jpg"))
+    assert "pipe.jpg: not a regular" in label("photos/pipe.jpg", "--out", "out.jsonl", *yolo, status=1)
+
+
+def test_large_pages_are_not_read_far_ahead(folder):
+    pages = mock.Mock(
+        time=None,
+        read=mock.Mock(side_effect=lambda part: Image.new("1", (9, 9) if part < 2 else (4000, 4000))),
+    )
+    items = (Item(File("a.pdf", "a.pdf", unit="page"), part) for part in range(20))
+    with mock.patch("visionkern.jobs.reader.open_pages", return_value=pages), closing(Reader(200)) as reader:
+        for taken, _ in enumerate(reader.pictures(items), 1):
+            reader._decoder.submit(int).result()
+            assert pages.read.call_count <= max(taken + 1, 4)
+    assert taken == 20
 
 
 def test_bad_files_are_recorded_and_skipped(label, yolo):

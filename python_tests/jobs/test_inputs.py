@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from visionkern.data.pages import open_pages
-from visionkern.jobs.inputs import Inputs, _stem
+from visionkern.jobs.inputs import _stem, find_inputs
 
 from .files import write_video
 
@@ -19,7 +19,7 @@ SOURCES = ["photos/a.JPG", "photos/a.png", "photos/images/é b.webp"]
 
 
 def sources(*given):
-    return [item.file.source for item in Inputs(given, [], 1, 200).items()]
+    return [item.file.source for item in find_inputs(given, [], 1, 200)]
 
 
 def test_a_folder_gives_each_picture_once(folder):
@@ -51,8 +51,8 @@ def test_a_videos_frames_in_any_order(folder, name):
         assert video.count() == 25
         for index in 0, 1, 14, 24, 3:
             assert np.asarray(video.read(index)).mean() == pytest.approx(8 * index, abs=3)
-    inputs = Inputs([name, "photos"], [], 10, 200)
-    assert [item.part for item in inputs.items(1, 4)] == [10, 20, 0] and len(inputs) == 6
+    inputs = find_inputs([name, "photos"], [], 10, 200)
+    assert [item.part for item in inputs][1:4] == [10, 20, 0] and len(inputs) == 6
 
 
 @pytest.mark.parametrize(
@@ -93,5 +93,5 @@ def test_cut_files_are_one_error_each(folder):
     os.truncate("clip.mp4", 100)
     for name in "a.pdf", "b.tiff":
         Path(name).write_text("%PDF")
-    files = Inputs(["clip.mp4", "a.pdf", "b.tiff"], [], 1, 200).files
+    files = find_inputs(["clip.mp4", "a.pdf", "b.tiff"], [], 1, 200).files
     assert all(file.error and file.parts == 1 for file in files)

@@ -1,4 +1,6 @@
+import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -8,23 +10,16 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from visionkern.data import output
+from visionkern.jobs.inputs import File, Item
 from visionkern.jobs.journal import Journal
 from visionkern.jobs.output import Output
 
 from .files import write_video
-
-
-def stopped_after(count):
-    real = Journal.add
-
-    def add(self, record):
-        if len(self) == count:
-            self._file.write(b'{"schema_version": 1, "sou')
-            raise KeyboardInterrupt
-        real(self, record)
-
-    return mock.patch.object(Journal, "add", add)
+from .journals import as_first_format, labelled, stopped_after
 
 
 def content(path):
@@ -33,35 +28,46 @@ def content(path):
     return {x.relative_to(path): x.read_bytes() for x in files}
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ""])
+@pytest.mark.parametrize("suffix", [".json", ""])
 def test_stopping_anywhere_changes_nothing(label, yolo, folder, suffix):
     write_video("clip.mp4", 5)
-    job = "photos", "clip.mp4", *yolo, "--previews", "photos/seen", "--out"
-    label(*job, f"whole{suffix}")
-    real_write = Output.finish
+    job = "photos", "clip.mp4", *yolo, "--previews", "photos/seen", "--out", f"to/out{suffix}"
+    label(*job)
+    whole, previews, real_write, real_move = (
+        content("to"),
+        content("photos/seen"),
+        Output.finish,
+        output._move,
+    )
+    os.rename("to", "whole")
 
     def written_and_stopped(*arguments):
         real_write(*arguments)
         raise KeyboardInterrupt
 
-    renaming = mock.patch.object(Path, "replace", side_effect=KeyboardInterrupt)
+    def publishing(new, target, overwrite):
+        if target.name == f"out{suffix}":
+            raise KeyboardInterrupt
+        real_move(new, target, overwrite)
+
     for stop in (
         *map(stopped_after, (0, 2, 5)),
-        renaming,
+        mock.patch.object(output, "_move", publishing),
         mock.patch.object(Output, "finish", written_and_stopped),
     ):
         with stop:
-            label(*job, f"out{suffix}", status=130)
-    assert label(*job, f"out{suffix}")["images"] == 8
-    assert content(f"out{suffix}") == content(f"whole{suffix}")
-    assert {x.name for x in folder.iterdir()} == {"photos", "clip.mp4", f"out{suffix}", f"whole{suffix}"}
+            label(*job, status=130)
+    with labelled() as again:
+        assert label(*job)["images"] == 8
+    assert (again, content("to"), content("photos/seen")) == ([], whole, previews)
+    assert sorted(os.listdir("to")) == sorted(os.listdir("whole"))
 
 
 def during_the_job(action):
     real = Journal.add
 
-    def add(self, record):
-        real(self, record)
+    def add(self, item, record):
+        real(self, item, record)
         if len(self) == 1:
             action()
 
@@ -90,10 +96,10 @@ def test_what_a_job_made_is_no_later_jobs_input(label, yolo):
     for out in "photos/set", "photos/a.json", "b.jsonl":
         assert label("photos", *yolo, "--out", out, "--previews", f"photos/{out[-1]}")["images"] == 5
     os.remove("photos/a.json")
-    assert "another job's pictures" in label("photos", *yolo, "--out", "photos/a.json", status=1)
+    assert "a.json.images exists" in label("photos", *yolo, "--out", "photos/a.json", status=1)
 
 
-def test_other_settings_are_refused(label, yolo, photos, folder):
+def test_other_settings_are_refused(label, yolo, folder):
     model = folder / "model.pt"
     model.write_bytes(yolo[1].read_bytes())
     job = "photos", "--out", "out.jsonl", "--model", model, *yolo[2:]
@@ -101,14 +107,103 @@ def test_other_settings_are_refused(label, yolo, photos, folder):
         label(*job, status=130)
     assert "whose threshold is 0.02, not 0.5" in label(*job, "--threshold", 0.5, status=1)
     assert "whose max_detections is 5, not None" in label(*job[:-2], status=1)
-    photos[0].save("photos/new.jpg")
-    assert "list of files" in label(*job, status=1)
-    os.remove("photos/new.jpg")
+    assert "whose threshold" in label(*job, "--threshold", 0.5, "--overwrite", status=1)
     before = model.stat()
     os.utime(model, (1, 1))
     assert "weights" in label(*job, status=1)
     os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert label(*job, "--batch-size", 2)["images"] == 3
+    os.symlink(model, "another-name.pt")
+    assert label(*job[:4], "another-name.pt", *job[5:], "--batch-size", 2)["images"] == 3
+
+
+def test_a_change_to_the_models_settings_is_refused(label, detr_peer):
+    job = "photos", "--model", shutil.copytree(detr_peer[0], "detr"), "--image-size", 64, "--out", "out.jsonl"
+    with stopped_after(1):
+        label(*job, status=130)
+    config = json.loads(Path("detr/config.json").read_text())
+    Path("detr/config.json").write_text(json.dumps(config | {"id2label": config["id2label"] | {"1": "imp"}}))
+    assert "weights and settings" in label(*job, status=1)
+
+
+def test_a_resume_follows_the_files(label, yolo, photos):
+    write_video("photos/0.mp4", 2)
+    photos[0].save("photos/1.png")
+    Path("photos/2.png").write_text("not yet whole")
+    job = "photos", *yolo, "--out"
+    with stopped_after(6):
+        label(*job, "to/out.json", status=130)
+    os.remove("photos/1.png")
+    photos[1].save("photos/2.png")
+    photos[2].save("photos/a.JPG")
+    photos[2].save("photos/0.jpg")  # which takes the stem of the video's frames
+    with labelled() as again:
+        label(*job, "to/out.json")
+    assert again == ["photos/0.jpg", "photos/2.png", "photos/a.JPG", "photos/images/é b.webp"]
+    os.rename("to", "resumed")
+    label(*job, "to/out.json")
+    assert content("resumed") == content("to")
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_work_on_other_inputs_outlasts_a_job_without_them(label, yolo, moved):
+    with stopped_after(2):
+        label("photos/images", "photos", *yolo, "--out", "out.jsonl", status=130)
+    if moved:
+        os.rename("photos/images", "away")
+    assert label("photos/a.png", *yolo, "--out", "out.jsonl")["images"] == 1
+    if moved:
+        os.rename("away", "photos/images")
+    with labelled() as again:
+        assert label("photos", *yolo, "--out", "out.jsonl", "--overwrite")["images"] == 3
+    assert again == [] and not list(Path().glob("*progress*"))
+
+
+@pytest.mark.parametrize("changed", [False, True])
+@pytest.mark.parametrize("out", ["out.json", "out"])
+def test_a_journal_of_format_1_resumes(label, yolo, photos, out, changed):
+    write_video("clip.mp4", 2)
+    job = "clip.mp4", "photos", *yolo, "--out", f"to/{out}"
+    with stopped_after(4):
+        label(*job, status=130)
+    as_first_format(f"to/{out}", ["clip.mp4", "photos"])
+    assert "whose threshold is 0.02, not 0.5" in label(*job, "--threshold", 0.5, status=1)
+    if changed:
+        for name in "0.png", "a.png":
+            photos[2].save(f"photos/{name}")
+        os.utime("photos/a.png", (1, 1))
+    with labelled() as again:
+        label(*job)
+    assert again == ["photos/0.png", "photos/a.png"] * changed + ["photos/images/é b.webp"]
+    os.rename("to", "resumed")
+    label(*job)
+    assert content("resumed") == content("to")
+
+
+@pytest.mark.parametrize("text", ["my notes", '{"version": 1}\n', "[]\n"])
+def test_another_file_in_the_journals_place_is_left(label, yolo, text):
+    Path("out.json.progress.jsonl").write_text(text)
+    assert "not a job's journal" in label("photos", *yolo, "--out", "out.json", status=1)
+    assert Path("out.json.progress.jsonl").read_text() == text
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.data())
+def test_damage_to_a_journal_costs_only_its_lines(tmp_path_factory, data):
+    items = [Item(File("a", "/a", (1, 2)), part) for part in range(6)]
+    journal = Journal(path := tmp_path_factory.mktemp("journal") / "journal")
+    journal.begin({}, {}, False)
+    for item in items:
+        journal.add(item, {"part": item.part})
+    header, *entries = path.read_bytes().splitlines(keepends=True)
+    spoiled = data.draw(st.sets(st.integers(0, 5)))
+    for index in spoiled:
+        entries[index] = entries[index][: data.draw(st.integers(0, 40))] + (b"" if index == 5 else b"\0\0\n")
+    path.write_bytes(header + b"".join(entries))
+    (journal := Journal(path)).begin({}, {}, False)
+    assert {item.part for item in items if item not in journal} == spoiled
+    for index in spoiled:
+        journal.add(items[index], {"part": index})
+    assert [record["part"] for _, record in Journal(path).records(items)] == list(range(6))
 
 
 def test_a_job_resumes_only_with_its_own_precision(label, detr_peer):

@@ -1,7 +1,6 @@
 """`visionkern label --captions`."""
 
 import json
-from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -10,13 +9,12 @@ import torch
 from accelerate.state import AcceleratorState
 from pycocotools.coco import COCO
 
+from python_tests.jobs.journals import as_first_format, labelled, stopped_after
 from visionkern.apps.cli import main
 from visionkern.data.annotations import read_dataset
 from visionkern.data.dataset import Sample
-from visionkern.jobs.journal import Journal, journal
 from visionkern.labelling.captions import as_coco
 from visionkern.models.florence2.parse import Answer, Instance
-from visionkern.models.florence2.predictor import Florence2Predictor
 
 CAPTIONS = "A person beside a flag", "a cat", "A cup and a spoon on a table.", "so very"
 KEEP_ALL = "--threshold", 0, "--image-threshold", 0
@@ -79,18 +77,18 @@ def test_a_phrase_with_a_disputed_box_is_marked_as_incomplete():
     cat, dog = ({"phrase": x, "box": [0, 0, 5, 5], "score": 1, "models": [0]} for x in ("cat", "dog"))
     record = {"size": [9, 9], "phrases": {"cat": [], "dog": []}, "accepted": [cat, dog], "review": [dog]}
     made = as_coco([Sample(1, Path("a.jpg"), (0, 0), (), "")], [record], "accepted", Path(), ["m"])
+    doubted = as_coco([Sample(1, Path("a.jpg"), (0, 0), (), "")], [record], "review", Path(), ["m"])
+    assert doubted["categories"] == made["categories"][1:]
     assert made["images"][0]["not_exhaustive_category_ids"] == [2] and made["categories"][1]["name"] == "dog"
 
 
 def test_florence2s_scores_of_coordinates_drop_no_box(label, florence_peer, tmp_path):
     model = "--model", florence_peer[0], "--image-size", 64
     unsure = Instance("", 0.01, torch.tensor([[1.0, 1], [9, 9]]))
-    brief = partialmethod(Florence2Predictor.predict_many, max_new_tokens=4)
-    with (
-        mock.patch.object(Answer, "instances", return_value=[unsure]),
-        mock.patch.object(Florence2Predictor, "predict_many", brief),
-    ):
-        assert label(*model)["boxes"] == 6
+    with mock.patch.object(Answer, "instances", return_value=[unsure]):
+        counts = label(*model, "--max-new-tokens", 2)
+    assert (counts["boxes"], counts["truncated"]) == (6, 3)
+    assert all(x["truncated"] for x in json.loads((tmp_path / "out.json").read_text())["images"])
 
 
 def test_no_file_is_written_when_nothing_passes(label, yolo, tmp_path):
@@ -105,26 +103,43 @@ def test_detr_labels_the_phrases_that_end_in_one_of_its_classes(label, tmp_path)
 
 
 def test_an_interrupted_job_resumes_only_as_it_began(label, yolo, tmp_path):
-    real = Journal.add
-
-    def failing(self, record):
-        if len(self) == 2:
-            self._file.write(b'{"accepted": [{"ph')
-            raise KeyboardInterrupt
-        real(self, record)
-
-    with mock.patch.object(Journal, "add", failing):
+    with stopped_after(2):
         label(*yolo, status=130)
     assert "whose threshold is 0" in label(*yolo, "--threshold", 0.5, status=1)
     assert label(*yolo) == label(*yolo, out="whole.json")
     assert (tmp_path / "out.json").read_text() == (tmp_path / "whole.json").read_text()
     assert {x.name for x in tmp_path.iterdir()} == {"images", "captions.csv", "out.json", "whole.json"}
-    assert "may hold corrections" in label(*yolo, status=1)
+    assert "may hold your work" in label(*yolo, status=1)
 
 
-def test_a_file_takes_one_job_at_a_time(label, yolo, tmp_path):
-    with journal(tmp_path / "out.progress.jsonl", {}):
-        assert "another job" in label(*yolo, status=1)
+def test_a_resume_follows_the_captions_and_the_images(label, yolo, captions, photos, tmp_path):
+    with stopped_after(3):
+        label(*yolo, status=130)
+    captions.write_text(captions.read_text().replace("caption\n", "caption\n2.jpg,a dog\n"))
+    photos[0].save(tmp_path / "images/1.jpg")
+    with labelled() as again:
+        label(*yolo)
+    assert [Path(name).name for name in again] == ["2.jpg", "1.jpg", "0.jpg"]
+    label(*yolo, out="whole.json")
+    assert (tmp_path / "out.json").read_text() == (tmp_path / "whole.json").read_text()
+
+
+def test_a_journal_of_format_1_resumes(label, yolo, tmp_path):
+    with stopped_after(2):
+        label(*yolo, status=130)
+    as_first_format(tmp_path / "out.json", captions=[(f"{i % 3}.jpg", x) for i, x in enumerate(CAPTIONS)])
+    with labelled() as again:
+        label(*yolo)
+    label(*yolo, out="whole.json")
+    assert len(again) == 2 and (tmp_path / "out.json").read_text() == (tmp_path / "whole.json").read_text()
+    assert not list(tmp_path.glob("*progress*"))
+
+
+def test_a_job_without_captions_leaves_the_work_of_one_with_them(label, yolo, tmp_path, capsys):
+    with stopped_after(2):
+        label(*yolo, status=130)
+    other = "label", tmp_path / "images", "--out", tmp_path / "out.json", *yolo[:2]
+    assert main([*map(str, other)]) == 1 and "use of captions" in capsys.readouterr().err
 
 
 def test_a_bad_image_is_named_and_the_rest_are_labelled(label, yolo, tmp_path):

@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 from huggingface_hub import constants
 
 import visionkern as vk
-from python_tests.jobs.test_resuming import stopped_after
+from python_tests.jobs.journals import as_first_format, stopped_after
 from python_tests.peers import florence2, lora
 from python_tests.train import shapes
 from visionkern.apps.cli import main
@@ -174,11 +174,7 @@ def test_a_journal_without_commits_resumes(hub, detr_peer, command, tmp_path):
     hub.push("my/detr", detr_peer[0])
     with stopped_after(2):
         command(job := "label data/images --model my/detr --out out.jsonl", status=130)
-    (journal,) = tmp_path.glob("*progress*.jsonl")
-    first, *records = journal.read_text().splitlines(keepends=True)
-    settings = json.loads(first)
-    del settings["commits"]
-    journal.write_text("".join([json.dumps(settings) + "\n", *records]))
+    as_first_format("out.jsonl", ["data/images"])
     with stopped_after(1):  # which it would meet if it began again
         assert json.loads(command(job).out)["images"] == 6
 

@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import visionkern as vk
+from python_tests.disks import files_capped_at
 from python_tests.peers import florence2 as peer
 from visionkern.models.detr.framing import resized
 
@@ -150,6 +151,7 @@ def test_saving_follows_the_module_as_it_is_now(folder, answer, tmp_path):
 
 def test_saving_over_another_family(detr_peer, folder, photos):
     model = vk.load(detr_peer[0])
+    vk.load(folder).save(folder)
     model.save(folder)
     assert vk.load(folder).predict(photos[1], threshold=0) == model.predict(photos[1], threshold=0)
 
@@ -164,16 +166,10 @@ def test_saving_over_its_own_folder_loads_here_and_in_transformers(florence, flo
     assert theirs.config.image_token_id == florence_peer[1].config.image_token_id
 
 
-def test_a_failed_save_leaves_the_old_checkpoint(florence, folder, monkeypatch):
+def test_a_failed_save_leaves_the_old_checkpoint(florence, folder):
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
-
-    def full_disk(tensors, path, metadata):
-        path.write_bytes(b"half")
-        raise OSError("No space left on device")
-
-    monkeypatch.setattr("visionkern.data.checkpoint.save_file", full_disk)
-    with pytest.raises(OSError, match="No space"):
-        florence.save(folder)
+    with files_capped_at(10_000), pytest.raises(OSError, match="cannot be written: File too large"):
+        florence.save(folder, overwrite=True)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
 

@@ -11,7 +11,7 @@ from falcon_perception.data import ImageProcessor, resize_image_if_necessary
 from PIL import Image
 
 import visionkern as vk
-from python_tests.jobs.test_resuming import stopped_after
+from python_tests.jobs.journals import as_first_format, stopped_after
 from python_tests.peers import detr, florence2
 from visionkern.apps.cli import main
 from visionkern.models.falcon import ocr
@@ -173,14 +173,16 @@ def test_a_larger_image_size_is_not_capped(falcon):
 def test_a_job_that_the_first_release_began_ends_by_its_recipe(falcon_peers, edited, photos, tmp_path):
     folder = edited(falcon_peers["ocr"][0], "config.json", max_seq_len=16384)
     (tmp_path / "pages").mkdir()
-    for name in "ab":
+    for name in "abc":
         photos[1].resize((1600, 200)).save(tmp_path / f"pages/{name}.png")
-    out, journal = tmp_path / "out.jsonl", tmp_path / "out.jsonl.progress.jsonl"
+    out = tmp_path / "out.jsonl"
     job = [*map(str, ("label", tmp_path / "pages", "--model", folder, "--out", out, "--max-new-tokens", 1))]
     with mock.patch.object(Framing, "frame", autospec=True, side_effect=Framing.frame) as frame:
         with stopped_after(1):
             assert main(job) == 130
         assert frame.call_args.args[0].longest == 1536
-        journal.write_text(journal.read_text().replace('"commits": {}, ', "", 1))
+        as_first_format(out, [tmp_path / "pages"])
+        with stopped_after(2):
+            assert main(job) == 130
         assert main(job) == 0
         assert frame.call_args.args[0] == Framing(64, 1024, 1_003_520)

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 import visionkern as vk
+from python_tests.disks import files_capped_at, held_by_another
 from python_tests.train import shapes
 from python_tests.train.shapes import TORCHRUN, log_of, weights_of
 from visionkern.apps.cli import main
@@ -135,14 +136,28 @@ def test_no_other_work_is_overwritten(command, start, tmp_path, capsys):
     )
     assert main(command("--steps", 1, "--seed", 1)) == 1 and "whose seed is 0" in capsys.readouterr().err
     shutil.copytree(start, tmp_path / "model")
-    assert main(command(out="model")) == 1 and "would overwrite" in capsys.readouterr().err
+    assert main(command(out="model")) == 1 and "--overwrite" in capsys.readouterr().err
+    assert main(command("--steps", 1, "--overwrite", out="model")) == 0
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "training_log.jsonl"])
+def test_a_file_in_the_way_stops_a_run_at_once(command, tmp_path, capsys, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("mine")
+    assert main(command()) == 1 and f"{name} exists" in capsys.readouterr().err
+    assert {x.name: x.read_text() for x in (tmp_path / "out").iterdir()} == {name: "mine"}
+
+
+def test_a_full_disk_gives_one_line_and_no_partial_file(command, tmp_path, capsys):
+    with files_capped_at(10_000):
+        assert main(command("--steps", 1)) == 1
+    assert capsys.readouterr().err.splitlines()[-1].endswith("out cannot be written: File too large")
+    assert {x.name for x in (tmp_path / "out").iterdir()} == {state.LOG_FILE, state.ORIGIN_FILE}
 
 
 def test_a_folder_takes_one_run_at_a_time(command, tmp_path, capsys):
-    (left_by_a_kill := tmp_path / "out" / ".saving-1").mkdir(parents=True)
-    with state.writing_alone(tmp_path / "out"):
-        assert main(command("--steps", 1)) == 1 and "another run" in capsys.readouterr().err
-    assert not left_by_a_kill.exists()
+    with held_by_another(tmp_path / "out"):
+        assert main(command("--steps", 1)) == 1 and "another job" in capsys.readouterr().err
 
 
 def test_a_run_keeps_its_frozen_weights_when_their_source_changes(command, start, tmp_path):

@@ -1,31 +1,125 @@
 """Label a folder, a list, PDFs, videos or captioned images. Repeating the command resumes the job."""
 
 import argparse
-from pathlib import Path
+import json
+import os
+import sys
+from collections import Counter
+from contextlib import closing, redirect_stdout
+from dataclasses import replace
+from itertools import chain
+from typing import Any
 
-from ..models.load import DEFAULT_MODEL
-from . import label_captions, label_files
-from .options import MODEL_HELP, add_options, given, load_options, predict_options, refuse
+from tqdm import tqdm
 
+from ..data import output
+from ..jobs import migration
+from ..jobs.cluster import Cluster
+from ..jobs.formats import Labels
+from ..jobs.inputs import Inputs
+from ..jobs.job import Job
+from ..jobs.journal import Journal
+from ..jobs.output import Output
+from ..jobs.worker import Worker, failure
+from .label_options import add_arguments, read_inputs, read_job, read_output
+from .options import public_name
+from .report import report
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("inputs", nargs="*", metavar="INPUT", help="a folder, a .txt list, an image, a PDF or a video")
-    add(
-        "--out", type=Path, required=True, help="a .jsonl file, a COCO .json file, or a folder for YOLO files"
-    )
-    add("--model", action="append", help=f"{MODEL_HELP} (default: {DEFAULT_MODEL})")
-    add_options(parser)
-    files = label_files.add_arguments(parser.add_argument_group("without --captions"))
-    about = "INPUT is the images' folder, and --out a COCO file. Repeat --model for agreement."
-    captions = label_captions.add_arguments(parser.add_argument_group("from captions", about))
-    parser.set_defaults(for_files=[x.dest for x in files], for_captions=[x.dest for x in captions])
+__all__ = ["add_arguments", "main"]
+
+_MOST_NAMED = 20  # of the files that are skipped for one reason
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.captions is None:
-        refuse(given(args, *args.for_captions), "needs --captions")
-        return label_files.main(args)
-    others = (predict_options(args) | load_options(args)).keys() - label_captions.SHARED_OPTIONS
-    refuse([*given(args, *args.for_files), *sorted(others)], "does not go with --captions")
-    return label_captions.main(args)
+    job = read_job(args, out := read_output(args))
+    with output.staging(out.path.parent, out.path.name):
+        try:
+            job, inputs, journal = _open(args, job, out)
+            classes = _complete(args, job, inputs, journal, out)
+            labels = Labels(job, inputs, journal, classes, [*map(public_name, job.models)])
+            counts, written = _counts(labels), out.finish(labels)
+            if others := journal.others(inputs):
+                report(
+                    f"{out.journal} is kept: it has {len(others)} pictures of other inputs, as {others[0]}"
+                )
+            else:
+                out.journal.unlink()
+        finally:
+            if not out.journal.exists():
+                output.remove(out.stills)
+    if counts.get("truncated"):
+        report(f"warning: {counts['truncated']} answers were cut off, and are marked; raise --max-new-tokens")
+    if not written:
+        raise ValueError(
+            "no box was found that passes --threshold and --image-threshold; nothing was written"
+        )
+    root = f", for --images {out.image_root(inputs)}" if out.kind == "coco" else ""
+    report(f"wrote {' and '.join(map(str, reversed(written)))}{root}")
+    print(json.dumps(counts | labels.commits))
+    return int(bool(counts["failed"]))
+
+
+def _open(args: argparse.Namespace, job: Job, out: Output) -> tuple[Job, Inputs, Journal]:
+    """A job that resumes takes the commits and the defaults that it began with."""
+    migration.claim_journal(out)
+    journal = Journal(out.journal)
+    is_old = migration.has_first_format(journal)
+    if not (journal or is_old):  # or else the output may be its own, from just before a kill
+        out.expect_free()
+    job, inputs = read_inputs(args, job, out)
+    named = (os.path.expanduser(x) for x in (*args.inputs, args.captions, *job.models) if x)
+    out.expect_apart(chain(named, (file.path for file in inputs.files)))
+    for reason, names in inputs.skipped.items():
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        report(f"skipped ({reason}): {', '.join(names[:_MOST_NAMED])}{more}")
+    begun: dict[str, Any] = journal.header if journal else {"commits": {}, "of_first_release": is_old}
+    sources = replace(job, commits=begun["commits"]).sources()
+    commits = {name: commit for source in sources for name, commit in source.commits.items()}
+    job = replace(job, commits=commits, of_first_release=begun["of_first_release"])
+    settings = job.settings(sources) | {"format": out.kind, "every": inputs.every}
+    if is_old:
+        journal = migration.migrated(journal, job, inputs, settings, out)
+    if not journal:
+        output.remove(out.stills)
+    journal.begin(settings, commits, job.of_first_release)
+    return job, inputs, journal
+
+
+def _complete(args: argparse.Namespace, job: Job, inputs: Inputs, journal: Journal, out: Output) -> list[str]:
+    """Labels what the journal lacks, and gives the classes that were known beforehand."""
+    left = sum(item not in journal for item in inputs)
+    interval = 0.1 if sys.stderr.isatty() else 10  # a log needs fewer
+    with (
+        redirect_stdout(sys.stderr),  # where Ray would print that a worker died
+        closing(Cluster(job, args.workers, left) if args.ray else Worker(job)) as workers,
+        tqdm(total=len(inputs), initial=len(inputs) - left, unit="image", mininterval=interval) as bar,
+    ):
+        for folder in filter(None, (job.previews, job.stills)):
+            output.make_folder(folder)
+        unread = ((item, failure(item, item.file.error)) for item in inputs if item.file.error)
+        found = workers.records(item for item in inputs if not item.file.error and item not in journal)
+        for item, record in chain(found, unread):
+            if out.kind == "yolo" and not record["error"] and record["boxes"] is None:
+                raise ValueError("this task gives no boxes for YOLO files to hold; write .jsonl or .json")
+            journal.add(item, record)
+            bar.update()
+            if record.get("error") or record["truncated"]:
+                with bar.external_write_mode(sys.stderr):
+                    report(f"error: {item}: {record['error']}" if record.get("error") else f"cut off: {item}")
+        return workers.classes
+
+
+def _counts(labels: Labels) -> dict[str, int]:
+    """`truncated` and `skipped` are there when they are not 0."""
+    counts: Counter[str] = Counter()
+    for _, record in labels:
+        if labels.job.rules:
+            accepted = len(record.get("accepted", ()))
+            counts.update(
+                captions=1, labelled=int(accepted > 0), boxes=accepted, review=len(record.get("review", ()))
+            )
+        else:
+            counts.update(images=1, boxes=len(record["boxes"] or ()))
+        counts.update(failed=int(bool(record.get("error"))), truncated=int(bool(record.get("truncated"))))
+    counts["skipped"] = sum(map(len, labels.inputs.skipped.values()))
+    return {name: count for name, count in counts.items() if count or name not in ("truncated", "skipped")}

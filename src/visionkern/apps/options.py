@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..models.falcon.config import KINDS
-from ..models.families import SHORT_NAMES, YOLO_WORLD
-from ..models.load import DTYPES, QUANTIZE, build
-from ..models.predictor import Predictor
-from ..models.source import Source
+from ..models.families import SHORT_NAMES
+from ..models.load import DTYPES, QUANTIZE
 
 MODEL_HELP = f"a folder, a file, a hub id, or one of {', '.join(SHORT_NAMES)}"
 
@@ -113,11 +111,6 @@ def predict_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those given, of the keywords of `predict`."""
     names = "image_size", "canvas", "max_detections", *_NUMBER_OPTIONS, *_FALCON_OPTIONS, *_YOLO_SWITCHES
     return given(args, *names)
-
-
-def build_any_family(source: Source, text_encoder: str | None, **options: Any) -> Predictor:
-    """`build` refuses a text encoder for all but YOLO-World."""
-    return build(source, text_encoder=text_encoder if source.kind == YOLO_WORLD else None, **options)
 
 
 def public_name(model: str) -> str:

@@ -14,11 +14,11 @@ from ..data.dataset import Dataset
 from ..data.output import locked
 from ..engine.settings import expect_number
 from ..extras import needs_extra
-from ..models.load import read_device
+from ..models.load import build_any_family, read_device
 from ..models.predictor import Predictor
 from ..models.source import folder_or_id, identify
 from ..train.settings import Settings
-from .options import build_any_family, flag_of, refuse, source_options
+from .options import flag_of, refuse, source_options
 from .report import report
 from .train_options import FAMILY_FLAGS, NEW_MODEL, add_arguments
 

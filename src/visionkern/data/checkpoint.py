@@ -83,7 +83,7 @@ class Checkpoint:
 
     @property
     def home(self) -> Path | None:
-        """The folder that is this model's own. One of several weight files has none, and a base is another's."""
+        """The folder that is this model's own, which a base or a file among others does not make it."""
         if self.adapter:
             return self.adapter.home
         return None if self._named and self._named.name not in WEIGHT_FILES else self.folder.resolve()

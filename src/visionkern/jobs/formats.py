@@ -1,20 +1,42 @@
 """Writes a finished job's records, one at a time, as JSON Lines, COCO or YOLO files."""
 
 import json
-import os
-import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from ..data.images import load_image
-from .inputs import CREDIT, Item
-from .journal import commits_field
-from .worker import Job, Record
+from .inputs import CREDIT, Inputs, Item
+from .job import Job
+from .journal import Journal, Record
 
 FORMATS = {".jsonl": "jsonl", ".json": "coco", "": "yolo"}  # by the suffix of the output
+YOLO_PARTS = "images", "labels", "truncated.txt", "data.yaml"
 
 _YOLO_SUFFIXES = ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"  # which every loader reads
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A finished job. Each pass reads its records from the journal, in the order of the inputs."""
+
+    job: Job
+    inputs: Inputs
+    journal: Journal
+    classes: list[str]  # those that were known before any picture
+    models: list[str]  # their names, for the public
+
+    def __iter__(self) -> Iterator[tuple[Item, Record]]:
+        return self.journal.records(self.inputs)
+
+    def good(self) -> Iterator[tuple[int, Item, Record]]:
+        return ((i, item, record) for i, (item, record) in enumerate(self, 1) if not record.get("error"))
+
+    @property
+    def commits(self) -> dict[str, dict[str, str]]:
+        """A field for the output and the summary, which have none if no model came from the hub."""
+        return {"commits": self.job.commits} if self.job.commits else {}
 
 
 class _Box(NamedTuple):
@@ -23,30 +45,9 @@ class _Box(NamedTuple):
     corners: tuple[float, float, float, float]
 
 
-def write(path: Path, kind: str, job: Job, records: Iterable[Record], model: str) -> None:
-    """`records` is read several times."""
-    if kind == "yolo":
-        return _yolo(path, job, records, model)
+def write_lines(path: Path, records: Iterable[Record]) -> None:
     with path.open("w", encoding="utf-8") as file:
-        if kind == "coco":
-            _coco(file, job, records, model)
-        else:
-            file.writelines(json.dumps(record) + "\n" for record in records)
-        file.flush()
-        os.fsync(file.fileno())  # the journal is about to go
-
-
-def image_root(job: Job) -> Path:
-    """The folder that COCO's file names start from."""
-    paged = {file.unit is not None for file in job.inputs.files if not file.error}
-    folders = [(job.stills if each else None) or job.inputs.root for each in paged or [False]]
-    return Path(os.path.commonpath(folders))
-
-
-def _good(job: Job, records: Iterable[Record]) -> Iterator[tuple[int, Item, Record]]:
-    for number, (item, record) in enumerate(zip(job.inputs.items(), records, strict=True), 1):
-        if not record["error"]:
-            yield number, item, record
+        file.writelines(json.dumps(record) + "\n" for record in records)
 
 
 def _boxes(record: Record) -> Iterator[_Box]:
@@ -62,42 +63,39 @@ def _boxes(record: Record) -> Iterator[_Box]:
             yield _Box(place, name.strip() or "object", (left, top, right, bottom))
 
 
-def _classes(job: Job, records: Iterable[Record]) -> dict[str, int]:
-    """The names that were asked for, in their order, and then the others that were found, sorted."""
-    asked = [name.strip() for name in job.prompt or ()] if job.task in (None, "detect", "segment") else []
-    found = {box.name for record in records for box in _boxes(record)}
-    return {name: number for number, name in enumerate(dict.fromkeys([*asked, *sorted(found)]))}
+def _classes(labels: Labels) -> dict[str, int]:
+    """The known names in their order, whether found or not, and then the others that were found, sorted."""
+    found = {box.name for _, record in labels for box in _boxes(record)}
+    names = dict.fromkeys([*(name.strip() or "object" for name in labels.classes), *sorted(found)])
+    return {name: number for number, name in enumerate(names)}
 
 
-def _coco(file: TextIO, job: Job, records: Iterable[Record], model: str) -> None:
-    classes, root = _classes(job, records), image_root(job)
-    sentence = job.prompt[0] if job.prompt and len(job.prompt) == 1 else None  # a span does not say of which
+def write_coco(file: TextIO, labels: Labels, root: Path, stills: Path) -> None:
+    """File names start from `root`."""
+    classes, prompt = _classes(labels), labels.job.prompt
+    sentence = prompt[0] if prompt and len(prompt) == 1 else None  # a span does not say of which
 
     def image(number: int, item: Item, record: Record) -> Record:
-        path = job.inputs.path(item.file)
-        if job.stills and item.file.unit:
-            path = job.stills / f"{item.stem}.jpg"
+        path = stills / f"{item.stem}.jpg" if item.file.unit else Path(item.file.path)
         entry = {"id": number, "file_name": path.relative_to(root).as_posix(), "model_labelled": True}
         entry |= dict(zip(("width", "height"), record["size"], strict=True))
         entry |= {name: record[name] for name in ("page", "frame", "time") if name in record}
+        entry |= {"truncated": True} if record["truncated"] else {}
         return entry | ({"caption": sentence} if sentence and record["spans"] is not None else {})
 
     annotations = (
         {"image_id": number} | each
-        for number, _, record in _good(job, records)
+        for number, _, record in labels.good()
         for each in _annotations(record if sentence else record | {"spans": None}, classes)
     )
     lists: dict[str, Iterable[Any]] = {
         "categories": ({"id": number + 1, "name": name} for name, number in classes.items()),
-        "images": (image(*each) for each in _good(job, records)),
+        "images": (image(*each) for each in labels.good()),
         "annotations": ({"id": number} | each for number, each in enumerate(annotations, 1)),
     }
-    if not classes and any(record["text"] is not None for record in records):
+    if not classes and any(record["text"] is not None for _, record in labels):
         del lists["categories"]  # a file of captions has none
-    file.write(
-        '{"info": '
-        + json.dumps({"description": CREDIT, "models": [model]} | commits_field(job.finding["commits"]))
-    )
+    file.write('{"info": ' + json.dumps({"description": CREDIT, "models": labels.models} | labels.commits))
     for name, entries in lists.items():
         file.write(f',\n"{name}": [')
         file.writelines(("," if i else "") + "\n" + json.dumps(entry) for i, entry in enumerate(entries))
@@ -123,31 +121,36 @@ def _annotations(record: Record, classes: dict[str, int]) -> Iterator[Record]:
         yield entry
 
 
-def _place(path: Path, folder: Path, stem: str) -> None:
-    linkable = path.suffix.lower() in _YOLO_SUFFIXES
-    (target := folder / f"{stem}{path.suffix if linkable else '.png'}").unlink(missing_ok=True)
-    if linkable:
-        target.symlink_to(path)
+def _place(item: Item, folder: Path) -> str:
+    """Gives the name of its picture in the folder, which has the pages and frames already."""
+    path = Path(item.file.path)
+    if item.file.unit:
+        return f"{item.stem}.jpg"
+    if path.suffix.lower() in _YOLO_SUFFIXES:
+        (target := folder / f"{item.stem}{path.suffix}").symlink_to(path)
     else:
-        load_image(path).save(target)
+        load_image(path).save(target := folder / f"{item.stem}.png")
+    return target.name
 
 
-def _yolo(folder: Path, job: Job, records: Iterable[Record], model: str) -> None:
-    classes = _classes(job, records) or {"object": 0}  # loaders need one
-    shutil.rmtree(folder / "labels", ignore_errors=True)  # of an attempt that was killed
+def write_yolo(folder: Path, labels: Labels) -> None:
+    classes, cut = _classes(labels) or {"object": 0}, []  # loaders need a class
     for name in "images", "labels":
         (folder / name).mkdir(parents=True, exist_ok=True)
-    for _, item, record in _good(job, records):
-        if not item.file.unit:
-            _place(job.inputs.path(item.file), folder / "images", item.stem)
-        (width, height), lines = record["size"], []
+    for _, item, record in labels.good():
+        picture, (width, height), lines = _place(item, folder / "images"), record["size"], []
         for _, name, (left, top, right, bottom) in _boxes(record):
             shares = (left + right) / 2 / width, (top + bottom) / 2 / height
             shares_of_size = (right - left) / width, (bottom - top) / height
             lines.append(f"{classes[name]} {' '.join(f'{x:.6f}' for x in (*shares, *shares_of_size))}\n")
         (folder / "labels" / f"{item.stem}.txt").write_text("".join(lines))
+        cut += [f"images/{picture}\n"] if record["truncated"] else []
+    notes = [f"{CREDIT} Model: {json.dumps(labels.models[0])}"]
+    notes += [f"{name} at commit {commit}" for name, commit in (labels.job.commits or {}).items()]
+    if cut:  # a file of labels can hold no comment
+        (folder / "truncated.txt").write_text("".join(cut), "utf-8")
+        notes.append(f"The labels of the {len(cut)} images in truncated.txt were cut off at the token limit.")
     # A JSON string is a YAML one, but for the pairs in which JSON escapes an emoji.
     names = "".join(f"  {i}: {json.dumps(name, ensure_ascii=False)}\n" for name, i in classes.items())
-    commits = "".join(f"# {name} at commit {commit}\n" for name, commit in job.finding["commits"].items())
-    header = f"# {CREDIT} Model: {json.dumps(model)}\n{commits}train: images\nval: images\nnames:\n"
+    header = "".join(f"# {note}\n" for note in notes) + "train: images\nval: images\nnames:\n"
     (folder / "data.yaml").write_text(header + names, "utf-8", "replace")

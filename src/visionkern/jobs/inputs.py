@@ -2,34 +2,35 @@
 
 import os
 import re
-import warnings
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import accumulate
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from ..data import fields
+from ..data.dataset import Sample
 from ..data.folders import ImageFolder
+from ..data.images import IMAGE_SUFFIXES
 from ..data.pages import VIDEO_SUFFIXES, has_pages, open_pages
 
 CREDIT = "Model-labelled by visionkern; no person checked these labels."
 
-_SUFFIXES = (
-    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pdf", ".pgm", ".png"),
-    *(".ppm", ".tif", ".tiff", ".webp", *VIDEO_SUFFIXES),
-)
+_SUFFIXES = *IMAGE_SUFFIXES, ".pdf", *VIDEO_SUFFIXES
 _LISTS = ".txt", ".lst"
 _STEM_BYTES = 180
 
 
 class File(NamedTuple):
     source: str  # as the user would write it
-    stem: str  # names what is made of it; no other file has it, and it has no dot
+    path: str  # absolute
+    stamp: tuple[int, int] = (0, 0)  # its size and time of change
+    error: str | None = None
+    caption: str | None = None
+    stem: str = ""  # names what is made of it; no other file has it, and it has no dot
     unit: str | None = None  # "page" or "frame", if it holds several
     parts: int = 1
-    error: str | None = None
 
 
 class Item(NamedTuple):
@@ -45,64 +46,135 @@ class Item(NamedTuple):
         """Pages count from 1, as they are printed, and frames from 0."""
         return self.part + (self.file.unit == "page")
 
+    def __str__(self) -> str:
+        return self.file.source + (f", {self.file.unit} {self.number}" if self.file.unit else "")
 
+
+@dataclass(frozen=True)
 class Inputs:
-    """Folders, lists and files, less what lies in the `skipped` folders. Only names are held in memory."""
+    """Only names are held in memory."""
 
-    def __init__(self, given: Sequence[str], skipped: Sequence[Path], every: int, dpi: float) -> None:
-        self.base, self.every, self.dpi = Path.cwd(), every, dpi
-        found: dict[str, str] = {}
-        for each in map(os.path.expanduser, given):
-            for source in _expand(each, {os.path.realpath(folder) for folder in skipped}):
-                found.setdefault(os.path.abspath(source), source)
-        folders = [os.path.abspath(x) for x in map(os.path.expanduser, given) if os.path.isdir(x)]
-        folders += {os.path.dirname(path) for path in found if os.path.exists(path)}
-        self.root = Path(os.path.commonpath(folders))
-        taken: set[str] = set()
-        self.files = [
-            self._examine(source, _stem(os.path.relpath(path, self.root), taken))
-            for path, source in found.items()
-        ]
-        self._starts = [0, *accumulate(len(self._parts(file)) for file in self.files)]
+    files: list[File]
+    root: Path  # the folder that holds them all
+    every: int = 1  # of a video's frames
+    skipped: dict[str, list[str]] = field(default_factory=dict)  # what folders held beside them, by reason
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return sum(len(self._parts(file)) for file in self.files)
 
-    def path(self, file: File) -> Path:
-        return Path(os.path.abspath(self.base / file.source))
-
-    def items(self, start: int = 0, stop: int | None = None) -> Iterator[Item]:
-        for number in range(start, len(self) if stop is None else min(stop, len(self))):
-            place = bisect_right(self._starts, number) - 1
-            yield Item(self.files[place], self._parts(self.files[place])[number - self._starts[place]])
+    def __iter__(self) -> Iterator[Item]:
+        return (Item(file, part) for file in self.files for part in self._parts(file))
 
     def _parts(self, file: File) -> range:
         return range(0, file.parts, self.every if file.unit == "frame" else 1)
 
-    def _examine(self, source: str, stem: str) -> File:
-        if not os.path.exists(source):
-            return File(source, stem, error="No such file or directory")
-        if not has_pages(path := Path(source)):
-            return File(source, stem)
-        try:
-            with closing(open_pages(path, self.dpi)) as pages:
-                unit, count = pages.unit, pages.count()
-        except ImportError:
-            raise
-        except Exception as error:
-            return File(source, stem, error=cause(error))
-        if count == 1 and path.suffix.lower() in (".tif", ".tiff"):
-            return File(source, stem)
-        return File(source, stem, unit, count) if count else File(source, stem, error=f"it has no {unit}s")
+
+def find_inputs(given: Sequence[str], own: Iterable[Path], every: int, dpi: float) -> Inputs:
+    """From folders, lists and files, less the job's `own` outputs."""
+    given, found, walk = [*map(os.path.expanduser, given)], dict[str, str](), _Walk(own)
+    for each in given:
+        for source in _expand(each, walk):
+            found.setdefault(os.path.abspath(source), source)
+    folders = [os.path.abspath(x) for x in given if os.path.isdir(x)]
+    folders += {os.path.dirname(path) for path in found if os.path.exists(path)}
+    root, taken = Path(os.path.commonpath(folders)), set[str]()
+    files = [
+        _with_pages(examine(source), dpi)._replace(stem=_stem(os.path.relpath(path, root), taken))
+        for path, source in found.items()
+    ]
+    skipped: dict[str, list[str]] = {}
+    for path, (source, reason) in walk.skipped.items():
+        if path not in found:
+            skipped.setdefault(reason, []).append(source)
+    return Inputs(files, root, every, skipped)
+
+
+def captioned_inputs(samples: Iterable[Sample], root: Path) -> Inputs:
+    return Inputs([examine(str(x.path))._replace(caption=x.caption) for x in samples], root)
+
+
+def examine(source: str) -> File:
+    file = File(source, os.path.abspath(source))
+    try:
+        status = os.stat(source)
+    except (OSError, ValueError) as error:
+        return file._replace(error=cause(error))
+    if not stat.S_ISREG(status.st_mode):  # a pipe would be waited on for ever
+        return file._replace(error="not a regular file")
+    return file._replace(stamp=(status.st_size, status.st_mtime_ns))
+
+
+def has_gone(folder: Path) -> bool:
+    """As when a drive drops, which may leave its mount point."""
+    with suppress(OSError):
+        return not any(folder.iterdir())
+    return not folder.is_dir()
+
+
+def is_our_dataset(folder: str | Path) -> bool:
+    return _starts(os.path.join(folder, "data.yaml"), f"# {CREDIT}")
 
 
 def cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _expand(given: str, skipped: set[str]) -> list[str]:
+def _with_pages(file: File, dpi: float) -> File:
+    if file.error or not has_pages(path := Path(file.source)):
+        return file
+    try:
+        with closing(open_pages(path, dpi)) as pages:
+            unit, count = pages.unit, pages.count()
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        return file._replace(error=cause(error))
+    if count == 1 and path.suffix.lower() in (".tif", ".tiff"):
+        return file
+    return file._replace(unit=unit, parts=count) if count else file._replace(error=f"it has no {unit}s")
+
+
+class _Walk:
+    """Links are followed once. What systems leave in folders is passed over, and the rest is counted."""
+
+    def __init__(self, own: Iterable[Path]) -> None:
+        self.own = set(map(os.path.realpath, own))
+        self.skipped: dict[str, tuple[str, str]] = {}  # by absolute path: its name, and why
+
+    def files(self, folder: str, seen: set[str]) -> Iterator[str]:
+        if (real := os.path.realpath(folder)) in seen or real in self.own:
+            return
+        seen.add(real)
+        for name in sorted(os.listdir(folder)):
+            hidden = name.startswith(".") and (name.startswith("._") or not name.lower().endswith(_SUFFIXES))
+            litter = name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+            if hidden or litter or os.path.join(real, name) in self.own:
+                continue
+            if reason := _reason_to_skip(path := os.path.join(folder, name)):
+                self.skipped[os.path.abspath(path)] = path, reason
+            else:
+                yield from self.files(path, seen) if os.path.isdir(path) else [path]
+
+
+def _reason_to_skip(path: str) -> str | None:
+    name, is_folder = os.path.basename(path), os.path.isdir(path)
+    if name.startswith("."):
+        return "hidden"
+    if name.endswith((".json.images", ".preview.jpg")) or (is_folder and is_our_dataset(path)):
+        return "made by an earlier job"
+    if is_folder:
+        return None if os.access(path, os.R_OK | os.X_OK) else "a folder that cannot be read"
+    if os.path.exists(path) and not os.path.isfile(path):
+        return "not a regular file"
+    # A TypeScript file has the suffix of an MPEG stream.
+    if not name.lower().endswith(_SUFFIXES) or (name.endswith(".ts") and not _starts(path, "G")):
+        return f"{os.path.splitext(name)[1].lower() or 'no suffix'}: not an image, PDF or video"
+    return None
+
+
+def _expand(given: str, walk: _Walk) -> list[str]:
     if os.path.isdir(given):
-        if not (found := list(_walk(given, skipped))):
+        if not (found := list(walk.files(given, set()))):
             raise ValueError(f"{given} holds no image, PDF or video")
         return found
     if not os.path.exists(given):
@@ -110,27 +182,10 @@ def _expand(given: str, skipped: set[str]) -> list[str]:
     return _listed(Path(given)) if given.lower().endswith(_LISTS) else [given]
 
 
-def _walk(folder: str, seen: set[str]) -> Iterator[str]:
-    """Links are followed once. Hidden files are left out, and so is what earlier jobs made."""
-    if (real := os.path.realpath(folder)) in seen:
-        return
-    seen.add(real)
-    for name in sorted(os.listdir(folder)):
-        if name.startswith(".") or name.endswith(("__MACOSX", "@eaDir", ".json.images", ".preview.jpg")):
-            continue
-        if not os.path.isdir(path := os.path.join(folder, name)):
-            # A TypeScript file has the suffix of an MPEG stream.
-            if name.lower().endswith(_SUFFIXES) and (not name.endswith(".ts") or _starts(path, "G")):
-                yield path
-        elif not os.access(path, os.R_OK | os.X_OK):
-            warnings.warn(f"{path} cannot be read, and is left out", stacklevel=2)
-        elif not _starts(os.path.join(path, "data.yaml"), f"# {CREDIT}"):
-            yield from _walk(path, seen)
-
-
 def _starts(path: str, text: str) -> bool:
-    with suppress(OSError), open(path, "rb") as file:
-        return file.read(len(text)) == text.encode()
+    if os.path.isfile(path):
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read(len(text)) == text.encode()
     return False
 
 

@@ -1,101 +1,141 @@
-"""What a job has finished so far: a line of its settings, and then a line of JSON for each item."""
+"""What a job has finished so far: a line of JSON for its settings, and then one for each picture.
+
+An entry belongs to its input's path, size, time of change, part and caption, and not to a place in a list.
+"""
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-_VERSION = 1
+from ..data import output
+from .inputs import Item, examine, has_gone
+
+VERSION = 2
+
+# `Result.to_dict()`, with the `page`, or the `frame` and its `time`; or what `labelling` gives for a caption.
+Record = dict[str, Any]
 
 
 class Journal:
-    """Its records are read from the file each time, so that a long job takes no more memory."""
+    """The file is made at the first entry. Records are read from it each time, and not held in memory."""
 
-    def __init__(self, path: Path, file: BinaryIO, settings: dict[str, Any]) -> None:
-        self._path, self._file = path, file
-        stored = settings = json.loads(json.dumps(settings | {"version": _VERSION}))
-        self._count = end = 0
-        try:
-            for number, line in enumerate(self._lines()):
-                content = {**json.loads(line)}
-                stored = stored if number else content
-                end, self._count = end + len(line), number
-        except (TypeError, ValueError):
-            raise ValueError(f"{path} is damaged; delete it to start again") from None
-        # The commits are what the job resumes with, and no choice of its command.
-        names = (name for name in settings | stored if name != "commits")
-        changed = [name for name in names if stored.get(name) != settings.get(name)]
-        if changed and self._count:
-            raise ValueError(
-                f"{path} holds an unfinished job whose {changed[0]} is {stored.get(changed[0])!r:.200}, not "
-                f"{settings.get(changed[0])!r:.200}; repeat its command to resume it, or delete that file"
-            )
-        file.truncate(end if self._count else 0)
-        if not self._count:
-            self._write(settings)
+    def __init__(self, path: Path) -> None:
+        self.path, self.header = path, read_header(path)
+        self._offsets: dict[
+            str, int
+        ] = {}  # by key; failures of earlier runs are left out, and so tried again
+        self._end = 0  # of its last whole line
+        if self.header and self.header["version"] == VERSION:
+            for offset, entry in self._entries():
+                if not entry["record"].get("error"):
+                    self._offsets[_key(entry["input"])] = offset
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._offsets)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(json.loads, islice(self._lines(), 1, None))
+    def __contains__(self, item: Item) -> bool:
+        return key_of(item) in self._offsets
 
-    def add(self, record: dict[str, Any]) -> None:
-        self._write(record)
-        self._count += 1
+    def begin(self, settings: dict[str, Any], commits: dict[str, str], of_first_release: bool) -> None:
+        """Refuses settings other than those of the finished work."""
+        if self:
+            expect_settings(self.path, self.header["settings"], settings)
+            os.truncate(self.path, self._end)
+        else:
+            self.path.unlink(missing_ok=True)
+            self.header = {"version": VERSION, "settings": settings, "commits": commits}
+            self.header["of_first_release"], self._end = of_first_release, 0
 
-    def _lines(self) -> Iterator[bytes]:
-        with self._path.open("rb") as file:
-            yield from (line for line in file if line.endswith(b"\n"))  # a kill may have cut the last short
+    def add(self, item: Item, record: Record) -> None:
+        line = _line({"input": _identity(item), "record": record})
+        if self._end:
+            with self.path.open("ab") as file:
+                file.write(line)
+        else:
+            output.write_file(_line(self.header) + line, iter([self.path]))
+            self._end = len(_line(self.header))
+        self._offsets[key_of(item)] = self._end
+        self._end += len(line)
 
-    def _write(self, content: dict[str, Any]) -> None:
-        self._file.write(json.dumps(content).encode() + b"\n")
-        self._file.flush()
+    def records(self, items: Iterable[Item]) -> Iterator[tuple[Item, Record]]:
+        with self.path.open("rb") as file:
+            for item in items:
+                file.seek(self._offsets[key_of(item)])
+                yield item, json.loads(file.readline())["record"] | {"source": item.file.source}
+
+    def others(self, items: Iterable[Item]) -> list[str]:
+        """The file of each finished picture that is not among these, unless it was replaced or deleted."""
+        wanted, found = set(map(key_of, items)), []
+        for _, entry in self._entries() if self._offsets.keys() - wanted else ():
+            if _key(entry["input"]) not in wanted and not entry["record"].get("error"):
+                file = examine(entry["input"][0])
+                if (
+                    has_gone(Path(file.path).parent)
+                    if file.error
+                    else file.stamp == tuple(entry["input"][1:3])
+                ):
+                    found.append(file.path)
+        return found
+
+    def _entries(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """A kill may spoil the last line, and a power cut any. Only those pictures are done again."""
+        with self.path.open("rb") as file:
+            self._end = len(file.readline())
+            for line in (line for line in file if line.endswith(b"\n")):
+                offset, self._end = self._end, self._end + len(line)
+                with suppress(LookupError, TypeError, ValueError):
+                    entry = json.loads(line)
+                    yield offset, {"input": list(entry["input"]), "record": dict(entry["record"])}
 
 
-def commits_field(commits: dict[str, str]) -> dict[str, dict[str, str]]:
-    """For a job's output and summary, which have none if no model came from the hub."""
-    return {"commits": commits} if commits else {}
+def read_header(path: Path) -> dict[str, Any]:
+    """Empty if there is no journal. Any other file of that name is left alone."""
+    if not path.exists() or not path.stat().st_size:
+        return {}
+    try:
+        with path.open("rb") as file:
+            header: dict[str, Any] = json.loads(file.readline())
+        if header["version"] > VERSION:
+            raise OSError(f"{path} has format version {header['version']}; upgrade visionkern to resume it")
+        if not any(name in header for name in ("settings", "list of files", "captions")):
+            raise ValueError
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"{path} is not a job's journal, or is damaged; move it to start again") from None
+    return header
 
 
-def commits_in(path: Path) -> dict[str, str] | None:
-    """Of the hub's models that an unfinished job began with, or None if 0.1.0 began it, and recorded none."""
-    with suppress(OSError, TypeError, ValueError), path.open("rb") as file:  # `Journal` names any damage
-        settings = {**json.loads(file.readline())}
-        if file.readline().endswith(b"\n"):
-            return dict(settings["commits"]) if "commits" in settings else None
-    return {}
+def expect_settings(path: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    settings = json.loads(json.dumps(settings))
+    for name in (name for name in settings | stored if stored.get(name) != settings.get(name)):
+        raise ValueError(
+            f"{path} holds an unfinished job whose {name} is {stored.get(name)!r:.200}, not "
+            f"{settings.get(name)!r:.200}; repeat its command to resume it, or choose another --out"
+        )
 
 
-def digest(values: Iterable[object]) -> str:
-    """Stands in the settings for a list that is too long to store."""
+def key_of(item: Item) -> str:
+    return _key(_identity(item))
+
+
+def digest(values: Iterable[object], length: int = 12) -> str:
+    """Stands for a list that is too long to store."""
     hashed = hashlib.sha256()
     for value in values:
         hashed.update(json.dumps(value).encode())
-    return hashed.hexdigest()[:12]
+    return hashed.hexdigest()[:length]
 
 
-@contextmanager
-def journal(path: Path, settings: dict[str, Any]) -> Iterator[Journal]:
-    """Resumes the job that `path` holds. The file goes when the block ends without an error."""
-    from filelock import FileLock, Timeout  # slow to import
+def _identity(item: Item) -> list[Any]:
+    return [item.file.path, *item.file.stamp, item.part, item.file.caption]
 
-    try:
-        held = FileLock(lock := path.with_name(f".{path.name}.lock")).acquire(timeout=0)
-    except Timeout:
-        raise ValueError(f"another job is writing {path}; stop it, or choose another --out") from None
-    with held:
-        with path.open("ab") as file:
-            done = Journal(path, file, settings)
-            try:
-                yield done
-            except BaseException:
-                if not len(done):  # there is nothing to resume
-                    path.unlink()
-                    lock.unlink(missing_ok=True)
-                raise
-        path.unlink()
-    lock.unlink(missing_ok=True)
+
+def _key(identity: list[Any]) -> str:
+    return digest([identity], 24)
+
+
+def _line(content: dict[str, Any]) -> bytes:
+    return json.dumps(content).encode() + b"\n"

@@ -1,117 +1,114 @@
-"""Turns a run of a job's pictures into records, in one process."""
+"""Turns some of a job's pictures into records, in one process."""
 
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from PIL import Image
 
-from ..data.pages import Pages, open_pages
+from ..data import output
+from ..data.dataset import Sample
 from ..data.result import Result
+from ..labelling.captions import label
+from ..labelling.proposals import expect_detector
+from ..labelling.rescoring import Clip
+from ..labelling.selection import Rules
 from ..models.generative import Generative
-from ..models.load import build
-from ..models.source import identify
-from .inputs import File, Inputs, Item, cause
+from ..models.load import build, build_any_family, read_device
+from .inputs import Item, has_gone
+from .job import Job
+from .journal import Record
+from .reader import Picture, Reader
 
-# `Result.to_dict()`, with the `page`, or the `frame` and its `time`.
-Record = dict[str, Any]
-
-_AHEAD = 4  # pages or frames decoded before the model asks
-_FORGET_EVERY = 32  # pictures; a job's never come again, so their keys and values would only fill the budget
+# Of pictures. Each model of a vote has its turn on so many, and then what is cached of them is freed, since a
+# job's pictures never come again.
+SHARE = 32
 _PREVIEW_SIDE = 1600
-
-
-@dataclass(frozen=True)
-class Job:
-    inputs: Inputs
-    model: str
-    finding: dict[str, Any]  # the keywords of `identify`, with the commits
-    loading: dict[str, Any]  # and of `build`
-    task: str | None
-    prompt: list[str] | None
-    options: dict[str, Any]
-    previews: Path | None
-    stills: Path | None  # where pages and frames are saved, for a format that names an image file
-    of_first_release: bool = False
-
-
-class _Picture(NamedTuple):
-    item: Item
-    image: Path | Image.Image | None
-    time: float | None = None
-    error: str | None = None
 
 
 class Worker:
     def __init__(self, job: Job) -> None:
-        self._job, self._model = job, build(identify(job.model, **job.finding), **job.loading)
-        if job.of_first_release:
-            self._model._continue_first_release()
-        self._model.predict_many([], job.prompt, task=job.task, **job.options)  # refuses a bad request now
-        # One thread for good, as PDFium allows no more.
-        self._decoder = ThreadPoolExecutor(1, "visionkern-decoder")
-        self._open: tuple[File, Pages] | None = None
+        """Loads the models, and refuses a bad request."""
+        self._job, self._models = job, []
+        for source in job.sources():
+            self._models.append(model := (build_any_family if job.rules else build)(source, **job.loading))
+            if job.of_first_release:
+                model._continue_first_release()
+            if job.rules:
+                expect_detector(model, source.name, job.phrase)
+            else:
+                model.predict_many([], job.prompt, task=job.task, **job.options)
+        self._clip = Clip(job.clip, read_device(job.loading.get("device"))) if job.clip else None
+        self._reader = Reader(job.dpi, job.stills)
 
-    def records(self, start: int, stop: int | None = None) -> Iterator[Record]:
+    @property
+    def classes(self) -> list[str]:
+        """The names that were asked for, or else all those of a model that has its own."""
+        job, model = self._job, self._models[0]
+        if job.prompt:
+            return job.prompt if job.task in (None, "detect", "segment") else []
+        return model.classes or []
+
+    def records(self, items: Iterable[Item]) -> Iterator[tuple[Item, Record]]:
         """Whatever else is written of a picture is there before its record is given."""
-        job, taken = self._job, deque[_Picture]()
+        rules = self._job.rules
+        found = self._voted(iter(items), rules) if rules else self._predicted(iter(items))
+        for number, (item, record) in enumerate(found, 1):
+            if record.get("error"):
+                if has_gone(folder := Path(item.file.path).parent):
+                    raise OSError(f"{folder} has gone; bring it back, and repeat the command to resume")
+                record = failure(item, record["error"].removeprefix(f"{item.file.path}: "))
+            yield item, record
+            for model in self._models if number % SHARE == 0 else ():
+                if isinstance(model, Generative):
+                    model.clear_cache()
 
-        def images() -> Iterator[Path | Image.Image | bytes]:
-            for picture in self._pictures(job.inputs.items(start, stop)):
-                taken.append(picture)
-                yield picture.image or b""  # a bad one keeps its place
+    def close(self) -> None:
+        self._reader.close()
 
-        results = self._model.predict_many(
-            images(), job.prompt, task=job.task, on_error="record", **job.options
+    def _voted(self, items: Iterator[Item], rules: Rules) -> Iterator[tuple[Item, Record]]:
+        while share := list(islice(items, SHARE)):
+            samples = [Sample(0, Path(x.file.path), (0, 0), (), x.file.caption) for x in share]
+            yield from zip(
+                share, label(samples, self._models, self._clip, rules, self._job.options), strict=True
+            )
+
+    def _predicted(self, items: Iterator[Item]) -> Iterator[tuple[Item, Record]]:
+        job, taken = self._job, deque[Picture]()
+
+        def image_of(picture: Picture) -> Path | Image.Image | bytes:
+            taken.append(picture._replace(image=None))
+            return picture.image or b""  # a bad one keeps its place
+
+        def record_of(result: Result) -> tuple[Item, Record]:
+            item, _, time, error = taken.popleft()
+            if job.previews and not result.error:
+                self._preview(result, item, job.previews)
+            record = result.to_dict() | {"error": error or result.error} | _place(item)
+            return item, record | ({"time": time} if item.file.unit == "frame" else {})
+
+        # Loops would keep the last picture alive while the next is decoded.
+        images = map(image_of, self._reader.pictures(items))
+        results = self._models[0].predict_many(
+            images, job.prompt, task=job.task, on_error="record", **job.options
         )
-        for number, result in enumerate(results, start + 1):
-            yield self._record(taken.popleft(), result)
-            if number % _FORGET_EVERY == 0 and isinstance(self._model, Generative):
-                self._model.clear_cache()
+        return map(record_of, results)
 
-    def _pictures(self, items: Iterator[Item]) -> Iterator[_Picture]:
-        coming: deque[Future[_Picture]] = deque()
-        for item in items:
-            coming.append(self._decoder.submit(self._read, item))
-            if len(coming) > _AHEAD:
-                yield coming.popleft().result()
-        yield from (each.result() for each in coming)
+    def _preview(self, result: Result, item: Item, folder: Path) -> None:
+        drawn = result.plot()
+        drawn.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+        content, first = output.encoded(drawn, ".jpg", quality=85), folder / f"{item.stem}.preview.jpg"
+        if not (first.is_file() and first.read_bytes() == content):  # as it is after a kill
+            output.write_file(
+                content, output.numbered(folder, item.stem, ".preview.jpg"), self._job.overwrite
+            )
 
-    def _read(self, item: Item) -> _Picture:
-        """A plain image is left to the model's own reader."""
-        file, path = item.file, self._job.inputs.path(item.file)
-        if file.unit is None:
-            return _Picture(item, None if file.error else path, error=file.error)
-        try:
-            if self._open and self._open[0] != file:
-                self._open[1].close()
-                self._open = None
-            self._open = self._open or (file, open_pages(path, self._job.inputs.dpi))
-            image = self._open[1].read(item.part)
-        except (ImportError, MemoryError):
-            raise
-        except Exception as error:
-            return _Picture(item, None, error=cause(error))
-        if self._job.stills:
-            image.save(self._job.stills / f"{item.stem}.jpg", quality=95)
-        return _Picture(item, image, self._open[1].time)
 
-    def _record(self, picture: _Picture, result: Result) -> Record:
-        item, job = picture.item, self._job
-        if result.error:
-            folder = job.inputs.path(item.file).parent
-            there = item.file.error or (folder.is_dir() and any(folder.iterdir()))
-            if not there:  # as when a drive drops
-                raise OSError(f"{folder} has gone; bring it back, and repeat the command to resume")
-            result.error = picture.error or result.error.removeprefix(f"{result.source}: ")
-        elif job.previews:
-            drawn = result.plot()
-            drawn.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
-            drawn.save(job.previews / f"{item.stem}.preview.jpg", quality=85)
-        record = result.to_dict() | {"source": item.file.source}
-        if item.file.unit:
-            record[item.file.unit] = item.number
-        return record | ({"time": picture.time} if item.file.unit == "frame" else {})
+def failure(item: Item, error: str) -> Record:
+    record = Result(error=error).to_dict() | _place(item)
+    return record | ({"time": None} if item.file.unit == "frame" else {})
+
+
+def _place(item: Item) -> Record:
+    return {item.file.unit: item.number} if item.file.unit else {}

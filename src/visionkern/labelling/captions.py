@@ -9,14 +9,12 @@ from typing import Any
 from ..data.dataset import Sample
 from ..data.images import load_image
 from ..models.predictor import Predictor
-from .proposals import Proposal, phrases_of, proposals
+from .proposals import phrases_of, proposals
 from .rescoring import Clip
 from .selection import Rules, select
 
-# Of one sample, as JSON: an `error`, or its `size`, `phrases`, `accepted` and `review`.
+# Of one sample, as JSON: an `error`, or its `size`, `phrases`, `accepted`, `review` and `truncated`.
 Record = dict[str, Any]
-
-_CHUNK = 32  # samples that each model works on before the next has its turn
 
 
 def label(
@@ -28,27 +26,33 @@ def label(
 ) -> Iterator[Record]:
     # Rescoring can lift a score to its square root.
     options = options | {"threshold": rules.threshold**2 if clip else rules.threshold}
-    for start in range(0, len(samples), _CHUNK):
-        chunk = samples[start : start + _CHUNK]
-        phrases = [phrases_of(sample.caption or "") for sample in chunk]
-        asked = [i for i, texts in enumerate(phrases) if texts]
-        given = [chunk[i] for i in asked], [list(phrases[i]) for i in asked]
-        each_model = [list(proposals(model, n, *given, options)) for n, model in enumerate(models)]
-        answers = dict(zip(asked, zip(*each_model, strict=True), strict=True))
-        for i, sample in enumerate(chunk):
-            if errors := [answer for answer in answers.get(i, ()) if isinstance(answer, str)]:
-                yield {"error": errors[0]}
-                continue
-            found = [each for answer in answers.get(i, ()) for each in answer if isinstance(each, Proposal)]
-            if not found:
-                yield {"accepted": [], "review": []}
-                continue
-            image, likeness = load_image(sample.path), 1.0
+    phrases = [phrases_of(sample.caption or "") for sample in samples]
+    asked = [i for i, texts in enumerate(phrases) if texts]
+    given = [samples[i] for i in asked], [list(phrases[i]) for i in asked]
+    each_model = [list(proposals(model, n, *given, options)) for n, model in enumerate(models)]
+    answers = dict(zip(asked, zip(*each_model, strict=True), strict=True))
+    for i, sample in enumerate(samples):
+        if errors := [answer.error for answer in answers.get(i, ()) if answer.error]:
+            yield {"error": errors[0]}
+            continue
+        record: Record = {
+            "accepted": [],
+            "review": [],
+            "truncated": any(x.truncated for x in answers.get(i, ())),
+        }
+        if found := [each for answer in answers.get(i, ()) for each in answer.found]:
+            likeness = 1.0
             if clip:
-                caption = sample.caption or ""
+                image, caption = load_image(sample.path), sample.caption or ""
                 likeness, found = clip.rescored(image, caption, list(phrases[i]), found, rules.relabel)
             accepted, review = ([asdict(each) for each in group] for group in select(found, likeness, rules))
-            yield {"size": image.size, "phrases": phrases[i], "accepted": accepted, "review": review}
+            record |= {
+                "size": answers[i][0].size,
+                "phrases": phrases[i],
+                "accepted": accepted,
+                "review": review,
+            }
+        yield record
 
 
 def as_coco(
@@ -56,19 +60,26 @@ def as_coco(
 ) -> dict[str, Any]:
     """The `accepted` or the `review` boxes, with the images that have any. An image's id is its caption's."""
     images, annotations, categories = [], list[Record](), dict[str, int]()
+    # A phrase has one id in both files, whatever the order of the captions.
+    found = {x["phrase"] for record in records for key in ("accepted", "review") for x in record.get(key, ())}
+    ids = {phrase: number for number, phrase in enumerate(sorted(found), 1)}
     for number, (sample, record) in enumerate(zip(samples, records, strict=True), 1):
         if not record.get(part):
             continue
         name, (width, height) = Path(os.path.relpath(sample.path, root)).as_posix(), record["size"]
         image = {"id": number, "file_name": name, "width": width, "height": height, "caption": sample.caption}
-        images.append(image := image | {"model_labelled": True})
+        images.append(
+            image := image
+            | {"model_labelled": True}
+            | ({"truncated": True} if record.get("truncated") else {})
+        )
         for each in record[part]:
             left, top, right, bottom = each["box"]
             annotations.append(
                 {
                     "id": len(annotations) + 1,
                     "image_id": number,
-                    "category_id": categories.setdefault(each["phrase"], len(categories) + 1),
+                    "category_id": categories.setdefault(each["phrase"], ids[each["phrase"]]),
                     "bbox": [round(x, 2) for x in (left, top, right - left, bottom - top)],
                     "area": round((right - left) * (bottom - top), 2),
                     "iscrowd": 0,
@@ -85,5 +96,5 @@ def as_coco(
         "info": info | {"models": list(models)},
         "images": images,
         "annotations": annotations,
-        "categories": [{"id": id_, "name": name} for name, id_ in categories.items()],
+        "categories": [{"id": id_, "name": name} for name, id_ in sorted(categories.items())],
     }

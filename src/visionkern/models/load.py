@@ -91,6 +91,11 @@ def build(
     return model
 
 
+def build_any_family(source: Source, text_encoder: str | None = None, **options: Any) -> Predictor:
+    """`build` refuses a text encoder for all but YOLO-World."""
+    return build(source, text_encoder=text_encoder if source.kind == YOLO_WORLD else None, **options)
+
+
 def _default_dtype(family: Family, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32

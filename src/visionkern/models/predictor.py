@@ -90,6 +90,11 @@ class Predictor(ABC):
     def dtype(self) -> torch.dtype:
         return next(self.module.parameters()).dtype
 
+    @property
+    def classes(self) -> list[str] | None:
+        """The names that it finds without a prompt, if those are fixed."""
+        return None
+
     def __repr__(self) -> str:
         weights = f", {self.quantize} weights" if self.quantize else ""
         return f"<{self.family} on {self.device} in {self.dtype}{weights}>"

@@ -51,6 +51,14 @@ def identify(
     return Source(name, kind, checkpoint, files.commits | checkpoint.commits)
 
 
+def resolved_name(name: str, revision: str | None = None) -> str:
+    """The same for a short name and its hub id, and for every path to one folder."""
+    if os.path.exists(path := os.path.expanduser(name)):
+        return os.path.realpath(path)
+    repository, pinned, file = SHORT_NAMES.get(name.lower(), Release(name))
+    return "@".join(filter(None, (f"{repository}/{file}" if file else repository, revision or pinned)))
+
+
 def _release(name: str, revision: str | None, commits: Mapping[str, str]) -> Release:
     release = Release(name)
     if "/" not in name and not (name and os.path.exists(os.path.expanduser(name))):

@@ -45,6 +45,10 @@ class DetrPredictor(DetrLike):
         preprocessing = read_preprocessing(checkpoint, 800, Image.Resampling.BILINEAR)
         return cls(load_module(checkpoint, device, dtype), preprocessing)
 
+    @property
+    def classes(self) -> list[str]:
+        return [label for label in dict.fromkeys(self.module.config.labels) if label != "N/A"]
+
     def _save(self, folder: Path) -> None:
         images = {"image_processor_type": "DetrImageProcessor"} | asdict(self.preprocessing)
         texts = {"preprocessor_config.json": saving.as_json(images)}

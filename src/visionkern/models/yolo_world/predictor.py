@@ -69,6 +69,8 @@ class YoloWorldPredictor(Predictor):
         stored = self._vocabularies.stored
         return None if stored is None else list(stored.names)
 
+    classes = vocabulary
+
     def set_vocabulary(
         self, names: Sequence[str], *, text_embeddings: Any = None, background: bool = False
     ) -> None:

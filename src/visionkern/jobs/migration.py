@@ -1,0 +1,98 @@
+"""Turns a journal of format 1, whose records follow a fixed list of pictures, into one of format 2."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..data import output
+from ..data.checkpoint import stamp
+from ..data.images import shown_size
+from ..models.source import folder_or_id, resolved_name
+from .inputs import Inputs, Item, examine
+from .job import Job
+from .journal import Journal, Record, digest, expect_settings, read_header
+from .output import Output
+from .reader import Reader
+
+_WEIGHTS = ".safetensors", ".bin", ".pt", ".pth"
+
+
+def claim_journal(out: Output) -> None:
+    """A job on captions kept its journal under another name."""
+    old = out.path.with_suffix(".progress.jsonl")
+    with suppress(OSError, ValueError):
+        if out.of_captions and not out.journal.exists() and "captions" in read_header(old):
+            old.rename(out.journal)
+
+
+def has_first_format(journal: Journal) -> bool:
+    return journal.header.get("version") == 1 and any(_records(journal.path))
+
+
+def migrated(old: Journal, job: Job, inputs: Inputs, settings: dict[str, Any], out: Output) -> Journal:
+    """Format 1 has no identities. A record is kept if its file is no newer, and reads at the same size."""
+    _expect_same_job(old, job, inputs, settings)
+    new, written = Journal(out.scratch / "journal"), old.path.stat().st_mtime_ns
+    new.begin(settings, job.commits or {}, True)
+    with closing(Reader(job.dpi)) as reader:
+        for item, record in _paired(old, inputs):
+            unchanged = not item.file.error and item.file.stamp[1] <= written and not record.get("error")
+            if unchanged and ("size" not in record or _size(item, reader) == tuple(record["size"])):
+                new.add(item, record)
+    if not out.path.exists():  # its pages and frames are drawn again, into their new place
+        for still in out.images.glob("*.[0-9][0-9][0-9][0-9][0-9][0-9]*.jpg"):
+            still.unlink()
+        with suppress(OSError):
+            out.images.rmdir()
+    output.publish({old.path: new.path}, overwrite=True) if new else old.path.unlink()
+    return Journal(old.path)
+
+
+def _expect_same_job(old: Journal, job: Job, inputs: Inputs, settings: dict[str, Any]) -> None:
+    stored, now = dict(old.header), dict(settings)
+    del stored["version"], now["digest of weights and settings"]
+    stored.pop("list of files", None)
+    stored["use of captions"] = "captions" in stored
+    stored["model"] = " and ".join(map(resolved_name, stored.pop("models", None) or [stored["model"]]))
+    if "captions" in stored:
+        now["captions"] = digest([[(Path(x.path).name, x.caption) for x in inputs.files]])
+        stored |= {name: now[name] for name in ("format", "every", "dpi")}
+        stored |= {name: folder_or_id(stored[name]) for name in ("clip", "text_encoder") if stored[name]}
+        stored["clip"] = None if stored["clip"] == "none" else stored["clip"]
+    else:
+        files = [*model.iterdir()] if (model := Path(job.models[0])).is_dir() else [model]
+        now["weights"] = digest(
+            (x.name, *stamp(x)) for x in sorted(files) if x.is_file() and x.suffix in _WEIGHTS
+        )
+    expect_settings(old.path, stored, now)
+
+
+def _records(path: Path) -> Iterator[Record]:
+    """Up to a damaged line, after which their places are not known."""
+    with path.open("rb") as file, suppress(TypeError, ValueError):
+        yield from ({**json.loads(line)} for line in islice(file, 1, None))
+
+
+def _paired(old: Journal, inputs: Inputs) -> Iterator[tuple[Item, Record]]:
+    listed = digest((x.path, x.parts) for x in inputs.files)
+    if old.header.get("list of files", listed) == listed:
+        yield from zip(inputs, _records(old.path), strict=False)
+        return
+    if not any(os.path.exists(record["source"]) for record in _records(old.path)):
+        raise ValueError(f"{old.path} is of files that are not here; repeat its command from the same folder")
+    for record in _records(old.path):
+        unit = next((name for name in ("page", "frame") if name in record), None)
+        part = record[unit] - (unit == "page") if unit else 0
+        yield Item(examine(record["source"])._replace(unit=unit), part), record
+
+
+def _size(item: Item, reader: Reader) -> tuple[int, int] | None:
+    if item.file.unit:
+        return getattr(reader.read(item).image, "size", None)
+    with suppress(OSError, ValueError):
+        return shown_size(item.file.path)
+    return None
