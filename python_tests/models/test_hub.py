@@ -10,7 +10,7 @@ from accelerate.state import AcceleratorState
 from huggingface_hub import constants
 
 import visionkern as vk
-from python_tests.jobs.journals import as_first_format, stopped_after
+from python_tests.jobs.journals import as_first_format, labelled, stopped_after
 from python_tests.peers import florence2, lora
 from python_tests.train import shapes
 from visionkern.apps.cli import main
@@ -175,8 +175,8 @@ def test_a_journal_without_commits_resumes(hub, detr_peer, command, tmp_path):
     with stopped_after(2):
         command(job := "label data/images --model my/detr --out out.jsonl", status=130)
     as_first_format("out.jsonl", ["data/images"])
-    with stopped_after(1):  # which it would meet if it began again
-        assert json.loads(command(job).out)["images"] == 6
+    with labelled() as again:
+        assert json.loads(command(job).out)["images"] == 6 == 2 + len(again)
 
 
 def test_a_run_records_its_commit_and_resumes_with_it(hub, florence_peer, detr_peer, command, tmp_path):
