@@ -54,7 +54,7 @@ def main(args: argparse.Namespace) -> int:
             "no box was found that passes --threshold and --image-threshold; nothing was written"
         )
     root = f", for --images {out.image_root(inputs)}" if out.kind == "coco" else ""
-    report(f"wrote {' and '.join(map(str, reversed(written)))}{root}")
+    report(f"wrote {', '.join(map(str, reversed(written)))}{root}")
     print(json.dumps(counts | labels.commits))
     return int(bool(counts["failed"]))
 

@@ -27,6 +27,7 @@ def claim_journal(out: Output) -> None:
     with suppress(OSError, ValueError):
         if out.of_captions and not out.journal.exists() and "captions" in read_header(old):
             old.rename(out.journal)
+            output.remove(_lock_of(old))
 
 
 def has_first_format(journal: Journal) -> bool:
@@ -49,7 +50,12 @@ def migrated(old: Journal, job: Job, inputs: Inputs, settings: dict[str, Any], o
         with suppress(OSError):
             out.images.rmdir()
     output.publish({old.path: new.path}, overwrite=True) if new else old.path.unlink()
+    output.remove(_lock_of(old.path))
     return Journal(old.path)
+
+
+def _lock_of(journal: Path) -> Path:
+    return journal.with_name(f".{journal.name}.lock")
 
 
 def _expect_same_job(old: Journal, job: Job, inputs: Inputs, settings: dict[str, Any]) -> None:
