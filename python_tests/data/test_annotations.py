@@ -1,11 +1,13 @@
+import cmath
 import copy
 import json
+import math
 import pickle
 import unicodedata
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
@@ -90,12 +92,89 @@ def test_coco(read, tmp_path):
                 r"C:\Users\zoë\été\café.png",
                 "/old/été/café.png",
                 r".\images\été\café.png",
+                "%C3%A9t%C3%A9/caf%C3%A9.png",
+                "/data/local-files/?d=%C3%A9t%C3%A9/caf%C3%A9.png",
+                "https://bucket.example/été/café.png?Expires=1&Signature=a/b",
             )
         ),
     ],
 )
 def test_files_as_people_save_them_read_like_clean_ones(read, content, encoding):
     assert read(content, encoding) == read()
+
+
+@pytest.mark.parametrize("folder", [None, "images"])
+@pytest.mark.parametrize(
+    "name", [r"..\..\media\upload\4\b.png", "images/1/b.png", r"images\b.png", "data/upload/4/b.png"]
+)
+def test_label_studios_paths(read, tmp_path, name, folder):
+    content = changed("images", 1, file_name=name, width=None, height=None)
+    assert read(content, images=folder and tmp_path / folder).samples[1] == read().samples[1]
+
+
+@pytest.mark.parametrize("name", ["a%20b.png", r"a\b.png", " b.png", "c:b.png", "what?a=b.png"])
+def test_a_files_own_odd_name_is_kept(read, tmp_path, name):
+    Image.new("RGB", (2, 2)).save(tmp_path / "images" / name)
+    assert read(changed("images", 1, file_name=name)).samples[1].path.name == name
+
+
+def test_an_absolute_path_names_that_file_unless_a_folder_is_given(read, tmp_path):
+    (other := tmp_path / "cam_b/b.png").parent.mkdir()
+    Image.new("RGB", (2, 2), "red").save(other)
+    content = changed("images", 1, file_name=str(other))
+    assert read(content).samples[1].path == read(content, images=tmp_path).samples[1].path == other
+    with pytest.warns(UserWarning, match="full paths exist too"):
+        assert read(content, images=tmp_path / "images").samples[1].path == tmp_path / "images/b.png"
+
+
+def test_two_images_never_become_one_file(read):
+    content = changed("images", 1, changed("images", file_name="/a/b.png"), file_name="/c/b.png")
+    with pytest.raises(ValueError, match=r"image 8: /c/b.png and /a/b.png are two images, but only"):
+        read(content)
+
+
+def test_fields_that_name_two_images_are_refused(read, tmp_path):
+    with pytest.raises(ValueError, match=r"image 8: its file name is of .*b.png, but its path is of .*café"):
+        read(changed("images", 1, path="/datasets/été/café.png"))
+    Image.new("RGB", (2, 2)).save(tmp_path / "copy.png")
+    for other in {"path": "copy.png"}, {"coco_url": "http://mscoco.org/images/8"}, {"coco_url": ""}:
+        assert read(changed("images", 1, **other)) == read()
+    assert read(changed("images", 1, file_name="gone.png", path="/datasets/b.png")) == read()
+
+
+@given(degrees=st.floats(-360, 360))
+@example(degrees=90)
+@settings(max_examples=20)
+def test_a_box_that_cvat_turned_is_the_box_around_its_corners(tmp_path_factory, degrees):
+    turned = {"bbox": [8, 1, 2, 8], "segmentation": [], "attributes": {"rotation": degrees}}
+    path = tmp_path_factory.getbasetemp() / "turned.json"
+    path.write_text(json.dumps(changed("annotations", **turned)))
+    points = [9 + 5j + complex(x, y) * cmath.rect(1, math.radians(degrees)) for x in (-1, 1) for y in (-4, 4)]
+    xs, ys = [point.real for point in points], [point.imag for point in points]
+    box = read_dataset(path).samples[0].instances[0].box
+    assert box == pytest.approx((min(xs), min(ys), max(xs), max(ys)))
+
+
+@pytest.mark.parametrize("values", [{"rotation": 45}, {"rotation": "left"}])
+def test_a_shape_that_has_its_outline_is_not_turned(read, values):
+    assert read(changed("annotations", attributes=values)) == read()
+
+
+@pytest.mark.parametrize(
+    ("attributes", "crowd"),
+    [({"occluded": False}, False), ({"occluded": False, "is_crowd": True}, True), ({}, True), (None, True)],
+)
+def test_cvats_masks_are_objects_and_cocos_crowds_are_crowds(read, attributes, crowd):
+    assert read(changed("annotations", 2, attributes=attributes)).samples[1].instances[0].crowd == crowd
+
+
+@pytest.mark.parametrize("name", ["food", "crêpe"])
+def test_roboflows_parent_is_no_class_while_it_has_no_box(read, name):
+    children = [each | {"supercategory": name} for each in COCO["categories"]]
+    content = COCO | {"categories": [{"id": 0, "name": name, "supercategory": "none"}, *children]}
+    assert read(content) == replace(read(), parent_id=0)
+    assert len(read(changed("annotations", 0, content, category_id="0")).categories) == 3
+    assert len(read(changed("categories", 0, content, supercategory=name)).categories) == 3
 
 
 def test_an_image_is_found_in_the_form_that_the_disk_has(read, tmp_path):
@@ -175,8 +254,9 @@ JSON = st.recursive(
 def test_any_value_in_any_field_reads_or_is_named(tmp_path_factory, value):
     path = tmp_path_factory.getbasetemp() / "any_value.json"
     extra = {
-        "images": ["caption", "tokens_positive_eval", "neg_category_ids"],
-        "annotations": ["area", "text"],
+        "images": ["caption", "tokens_positive_eval", "neg_category_ids", "path"],
+        "annotations": ["area", "text", "attributes"],
+        "categories": ["supercategory"],
     }
     for kind in COCO:
         for key in [*COCO[kind][0], *extra.get(kind, [])]:
@@ -241,6 +321,18 @@ def test_images_are_checked_upright(read, tmp_path, suffix):
     check_images(dataset)
     with pytest.raises(ValueError, match=r"is 20 x 10 when upright.*EXIF"):
         check_images(replace(dataset, samples=(replace(dataset.samples[0], size=(10, 20)),)))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"), [("jpg", {}), ("jpg", {"progressive": True}), ("png", {}), ("bmp", {})]
+)
+def test_an_image_that_is_cut_off_is_named(read, tmp_path, photos, suffix, options):
+    photos[0].resize((200, 200)).save(path := tmp_path / f"cut.{suffix}", **options)
+    dataset = read(changed("images", file_name=path.name, width=200, height=200))
+    check_images(dataset)
+    path.write_bytes(path.read_bytes()[:-500])
+    with pytest.raises(ValueError, match=r"image 7: .*cut\..*(truncated|cut off)"):
+        check_images(dataset)
 
 
 def test_missing_and_unreadable_images_are_all_named(read, tmp_path):

@@ -26,6 +26,31 @@ def test_tables_as_spreadsheets_save_them(tmp_path, encoding, delimiter):
     assert read(write(tmp_path / "a.csv", [*ROWS, ("", "")], encoding, delimiter=delimiter)) == ROWS
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("above", "delimiter"),
+    [
+        ("", ";"),
+        ("sep=;\n", ";"),
+        ("sep=^\n", "^"),
+        ('Mine, "all; 24\n\n,,\n', "\t"),
+        ("a;b;c\n", ","),
+    ],
+)
+def test_what_stands_above_the_header_is_skipped(tmp_path, above, delimiter, end):
+    path = write(tmp_path / "a.csv", ROWS, delimiter=delimiter, lineterminator="\n")
+    path.write_text(above + path.read_text("utf-8"), "utf-8", newline=end)
+    assert read(path) == ROWS and read_captions(path, None)[0].id == above.count("\n") + 2
+
+
+def test_columns_that_name_two_images_are_refused(tmp_path):
+    for name in "a.jpg", "b.jpg":
+        (tmp_path / name).write_text(name)
+    (tmp_path / "a.csv").write_text("image,file_name,caption\n7,a.jpg,a cat\nb.jpg,a.jpg,a dog\n")
+    with pytest.raises(ValueError, match=r"a.csv: line 3: its file name is of .*a.jpg, but its image is of"):
+        read(tmp_path / "a.csv")
+
+
 def test_tabs_without_quotes(tmp_path):
     rows = [*ROWS, ("c.jpg", '"Stop, said the sign'), ("d.jpg", '"Go" on a sign')]
     (path := tmp_path / "a.tsv").write_text(
@@ -36,7 +61,7 @@ def test_tabs_without_quotes(tmp_path):
 
 def test_json_lines_and_cocos_caption_files(tmp_path):
     lines = (json.dumps({"file_name": name, "text": caption}) for name, caption in ROWS)
-    (tmp_path / "a.jsonl").write_text("\r\n\r\n".join(lines))
+    (tmp_path / "a.jsonl").write_text("\r\r\n".join(lines))
     images = [{"id": i, "file_name": name, "width": 4, "height": 4} for i, (name, _) in enumerate(ROWS)]
     notes = [{"id": i, "image_id": i % 2, "caption": ROWS[i % 2][1]} for i in range(3)]
     (tmp_path / "a.json").write_text(json.dumps({"images": images, "annotations": notes}))
@@ -49,6 +74,7 @@ def test_json_lines_and_cocos_caption_files(tmp_path):
         ("a.csv", "a.jpg,a cat\n", "needs a file_name and a caption"),
         ("a.csv", "image,caption\na.jpg,a cat, asleep\n", "line 2.*put quotes"),
         ("a.csv", 'image,caption\na.jpg,"a cat\nb.jpg,a dog\n', "end of data"),
+        ("a.csv", "image,caption,caption\na.jpg,a,b\n", "two columns are named caption"),
         ("a.csv", "image,caption\n", "has no captions"),
         ("a.jsonl", '{"image": "a.jpg", "text": "a"}\n[]\n', "line 2.*an object"),
     ],

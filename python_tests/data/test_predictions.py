@@ -16,6 +16,16 @@ def line(found=CAT, source="0.png", **changes):
     return json.dumps(found.to_dict() | {"source": source} | changes) + "\n"
 
 
+def coco(*names, **image):
+    """A dog in the first image, under ids that are not the data set's."""
+    image = {"width": 100, "height": 10} | image
+    return {
+        "images": [{"id": i, "file_name": name} | image for i, name in enumerate(names, 1)],
+        "categories": [{"id": 5, "name": "dog"}],
+        "annotations": [ROW | {"image_id": 1, "category_id": 5}],
+    }
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(content, data=DATA, encoding="utf-8"):
@@ -37,6 +47,40 @@ def test_folders_tell_apart_images_of_one_name(read):
     assert read(line(DOG, "1/x.png") + line(source="/old/0/x.png"), data) == [CAT, DOG]
     with pytest.raises(ValueError, match=r"line 1: its source could be"):
         read(line(source="x.png"), data)
+
+
+def test_a_namesake_from_another_folder_is_not_scored(read):
+    data = dataset(sample())
+    data = replace(data, samples=(replace(data.samples[0], path=Path("val/x.png")),))
+    with pytest.warns(UserWarning, match="1 predictions are of images that are not scored"):
+        assert read(line(DOG, "train/x.png") + line(source="val/x.png"), data) == [CAT]
+
+
+def test_only_the_first_page_is_the_file_itself(read):
+    with pytest.warns(UserWarning, match="1 predictions"):
+        assert read(line(DOG, page=2) + line(page=1) + line(DOG, "1.png")) == [CAT, DOG]
+
+
+def test_a_coco_file_goes_by_names_and_not_by_its_ids(read):
+    first, second = read(coco("0.png", "photos/1.png", truncated=True))
+    assert (first.boxes.tolist(), first.labels, first.truncated) == ([[1, 2, 4, 6]], ["dog"], True)
+    assert second.boxes.shape == (0, 4)
+    assert "1.png is not among" in read(coco("0.png"))[1].error
+
+
+def test_a_coco_file_of_captions_answers_each_or_their_image(read):
+    content = coco("0.png", "0.png", caption="a dog")
+    content["images"][1]["caption"] = "my dog"
+    row = content["annotations"][0] | {"tokens_positive": [[2, 5]]}
+    content["annotations"] = [row, row | {"image_id": 2}, row | {"image_id": 2, "bbox": [5, 5, 1, 1]}]
+    assert [len(each.boxes) for each in read(content)] == [2, 0]
+    samples = (replace(DATA.samples[0], id=text, caption=text) for text in ("my dog", "a cat", "a dog"))
+    found = read(content, replace(DATA, samples=tuple(samples)))
+    assert [each.spans for each in found] == [[[(2, 5)]] * 2, [], [[(2, 5)]]]
+
+
+def test_results_of_roboflows_parent_are_not_scored(read):
+    assert read([ROW, ROW | {"category_id": 0}], replace(DATA, parent_id=0)) == read([ROW])
 
 
 def test_saved_lines_keep_to_their_captions(read):
@@ -68,6 +112,15 @@ def test_coco_results(read):
         ("", "is empty"),
         ([CAT.to_dict()], "in a list; give one on each line"),
         ('{\n"images": []\n}', "line 1: not JSON.*one result on each line"),
+        (line(image_id=1), "line 1: its image_id 1 is 1.png, but its source 0.png is image 0"),
+        (line(source="7.png", image_id=0), "its source 7.png is another"),
+        ([ROW | {"file_name": "1.png"}], "its image_id 0 is 0.png, but its file_name 1.png is image 1"),
+        (coco("7.png"), "no image is among those of scenes, such as 0.png"),
+        (coco("0.png", "0.png"), "image 2: 0.png has a prediction already"),
+        (coco("0.png", height=9), r"its size is \[100, 9\] here"),
+        (coco("0.png") | {"annotations": [ROW]}, "its image_id 0 is not the id of any"),
+        (coco("0.png") | {"annotations": [ROW | {"image_id": 1}]}, "category_id 9 is not among"),
+        (json.dumps(coco("0.png"), indent=0)[:-9], "not JSON.*a whole COCO file"),
         (line(), "image 1: no line is of 1.png"),
         (line() * 2, "line 2: image 0 has a prediction already"),
         (line()[:50], "line 1: not JSON"),

@@ -63,10 +63,23 @@ def test_masks_decode_as_pycocotools_encodes(width, height, share):
 
 def test_to_supervision(result):
     detections = result.to_supervision()
-    assert detections.class_id.tolist() == [0, 1] and detections["class_name"].tolist() == result.labels
+    assert detections.class_id.tolist() == result.label_numbers()
+    assert detections["class_name"].tolist() == result.labels
     assert detections.mask.sum((1, 2)).tolist() == [1600, 0]
     assert len(Result(size=(1, 1), text="a cat").to_supervision()) == 0
     assert len(Result(size=(1, 1), boxes=torch.zeros(0, 4), labels=[]).to_supervision()) == 0
+
+
+def test_a_class_has_one_number_and_colour_whatever_else_was_found():
+    def found(*labels):
+        boxes = [[10.0 + 40 * i, 30, 40 + 40 * i, 70] for i in range(len(labels))]
+        return Result(size=(120, 80), boxes=torch.tensor(boxes), labels=list(labels))
+
+    both, black = found("cat", "dog"), Image.new("RGB", (120, 80))
+    assert both.label_numbers() == [1328488916, 1083579582]  # as in any other process
+    assert found("Dog ", "cat").to_supervision().class_id.tolist() == both.label_numbers()[::-1]
+    cat, dog = (both.plot(black).getpixel((x, 60)) for x in (10, 50))
+    assert cat != dog == found("dog").plot(black).getpixel((10, 60))
 
 
 def test_plot_marks_the_instance_and_leaves_the_original(result):

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -8,6 +9,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from visionkern import metrics
+from visionkern.models.yolo_world.predictor import MAX_DETECTIONS
 
 from .scenes import dataset, result, ring, sample, truth
 
@@ -33,6 +35,26 @@ def test_nothing_found_scores_zero():
 def test_a_crowd_is_neither_right_nor_wrong():
     data = dataset(sample(truth(0, 10), truth(50, 100, crowd=True)))
     assert metrics.box_map(data, [result((60, 65, 0.9, "cat"), (0, 10, 0.1, "cat"))])["mAP"] == approx(1)
+
+
+@pytest.mark.parametrize("count", [100, 101])
+def test_cocos_limit_of_100_holds_only_where_the_labels_fit_it(count):
+    edges = [(i / 2, i / 2 + 0.5) for i in range(count)]
+    data = dataset(sample(*(truth(*each) for each in edges)))
+    found = result((90, 95, 0.9, "cat"), *((*each, 0.5, "cat") for each in edges))
+    figures = metrics.box_map(data, [found])
+    assert figures["AR100"] == approx(99 / count)
+    if count == 100:
+        assert figures["mAP"] == approx(0.99 * 100 / 101) and "AR" not in figures
+    else:
+        assert (figures["mAP"], figures["AR"]) == approx((101 / 102, 1))
+
+
+@pytest.mark.parametrize(("count", "asked"), [(300, None), (301, 602), (20_000, MAX_DETECTIONS)])
+def test_a_model_may_report_as_many_objects_as_an_image_has(count, asked):
+    model = mock.Mock(options=["max_detections"])
+    metrics.predict(model, dataset(sample(*[truth(0, 10)] * count)), "box")
+    assert model.predict_many.call_args.kwargs.get("max_detections") == asked
 
 
 def test_without_scores_the_order_ranks():

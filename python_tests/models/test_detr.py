@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -75,6 +77,27 @@ def test_names_keep_their_classes_under_the_callers_spelling(detr, photos):
     assert detr.predict(encoded, threshold=1).boxes.shape == (0, 4)
     with pytest.raises(ValueError, match="no class 'zebra'; it has cat, dog"):
         detr.predict(encoded, "zebra")
+
+
+@torch.no_grad()
+def test_the_gaps_in_cocos_numbering_are_no_classes(detr_peer, photos):
+    def with_labels(labels):
+        model.module.config = replace(model.module.config, labels=labels)
+        return model.predict(encoded, threshold=0)
+
+    model, coco = vk.load(detr_peer[0]), [f"class {i}" for i in range(91)]
+    coco[0], coco[1], coco[26], coco[29], coco[90] = "N/A", "person", "hat", "shoe", "toothbrush"
+    model.module.class_labels_classifier = head = torch.nn.Linear(64, 92)
+    head.weight.zero_()
+    head.bias[[26, 0, 90]] = torch.tensor([3.0, 2, 1])
+    encoded = model.encode(photos[0], image_size=32)
+    assert with_labels(coco).class_ids.tolist() == [90] * 40
+    for name in "hat", "Shoe", "N/A":
+        with pytest.raises(ValueError, match=f"no class '{name}'; it has person, (?!.*(hat|shoe|N/A))"):
+            model.predict(encoded, name)
+    for tuned in [*coco[:90], "boot"], [*coco[:26], "Hat", *coco[27:]]:
+        assert with_labels(tuned).class_ids.tolist() == [26] * 40
+        assert model.predict(encoded, "hat", threshold=0).labels == ["hat"] * 40
 
 
 def test_any_shape_of_image(detr):

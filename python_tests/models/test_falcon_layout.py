@@ -1,5 +1,6 @@
 """Falcon OCR, region by region."""
 
+import math
 import random
 from unittest import mock
 
@@ -83,17 +84,28 @@ regions = st.tuples(
 )
 
 
+def is_inside(box, other):
+    shared = math.prod(max(0, min(box[i + 2], other[i + 2]) - max(box[i], other[i])) for i in (0, 1))
+    return shared > 0.8 * (box[2] - box[0]) * (box[3] - box[1])
+
+
 @given(st.lists(regions, max_size=8))
-def test_regions_are_the_peers_wherever_it_tosses_no_coin(page):
+def test_regions_are_the_peers_and_those_whose_text_it_would_lose(page):
+    ours = layout.regions_to_read(detected(page), 0.3)
+    page = [region for region in page if region[0] != "image"]
+    assert all(any(is_inside(box, each.box) for each in ours) for _, box, _ in page)
     with mock.patch.object(random, "choice", wraps=random.choice) as coin:
         theirs = upstream.dedup_overlapping_detections(upstream.filter_nested_detections(as_upstream(page)))
-    ours = layout.regions_to_read(detected(page), 0.3)
-    wanted = [
-        (tuple(each["bbox"]), each["category"], each["score"])
-        for each in theirs
-        if each["category"] != "image"
-    ]
-    assert len(ours) >= len(wanted) - coin.call_count if coin.called else ours == wanted
+    wanted = [(tuple(each["bbox"]), each["category"], each["score"]) for each in theirs]
+    if coin.called:
+        assert len(ours) >= len(wanted) - coin.call_count
+    else:
+        assert [x for x in ours if any(is_inside(x.box, box) for box, _, _ in wanted)] == wanted
+
+
+def test_a_picture_hides_no_text():
+    page = [("image", (0, 0, 90, 90), 1.0), ("text", (5, 5, 80, 20), 0.5), ("table", (5, 30, 80, 80), 0.5)]
+    assert [each.label for each in layout.regions_to_read(detected(page), 0.3)] == ["text", "table"]
 
 
 def test_between_equal_regions_the_readable_and_then_the_surer_stays():

@@ -226,6 +226,25 @@ def test_falcon_learns_a_teachers_features_and_the_gram_loss_holds_them(train, d
     assert json.loads((tmp_path / "100" / "config.json").read_text())["max_image_size"] == 96
 
 
+def test_a_run_that_the_first_release_began_reads_its_labels_as_it_did(train, data, tmp_path):
+    content = json.loads((data / "train.json").read_text())
+    children = [each | {"supercategory": "shapes"} for each in content["categories"]]
+    content["categories"] = [{"id": 9, "name": "shapes", "supercategory": "none"}, *children]
+    first, second, *_ = content["annotations"]
+    first |= {"segmentation": [], "attributes": {"occluded": False, "rotation": 30}}
+    mask = {"size": [64, 96], "counts": [64, 64, 64 * 94]}
+    second |= {"segmentation": mask, "iscrowd": 1, "attributes": {"occluded": False}}
+    (path := tmp_path / "labels.json").write_text(json.dumps(content))
+    options = "florence-2-tiny", "--from-scratch", "--steps", 1, "--images", data / "images"
+    with mock.patch("visionkern.train.state.commits_in", return_value=None):
+        record = train(*options, data=path)
+    stored = torch.load(tmp_path / "out/training_state.pt")["identity"]
+    assert stored["data"] == "6 samples, 57ac413260cc"  # as 0.1.0 wrote it
+    assert "whose data is" in train(*options, data=path, fails=True)
+    (tmp_path / "out/training_origin.json").unlink()
+    assert train(*options, data=path) == record
+
+
 def test_a_falcon_run_that_the_first_release_began_keeps_its_cap(train, falcon_peers, tmp_path):
     def cap():
         train(falcon_peers["perception-300m"][0], "--steps", 1, "--image-size", 1536, "--freeze", "heads")

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from dataclasses import fields
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -59,7 +60,9 @@ def main(args: argparse.Namespace) -> int:
     trainer = Trainer(recipe, accelerator, args.out.expanduser(), routine, origin)
     if accelerator.is_main_process:
         verb = f"resuming at step {trainer.step} of" if trainer.step else "training for"
-        report(f"{verb} {settings.steps} steps on {len(training.samples)} samples")
+        crowds = [each.crowd for sample in training.samples for each in sample.instances]
+        counts = f"{len(crowds) - sum(crowds)} objects; {sum(crowds)} crowd regions are left out"
+        report(f"{verb} {settings.steps} steps on {len(training.samples)} samples, with {counts}")
     trainer.run(validation, lambda record: report(_line(record, settings.steps)))
     if accelerator.is_main_process:
         report(f"saved to {args.out}")
@@ -69,11 +72,14 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _datasets(args: argparse.Namespace) -> tuple[Dataset, Dataset | None]:
+    from ..train.state import commits_in
+
+    read = partial(read_dataset, literal=commits_in(args.out.expanduser()) is None)
     data, given = args.data.expanduser(), args.val and args.val.expanduser()
-    training, validation = read_dataset(data, args.images, "train" if data.is_dir() else None), None
+    training, validation = read(data, args.images, "train" if data.is_dir() else None), None
     if given or any((data / name).exists() for name in ("val.json", "val.txt")):
         source = given or data
-        validation = read_dataset(source, args.val_images or args.images, "val" if source.is_dir() else None)
+        validation = read(source, args.val_images or args.images, "val" if source.is_dir() else None)
     for dataset in filter(None, (training, validation)):
         check_images(dataset)
     return training, validation

@@ -1,67 +1,85 @@
 """Reads a labelled data set of any format that we know, and checks it before anything runs."""
 
+import math
 import os
-from contextlib import suppress
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from PIL import ExifTags, Image
-
 from .coco import read_coco
-from .dataset import Dataset
+from .dataset import Dataset, Sample
 from .fields import Problems
 from .flickr import read_flickr
-from .folders import ImageFolder
-from .images import open_image
+from .folders import NamedImages
+from .folders import image_roots as image_roots
+from .images import load_image, open_image, shown_size
 
 PathLike = str | os.PathLike[str]
 
-_IMAGE_FOLDERS = "images", "flickr30k-images"
-_SIDEWAYS = 5, 6, 7, 8  # EXIF orientations
+_THREADS, _AT_ONCE = 16, 1024
+_LARGE = 16_000_000  # pixels; such images are decoded one at a time
 
 
-def read_dataset(path: PathLike, images: PathLike | None = None, split: str | None = None) -> Dataset:
+def read_dataset(
+    path: PathLike, images: PathLike | None = None, split: str | None = None, *, literal: bool = False
+) -> Dataset:
     """Reads COCO, LVIS or MDETR JSON, a folder that holds `<split>.json`, or a Flickr30k Entities folder.
 
     `images` is the folder of the images: by default `images/` beside the file, or else the file's folder.
     `split` picks a folder's file or list, or a file's images by their `split` field.
-    One ValueError names every bad annotation. No image is opened: `check_images` does that.
+    `literal` ignores what CVAT and Roboflow mean by COCO's fields, to resume a run that 0.1.0 began.
+    One ValueError names every bad annotation. No image is decoded: `check_images` does that.
     """
     path = Path(path).expanduser()
-    finder = ImageFolder(*image_roots(path if path.is_dir() else path.parent, images))
+    finder = NamedImages(path if path.is_dir() else path.parent, images)
     if not path.is_dir():
-        dataset = read_coco(path, finder, split)
+        dataset = read_coco(path, finder, split, literal)
     elif (path / "Sentences").is_dir():
         dataset = read_flickr(path, finder, split)
     elif split is not None and (path / f"{split}.json").is_file():
-        dataset = read_coco(path / f"{split}.json", finder, None)
+        dataset = read_coco(path / f"{split}.json", finder, None, literal)
     else:
-        dataset = read_coco(_only_file(path, split), finder, split)
+        dataset = read_coco(_only_file(path, split), finder, split, literal)
     if not dataset.samples:
         raise ValueError(f"{dataset.source} lists no images")
     return dataset
 
 
-def image_roots(folder: Path, images: PathLike | None) -> list[Path]:
-    """Where the images of the annotations in `folder` may be."""
-    if images is None:
-        return [*(folder / name for name in _IMAGE_FOLDERS if (folder / name).is_dir()), folder]
-    if not (root := Path(images).expanduser()).is_dir():
-        raise ValueError(f"{images} is not a folder; give the folder that holds the images")
-    return [root]
-
-
 def check_images(dataset: Dataset) -> None:
-    """Names every image that is missing, or not of its annotated size when upright. Reads only headers."""
-    problems = Problems(dataset.source)
-    for (path, size), id_ in {(s.path, s.size): s.id for s in dataset.samples}.items():
-        with problems.of(f"image {id_}"):
-            if (found := _upright_size(path)) != size:
-                turned = found == size[::-1]
-                raise ValueError(
-                    f"{path} is {found[0]} x {found[1]} when upright, but is annotated as {size[0]} x "
-                    f"{size[1]}; " + ("check its EXIF orientation" if turned else "use the image as labelled")
-                )
+    """Names every image that is missing, cannot be decoded, or is not of its annotated size when upright."""
+    samples = list({(each.path, each.size): each for each in dataset.samples}.values())
+    problems, alone = Problems(dataset.source), threading.Lock()
+    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1), "visionkern-check") as threads:
+        for first in range(0, len(samples), _AT_ONCE):
+            faults = threads.map(lambda each: _fault(each, alone), samples[first : first + _AT_ONCE])
+            problems.found += filter(None, faults)
     problems.raise_any()
+
+
+def _fault(sample: Sample, alone: threading.Lock) -> str | None:
+    path, size = sample.path, sample.size
+    try:
+        if not os.path.isfile(path):
+            raise ValueError(f"{path} is missing; give the folder that holds the images")
+        with alone if math.prod(shown_size(path)) > _LARGE else nullcontext():
+            found = _decoded_size(path)
+        if found != size:
+            raise ValueError(
+                f"{path} is {found[0]} x {found[1]} when upright, but is annotated as {size[0]} x {size[1]}; "
+                + ("check its EXIF orientation" if found == size[::-1] else "use the image as labelled")
+            )
+    except (OSError, ValueError) as error:
+        return f"image {sample.id}: {error}"
+    return None
+
+
+def _decoded_size(path: Path) -> tuple[int, int]:
+    with suppress(Exception), open_image(path) as image:  # load_image then says what is wrong, if anything
+        if image.draft("L", (1, 1)):  # a JPEG is read to its end for an eighth of its size
+            image.load()
+            return shown_size(path)
+    return load_image(path).size
 
 
 def _only_file(folder: Path, split: str | None) -> Path:
@@ -73,17 +91,3 @@ def _only_file(folder: Path, split: str | None) -> Path:
         names = ", ".join(file.name for file in files)
         raise ValueError(f"{folder} holds {missing}{names}; give one of them, or its name as the split")
     return files[0]
-
-
-def _upright_size(path: Path) -> tuple[int, int]:
-    if not os.path.isfile(path):
-        raise ValueError(f"{path} is missing; give the folder that holds the images")
-    try:
-        opened = open_image(path)
-    except Exception as error:  # Pillow's readers raise every kind
-        raise ValueError(f"{path} is not an image that Pillow reads: {error}") from None
-    with opened as image, suppress(Exception):  # no orientation, or a damaged block
-        # PNG's own getexif decodes the pixels, and Pillow has turned a TIFF's size already.
-        if image.format != "TIFF" and Image.Image.getexif(image)[ExifTags.Base.Orientation] in _SIDEWAYS:
-            return image.height, image.width
-    return opened.size

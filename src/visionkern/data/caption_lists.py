@@ -7,42 +7,44 @@ from pathlib import Path
 from typing import Any
 
 from . import fields
-from .annotations import image_roots, read_dataset
+from .annotations import read_dataset
 from .dataset import Sample, folded
-from .folders import ImageFolder
+from .folders import NamedImages
 
-_COLUMNS = ("file_name", "filename", "image"), ("caption", "text")
+_JSON_LINES = ".jsonl", ".ndjson"
+_NAMES, _CAPTIONS = ("file_name", "filename", "image"), ("caption", "text")
+_ABOVE_HEADER = 100  # lines, at most
 _STRAY_QUOTE = re.compile(r'\t"(?!(?:[^"\t]|"")*"(?:[\t\r\n]|$))')  # it opens a field, and does not close it
 
 
 def read_captions(path: Path, images: Path | None) -> list[Sample]:
     """Samples without instances. Those of a list have no size, as no image is opened."""
-    if path.suffix.lower() not in (".csv", ".tsv", ".txt", ".jsonl"):
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt", *_JSON_LINES):
         samples = [each for each in read_dataset(path, images).samples if each.caption is not None]
     else:
-        samples, problems, finder = [], fields.Problems(path), ImageFolder(*image_roots(path.parent, images))
-        for line, row in _rows(path):
+        samples, problems, finder = [], fields.Problems(path), NamedImages(path.parent, images)
+        text = fields.read_text(path)
+        rows = fields.numbered_lines(text) if path.suffix.lower() in _JSON_LINES else _table(path, text)
+        for line, row in rows:
             with problems.of(f"line {line}"):
-                name, caption = _fields(fields.parse_json(row) if isinstance(row, str) else row)
+                name, caption, others = _fields(fields.parse_json(row) if isinstance(row, str) else row)
                 if name.strip() or caption.strip():
-                    image = finder.find(fields.name(name, "its file name"))
-                    samples.append(Sample(line, image, (0, 0), (), caption))
+                    fields.name(name, "its file name")
+                    samples.append(Sample(line, finder.meant(name, **others), (0, 0), (), caption))
         problems.raise_any()
     if not samples:
         raise ValueError(f"{path} has no captions")
     return samples
 
 
-def _rows(path: Path) -> list[tuple[int, Any]]:
-    text = fields.read_text(path)
-    if path.suffix.lower() == ".jsonl":
-        return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    header = text.lstrip().partition("\n")[0]
-    delimiter = max(",;\t|", key=header.count)
+def _table(path: Path, text: str) -> list[tuple[int, dict[str | None, Any]]]:
+    lines = io.StringIO(text, newline="").readlines()
+    above, delimiter, header = _header(path, lines)
     # Spreadsheets quote between tabs too, and scripts leave a caption's own quotes as they are.
-    bare = delimiter == "\t" and _STRAY_QUOTE.search(text)
+    bare = delimiter == "\t" and _STRAY_QUOTE.search("".join(lines[above:]))
     reader = csv.DictReader(
-        io.StringIO(text.lstrip(), newline=""),
+        lines[above:],
+        header,
         delimiter=delimiter,
         quoting=csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL,
         strict=True,
@@ -50,19 +52,41 @@ def _rows(path: Path) -> list[tuple[int, Any]]:
         restval="",
     )
     try:
-        _fields(dict.fromkeys(reader.fieldnames or (), ""))
-        return [(reader.line_num, row) for row in reader]
-    except (csv.Error, ValueError) as error:
-        raise ValueError(f"{path}: line {reader.line_num}: {error}") from None
+        return [(above + reader.line_num, row) for row in reader]
+    except csv.Error as error:
+        raise ValueError(f"{path}: line {above + reader.reader.line_num}: {error}") from None
 
 
-def _fields(row: Any) -> tuple[str, str]:
+def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """Its line, delimiter and names. A title, or Excel's `sep=`, may stand above it."""
+    delimiters = ",;\t|"
+    for number, line in enumerate(lines[: _ABOVE_HEADER + 1], 1):
+        if stated := re.match(r'"?sep=([^"\r\n])', line, re.IGNORECASE):
+            delimiters += stated[1]
+        for delimiter in delimiters if len(line) < csv.field_size_limit() else "":
+            cells = next(csv.reader([line.replace("\0", "")], delimiter=delimiter, skipinitialspace=True))
+            names = [_column(cell) for cell in cells]
+            if set(names) & set(_NAMES) and set(names) & set(_CAPTIONS):
+                if twice := [name for name in (*_NAMES, *_CAPTIONS) if names.count(name) > 1]:
+                    raise ValueError(f"{path}: line {number}: two columns are named {twice[0]}; rename one")
+                return number, delimiter, names
+    first = next((line.strip() for line in lines if line.strip()), "")
+    raise ValueError(f"{path}: its header needs a file_name and a caption, but it starts with {first!r:.200}")
+
+
+def _column(name: str) -> str:
+    return folded(name).replace(" ", "_")
+
+
+def _fields(row: Any) -> tuple[str, str, dict[str, Any]]:
+    """The file name, the caption, and any further columns that name the image."""
     if not isinstance(row, dict):
         raise ValueError(f"must be an object, not {row!r:.60}")
     if any(row.get(None, ())):
         raise ValueError("it has more fields than the header; put quotes around a caption that has a comma")
-    named = {folded(name).replace(" ", "_"): value for name, value in row.items() if name is not None}
-    found = [named[name] or "" for names in _COLUMNS for name in [x for x in names if x in named][:1]]
-    if len(found) < len(_COLUMNS):
+    named = {_column(key): value or "" for key, value in row.items() if key is not None}
+    names, captions = ([key for key in keys if key in named] for keys in (_NAMES, _CAPTIONS))
+    if not (names and captions):
         raise ValueError(f"it needs a file_name and a caption, but has {', '.join(named) or 'nothing':.200}")
-    return fields.string(found[0], "its file name"), fields.string(found[1], "its caption")
+    name, caption = fields.string(named[names[0]], "its file name"), named[captions[0]]
+    return name, fields.string(caption, "its caption"), {key: named[key] for key in names[1:]}

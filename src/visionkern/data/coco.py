@@ -1,5 +1,6 @@
 """COCO JSON, with what LVIS, MDETR and SA-Co add to it."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,26 +10,31 @@ import torch
 
 from . import fields
 from .dataset import Category, Dataset, Instance, Sample
+from .exports import as_meant, parent_class
 from .fields import Problems, required
-from .folders import ImageFolder
+from .folders import NamedImages
+from .images import shown_size
 from .rle import Masks
 
 T = TypeVar("T")
 Id = int | str
 
 
-def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
+def read_coco(path: Path, images: NamedImages, split: str | None, literal: bool) -> Dataset:
     problems, text = Problems(path), fields.read_text(path)
     with problems.of("the file"):
         content = fields.parse_json(text)
-        records = {"images": fields.listed(required(content, "images"), "images")}
-        records["annotations"] = fields.listed(required(content, "annotations"), "annotations")
-        records["categories"] = fields.listed(content.get("categories") or [], "categories")
+        records = lists_of(content)
     problems.raise_any()
 
-    categories = _by_id(records["categories"], "category", problems, _category)
+    categories = by_id(records["categories"], "category", problems, category_of)
+    parent = None if problems.found else parent_class(records["categories"], records["annotations"])
+    if parent is not None and literal:
+        _warn_literal(path)
+    elif parent is not None:
+        del categories[parent]
     class_ids = {id_: index for index, id_ in enumerate(categories)}
-    samples = _by_id(records["images"], "image", problems, lambda r, id_: _sample(r, id_, images, class_ids))
+    samples = by_id(records["images"], "image", problems, lambda r, id_: _sample(r, id_, images, class_ids))
     instances: dict[Id, list[Instance]] = {id_: [] for id_ in samples}
     captions: dict[Id, list[Sample]] = {id_: [] for id_ in samples}  # of COCO's caption files
 
@@ -39,15 +45,18 @@ def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
         if image_id not in samples:
             raise ValueError(f"its image_id {image_id!r} is not the id of any of the {len(samples)} images")
         sample = samples[image_id]  # if it is bad, it has been named already
-        if sample and "caption" in record and not (record.get("bbox") or record.get("segmentation")):
-            captions[image_id].append(replace(sample, id=id_, caption=_caption(record["caption"])))
+        if sample and is_caption(record):
+            if (caption := fields.string(record["caption"], "caption")).strip():  # a blank page has no text
+                captions[image_id].append(replace(sample, id=id_, caption=caption))
         elif sample:
             # SA-Co's boxes and areas are fractions of the image, so they are taken from the mask.
             if saco and record.get("segmentation"):
                 record = record | {"bbox": None, "area": None}
-            instances[image_id].append(_instance(record, sample, class_ids))
+            if (meant := as_meant(record)) != record and literal:
+                _warn_literal(path)
+            instances[image_id].append(_instance(record if literal else meant, sample, class_ids))
 
-    _by_id(records["annotations"], "annotation", problems, add)
+    by_id(records["annotations"], "annotation", problems, add)
     problems.raise_any()
     kept = [replace(sample, instances=tuple(instances[id_])) for id_, sample in samples.items() if sample]
     if split is not None:
@@ -58,7 +67,23 @@ def read_coco(path: Path, images: ImageFolder, split: str | None) -> Dataset:
         kept = [sample for sample, its in zip(kept, splits, strict=True) if its == split]
     if any(captions.values()) and not any(instances.values()):
         kept = [each for sample in kept for each in captions[sample.id]]
-    return Dataset(str(path), tuple(kept), tuple(filter(None, categories.values())))
+    return Dataset(str(path), tuple(kept), tuple(filter(None, categories.values())), parent)
+
+
+def lists_of(content: Any) -> dict[str, list[Any]]:
+    lists = {name: fields.listed(required(content, name), name) for name in ("images", "annotations")}
+    return lists | {"categories": fields.listed(content.get("categories") or [], "categories")}
+
+
+def is_caption(annotation: dict[str, Any]) -> bool:
+    return "caption" in annotation and not (annotation.get("bbox") or annotation.get("segmentation"))
+
+
+def file_name_of(image: dict[str, Any]) -> str:
+    # LVIS names its images by URL alone.
+    written = image.get("file_name") or image.get("coco_url") or required(image, "file_name")
+    fields.name(written, "file_name")
+    return str(written)
 
 
 def mask_of(segmentation: Any, size: tuple[int, int]) -> dict[str, Any]:
@@ -89,7 +114,7 @@ def class_of(value: Any, class_ids: dict[Id, int], what: str = "category_id") ->
     return class_ids[id_]
 
 
-def _by_id(
+def by_id(
     records: list[Any], kind: str, problems: Problems, read: Callable[[dict[str, Any], Id], T]
 ) -> dict[Id, T | None]:
     """A bad record keeps its id, so that those that point to it are not blamed."""
@@ -105,7 +130,7 @@ def _by_id(
     return found
 
 
-def _category(record: dict[str, Any], id_: Id) -> Category:
+def category_of(record: dict[str, Any], id_: Id) -> Category:
     name, frequency = fields.name(required(record, "name"), "name"), record.get("frequency")
     frequency = frequency if frequency in ("r", "c", "f") else None
     # LVIS writes aerosol_can.
@@ -115,27 +140,38 @@ def _category(record: dict[str, Any], id_: Id) -> Category:
     return Category(fields.whole(id_, "id"), name, fields.name(phrase, "phrase"), frequency, synonyms)
 
 
-def _sample(record: dict[str, Any], id_: Id, images: ImageFolder, class_ids: dict[Id, int]) -> Sample:
+def _sample(record: dict[str, Any], id_: Id, images: NamedImages, class_ids: dict[Id, int]) -> Sample:
     def classes(key: str) -> frozenset[int]:
         return frozenset(class_of(x, class_ids, key) for x in fields.listed(record.get(key) or [], key))
 
-    # LVIS names its images by URL alone.
-    file_name = record.get("file_name") or record.get("coco_url") or required(record, "file_name")
+    path = images.meant(file_name_of(record), path=record.get("path"), coco_url=record.get("coco_url"))
+    # Label Studio learns an image's size from its boxes, so one without any has none.
+    unsized = record.get("width") is record.get("height") is None and path.is_file()
+    size = shown_size(path) if unsized else (required(record, "width"), required(record, "height"))
     caption = record.get("caption", record.get("text_input"))
     caption = None if caption is None else _caption(caption)
     phrases = fields.listed(record.get("tokens_positive_eval") or [], "tokens_positive_eval")
     return Sample(
         id_,
-        images.find(fields.name(file_name, "file_name")),
-        fields.image_size(required(record, "width"), required(record, "height")),
+        path,
+        fields.image_size(*size),
         (),
         caption,
         phrases=tuple(fields.spans(phrase, caption, "tokens_positive_eval") for phrase in phrases),
         subset=fields.name(record["dataset_name"], "dataset_name") if record.get("dataset_name") else None,
         absent=None if record.get("neg_category_ids") is None else classes("neg_category_ids"),
         incomplete=classes("not_exhaustive_category_ids"),
-        exhaustive=fields.flag(record.get("is_instance_exhaustive", 1), "is_instance_exhaustive"),
+        exhaustive=fields.flag(record.get("is_instance_exhaustive", 1), "is_instance_exhaustive")
+        and not fields.flag(record.get("truncated"), "truncated"),
         model_labelled=fields.flag(record.get("model_labelled"), "model_labelled"),
+    )
+
+
+def _warn_literal(path: Path) -> None:
+    warnings.warn(
+        f"this run goes on reading {path} as 0.1.0 did; one in a new folder would turn CVAT's boxes, "
+        "learn its masks, and leave out Roboflow's parent class",
+        stacklevel=1,
     )
 
 

@@ -42,7 +42,7 @@ class Sample:
     subset: str | None = None  # MDETR's dataset_name, or PBench's level
     absent: frozenset[int] | None = None  # LVIS: the classes known not to be there
     incomplete: frozenset[int] = frozenset()  # LVIS: the classes of which not every instance is labelled
-    exhaustive: bool = True  # SA-Co: whether all that the caption names is labelled
+    exhaustive: bool = True  # false where SA-Co says so, or where `label`'s answer was cut off
     model_labelled: bool = False
 
 
@@ -51,6 +51,7 @@ class Dataset:
     source: str
     samples: tuple[Sample, ...]
     categories: tuple[Category, ...]
+    parent_id: int | None = None  # of Roboflow's category that only heads the others
 
 
 def folded(label: str) -> str:

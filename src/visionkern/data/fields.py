@@ -1,5 +1,6 @@
 """The values of annotation files, read as people write them. Each error says what would work."""
 
+import io
 import json
 import math
 import unicodedata
@@ -66,6 +67,12 @@ def read_text(path: Path) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: byte {error.start} is not {error.encoding}; save it as UTF-8") from None
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Those that hold anything. `splitlines` would also cut inside a string, at a form feed, say."""
+    lines = (line.strip() for line in io.StringIO(text, newline=None))
+    return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
 def parse_json(content: str) -> Any:

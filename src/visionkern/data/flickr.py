@@ -8,22 +8,22 @@ from xml.etree import ElementTree
 from . import fields
 from .dataset import Box, Dataset, Instance, Sample
 from .fields import Problems
-from .folders import ImageFolder, name_parts
+from .folders import NamedImages, name_parts
 
 _PHRASE = re.compile(r"\[/EN#(\d+)/\S+ ([^\[\]]+?) ?\]")
 _NOT_VISUAL = 0
 
 
-def read_flickr(folder: Path, images: ImageFolder, split: str | None) -> Dataset:
+def read_flickr(folder: Path, images: NamedImages, split: str | None) -> Dataset:
     problems, samples = Problems(folder), []
     for image_id in _image_ids(folder, split, problems):
         sentences, annotations = folder / f"Sentences/{image_id}.txt", folder / f"Annotations/{image_id}.xml"
         with problems.of(f"image {image_id}"):
             if missing := [path for path in (sentences, annotations) if not path.is_file()]:
                 raise ValueError(f"{missing[0]} is missing; add it, or take the image off the list")
-            size, boxes = _read_boxes(annotations, problems)
-            path = images.find(f"{image_id}.jpg")
-            for index, (line_number, line) in enumerate(_lines(sentences)):
+            file_name, size, boxes = _read_boxes(annotations, problems)
+            path = images.meant(f"{image_id}.jpg", filename=file_name)
+            for index, (line_number, line) in enumerate(fields.numbered_lines(fields.read_text(sentences))):
                 with problems.of(f"Sentences/{sentences.name}, line {line_number}"):
                     caption, phrases = parse_sentence(line)
                     instances = (Instance(b, spans=(span,)) for c, span in phrases for b in boxes.get(c, ()))
@@ -47,11 +47,6 @@ def parse_sentence(line: str) -> tuple[str, list[tuple[int, tuple[int, int]]]]:
     return caption, phrases
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    numbered = enumerate(fields.read_text(path).splitlines(), 1)
-    return [(number, line.strip()) for number, line in numbered if line.strip()]
-
-
 def _image_ids(folder: Path, split: str | None, problems: Problems) -> list[str]:
     if split is None:
         return sorted(path.stem for path in (folder / "Sentences").glob("[!.]*.txt"))
@@ -59,7 +54,7 @@ def _image_ids(folder: Path, split: str | None, problems: Problems) -> list[str]
         known = ", ".join(sorted(path.stem for path in folder.glob("*.txt"))) or "no lists"
         raise ValueError(f"{folder} has no {split}.txt to list that split; it has {known}")
     ids: dict[str, None] = {}
-    for line_number, line in _lines(listing):
+    for line_number, line in fields.numbered_lines(fields.read_text(listing)):
         image_id = "".join(name_parts(line)[-1:]).removesuffix(".jpg")
         with problems.of(f"{listing.name}, line {line_number}"):
             if image_id in ids:
@@ -68,8 +63,8 @@ def _image_ids(folder: Path, split: str | None, problems: Problems) -> list[str]
     return list(ids)
 
 
-def _read_boxes(path: Path, problems: Problems) -> tuple[tuple[int, int], dict[int, list[Box]]]:
-    """The image's size, and each chain's boxes."""
+def _read_boxes(path: Path, problems: Problems) -> tuple[str | None, tuple[int, int], dict[int, list[Box]]]:
+    """The image's name and size, and each chain's boxes."""
     try:
         root = ElementTree.fromstring(fields.read_bytes(path))
         size = fields.image_size(root.findtext("{*}size/{*}width"), root.findtext("{*}size/{*}height"))
@@ -92,4 +87,4 @@ def _read_boxes(path: Path, problems: Problems) -> tuple[tuple[int, int], dict[i
                 box = fields.on_image((x1, y1, x2, y2), size)
                 for chain in chains:
                     boxes.setdefault(chain, []).append(box)
-    return size, boxes
+    return root.findtext("{*}filename"), size, boxes

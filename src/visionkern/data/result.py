@@ -1,5 +1,6 @@
 """What every model returns."""
 
+import zlib
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..extras import needs_extra
+from .dataset import folded
 from .images import ImageLike, load_image
 from .plot import draw
 from .rle import Masks
@@ -95,7 +97,7 @@ class Result:
         return cls(**values)
 
     def to_supervision(self) -> "supervision.Detections":
-        """Needs the supervision package. Without `class_ids`, labels are numbered as they first appear."""
+        """Needs the supervision package. Its `class_id` is `label_numbers()`."""
         with needs_extra("supervision", "to_supervision"):
             import supervision
 
@@ -114,12 +116,16 @@ class Result:
         )
 
     def label_numbers(self) -> list[int]:
-        """`class_ids`, or else the labels numbered as they first appear."""
+        """`class_ids`, or else a number that follows from the label alone, so that every run agrees."""
         if self.class_ids is not None:
             return self.class_ids.tolist()
-        numbers: dict[str, int] = {}
         labels = self.labels or [""] * (0 if self.boxes is None else len(self.boxes))
-        return [numbers.setdefault(label, len(numbers)) for label in labels]
+        return [zlib.crc32(folded(label).encode(errors="replace")) >> 1 for label in labels]
+
+    def class_names(self) -> list[str]:
+        """The labels as a data set's classes. That of a line of text is the text itself, which is none."""
+        labels = self.labels or [""] * (0 if self.boxes is None else len(self.boxes))
+        return ["text" if self.quads is not None else label.strip() or "object" for label in labels]
 
     def plot(self, image: ImageLike | None = None) -> Image.Image:
         """The result drawn on its image. Pass `image` if the file has moved, or after `from_dict`."""

@@ -62,6 +62,11 @@ def _figures(dataset: Dataset, results: Iterable[Result], shape: str, fixed: int
     boxes = with_sizes(np.concatenate([each.boxes for each in found]))
     masks = [mask for each in found for mask in each.masks]
 
+    limits = [fixed] if fixed else _COCO_LIMITS
+    most = max(Counter((i, x.class_id) for i, s in enumerate(samples) for x in needs.targets(s)).values())
+    if not fixed and most > limits[-1]:  # under COCO's limit, not even the labels themselves would score 1
+        limits = [*limits, max(len(scores), most)]
+
     # One class at a time, on the images that bear on it: LVIS's whole grid has 24 million cells.
     curves = {}
     for class_id, rows in sorted(truths.items()):
@@ -77,7 +82,7 @@ def _figures(dataset: Dataset, results: Iterable[Result], shape: str, fixed: int
             _row(int(images[i]), boxes[i].tolist(), masks[i] if masks else None) | {"score": scores[i]}
             for i in chosen
         ]
-        curves[class_id] = _curves(rows, detections, shape, [fixed] if fixed else _COCO_LIMITS, lenient)
+        curves[class_id] = _curves(rows, detections, shape, limits, lenient)
     return _summary(dataset, curves, bool(fixed))
 
 
@@ -157,7 +162,8 @@ def _summary(dataset: Dataset, curves: dict[int, tuple[Floats, Floats]], fixed: 
         for letter, name in _FREQUENCIES.items():
             parts[f"mAP_{name}"] = overall[[category.frequency == letter for category in categories]]
     else:
-        parts |= {f"AR{limit}": recall[:, :, i] for i, limit in enumerate(_COCO_LIMITS)}
+        names = [*(f"AR{limit}" for limit in _COCO_LIMITS), "AR"]
+        parts |= {name: recall[:, :, i] for i, name in enumerate(names[: recall.shape[2]])}
     for category, its in zip(categories, overall, strict=True):
         parts |= {f"AP/{category.phrase}": its, f"AP50/{category.phrase}": its[_AT_50 : _AT_50 + 1]}
     return {name: float(part[part >= 0].mean()) for name, part in parts.items() if (part >= 0).any()}

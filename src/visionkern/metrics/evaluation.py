@@ -38,6 +38,7 @@ class _Metric:
 
 _RANKED = {"threshold": 0}  # a ranking wants the unsure boxes too
 _LVIS = _RANKED | {"max_detections": 1000}
+_USUAL_MOST, _VERY_MOST = 300, 30_000  # YOLO-World's default max_detections, and its limit
 _METRICS = {
     "box": _Metric("detect", (needs.classes,), box_map, _RANKED),
     "mask": _Metric("segment", (needs.classes, needs.masks), mask_map, _RANKED),
@@ -90,6 +91,9 @@ def predict(
     dataset, chosen = prepare(dataset, metric), _find(metric)
     asked: dict[str, Any] = {"task": chosen.task}
     asked |= {name: value for name, value in chosen.options.items() if name in getattr(model, "options", ())}
+    most = max(len(sample.instances) for sample in dataset.samples)
+    if "max_detections" in getattr(model, "options", ()) and most > asked.get("max_detections", _USUAL_MOST):
+        asked["max_detections"] = min(2 * most, _VERY_MOST)
     if labelled_only:
         if needs.federated not in chosen.checks:
             raise ValueError(f"labelled_only is for the metrics lvis and lvis-mask, not {metric}")

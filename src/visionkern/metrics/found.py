@@ -62,6 +62,8 @@ def _found(sample: Sample, result: Result, needed: tuple[str, ...]) -> Found:
     if scores.ndim != 1 or not (np.isfinite(scores).all() and np.isfinite(boxes).all()):
         raise ValueError("has a score or a box that is not a finite number")
     order = np.argsort(-scores, kind="stable")
+    if "labels" in lengths:
+        columns["labels"] = result.class_names()
     if "masks" in lengths:
         columns["masks"] = columns["masks"].rle()
     ranked = ([columns[x][i] for i in order] if x in lengths else [] for x in ("labels", "masks", "spans"))

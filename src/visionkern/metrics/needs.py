@@ -72,8 +72,14 @@ def one_target(dataset: Dataset) -> None:
         )
 
 
+def true_text(sample: Sample) -> str:
+    if sample.model_labelled and not sample.instances:  # `label` writes text without boxes as a caption
+        return (sample.caption or "").strip()
+    return "\n".join(text for each in sample.instances if (text := (each.text or "").strip()))
+
+
 def texts(dataset: Dataset) -> None:
-    if not any((instance.text or "").strip() for sample in dataset.samples for instance in sample.instances):
+    if not any(true_text(sample) for sample in dataset.samples):
         raise ValueError(f"{dataset.source} has no text to compare with; give annotations a 'text'")
 
 

@@ -28,7 +28,7 @@ def ocr_error(dataset: Dataset, results: Iterable[Result]) -> dict[str, float]:
     """Each result's `text` against its annotations' texts, in the order of the file."""
     needs.texts(dataset)
     texts = [found.text for _, found in paired(dataset, results, "text")]
-    truths = [" ".join(instance.text or "" for instance in sample.instances) for sample in dataset.samples]
+    truths = [needs.true_text(sample) for sample in dataset.samples]
     return {"CER": character_error_rate(texts, truths), "WER": word_error_rate(texts, truths)}
 
 

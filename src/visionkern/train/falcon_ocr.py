@@ -24,13 +24,10 @@ class FalconOcrRecipe(FalconRecipe):
         self, sample: Sample, pixels: Tensor, flip: Flip, chance: random.Random, progress: float
     ) -> Example:
         words, positions = self.model.vocabulary, self.model.module.config.max_seq_len
-        document = reading(words, patches_in(pixels), instruction(words, "text"), _text(sample), positions)
+        text = needs.true_text(sample)
+        document = reading(words, patches_in(pixels), instruction(words, "text"), text, positions)
         return Example(pixels, document)
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
-        longest = max(len(self.model.vocabulary.encode(_text(sample))) for sample in dataset.samples)
+        longest = max(len(self.model.vocabulary.encode(needs.true_text(each))) for each in dataset.samples)
         return metrics.evaluate(self.model, dataset, "ocr", max_new_tokens=2 * longest + 16)
-
-
-def _text(sample: Sample) -> str:
-    return "\n".join(text for each in sample.instances if (text := (each.text or "").strip()))

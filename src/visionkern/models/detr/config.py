@@ -6,6 +6,9 @@ from typing import Any
 from ..config import from_keys
 
 _TIMM_DEPTHS = {"resnet50": [3, 4, 6, 3], "resnet101": [3, 4, 23, 3], "resnet152": [3, 8, 36, 3]}
+# Of COCO's 91 ids, these have no box. Checkpoints call them so, or "N/A".
+_NOT_IN_COCO = {0: "N/A", 12: "street sign", 26: "hat", 29: "shoe", 30: "eye glasses", 45: "plate"}
+_NOT_IN_COCO |= {66: "mirror", 68: "window", 69: "desk", 71: "door", 83: "blender"}
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class DetrConfig:
     activation_function: str = "relu"
     dropout: float = 0.1
     activation_dropout: float = 0.0
+
+    @property
+    def untrained(self) -> list[int]:
+        """The classes that are only gaps in COCO's numbering, if the labels are COCO's."""
+        if self.labels[1:2] + self.labels[90:91] != ["person", "toothbrush"]:
+            return []
+        return [i for i, name in _NOT_IN_COCO.items() if self.labels[i] in (name, "N/A")]
 
     @classmethod
     def from_json(cls, config: dict[str, Any]) -> "DetrConfig":

@@ -7,6 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...data import checkpoint as files
+from ...data.dataset import folded
 from ...data.result import Result
 from ...engine.search import not_finite
 from ...engine.settings import expect_number
@@ -52,14 +53,15 @@ class DetrPredictor(DetrLike):
         files.save(folder, stored_tensors(self.module), self.module.config.to_json(), texts)
 
     def _plan(self, task: str, texts: list[str], options: Options) -> _Plan:
-        labels = self.module.config.labels
-        class_ids = list(range(len(labels)))
+        labels, untrained = self.module.config.labels, self.module.config.untrained
+        ids = {i: i for i in range(len(labels)) if i not in untrained}
         if texts:
-            known, asked = ([name.strip().casefold() for name in names] for names in (labels, texts))
-            if unknown := [text for text, name in zip(texts, asked, strict=True) if name not in known]:
-                listed = ", ".join(label for label in dict.fromkeys(labels) if label != "N/A")
+            known, asked = {i: folded(labels[i]) for i in ids}, [folded(text) for text in texts]
+            if unknown := [text for text in texts if folded(text) not in known.values()]:
+                listed = ", ".join(dict.fromkeys(labels[i] for i in ids if labels[i] != "N/A"))
                 raise ValueError(f"this DETR has no class {unknown[0]!r}; it has {listed}")
-            class_ids = [asked.index(name) if name in asked else -1 for name in known]
+            ids = {i: asked.index(name) for i, name in known.items() if name in asked}
+        class_ids = [ids.get(i, -1) for i in range(len(labels))]
         return _Plan(texts or labels, torch.tensor(class_ids), options.get("threshold", DEFAULT_THRESHOLD))
 
     def _encode(self, framed: Image.Image) -> Tensor:
@@ -85,7 +87,8 @@ class DetrPredictor(DetrLike):
                 f"{len(plan.class_ids)} labels; give it a config that fits"
             )
         boxes = corners(boxes) * torch.tensor(size * 2)
-        scores, classes = probabilities.max(1)
+        untrained = torch.tensor(self.module.config.untrained, dtype=torch.int64)
+        scores, classes = probabilities.index_fill(1, untrained, 0).max(1)
         class_ids, order = plan.class_ids[classes], scores.argsort(descending=True, stable=True)
         kept = order[((scores > plan.threshold) & (class_ids >= 0))[order]]
         labels = [plan.names[i] for i in class_ids[kept].tolist()]

@@ -78,9 +78,9 @@ class PageDetector:
 
 
 def regions_to_read(found: Result, threshold: float) -> list[Region]:
-    """Of a detector's result, in its order. Of two regions that overlap, the larger stays.
+    """Of a detector's result, in its order. A region is left out only for one that is read in its place.
 
-    Between equals, it is the one that can be read, and then the surer: never a matter of chance.
+    Of two that overlap, that is the larger, and then the surer: never a matter of chance.
     """
     if not isinstance(found, Result) or found.boxes is None:
         raise TypeError(f"a layout detector must return a Result with boxes, not {found!r:.80}")
@@ -96,11 +96,11 @@ def regions_to_read(found: Result, threshold: float) -> list[Region]:
     areas = shared.diagonal()
     nested = shared > _NESTED * areas[:, None]
     # Equals are duplicates by the same share of their union.
-    beaten = (nested & (areas > areas[:, None])).any(1) | (areas <= 0)
     alike = shared > _NESTED * (areas + areas[:, None] - shared)
+    covered = alike | (nested & (areas > areas[:, None]))
     kept: list[int] = []
-    for i in sorted(range(len(regions)), key=lambda i: -regions[i].score):
-        if regions[i].kind and not beaten[i] and not alike[i, kept].any():
+    for i in sorted(range(len(regions)), key=lambda i: (-float(areas[i]), -regions[i].score)):
+        if regions[i].kind and areas[i] > 0 and not covered[i, kept].any():
             kept.append(i)
     return [regions[i] for i in sorted(kept)]
 
