@@ -88,7 +88,6 @@ def test_each_bad_annotation_gets_a_line_before_a_model_is_loaded(run):
         ("val.json --model DETR --metric cmap", "DETR has no task 'ground'"),
         ("val.json --model DETR --save val.json", "--save val.json exists"),
         ("val.json --model DETR --limit 0", "--limit must be 1 or more"),
-        ("val.json --predictions val.json", "has no 'schema_version'"),
         ("val.json --predictions saved --threshold 0", "--threshold needs --model"),
         ("val.json --predictions saved --quantize int8", "--quantize needs --model"),
         ("test.json --model DETR", "test.json: No such file"),

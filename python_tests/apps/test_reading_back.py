@@ -9,6 +9,7 @@ import torch
 
 from visionkern import Masks, Result
 from visionkern.apps.cli import main
+from visionkern.data.caption_lists import read_captions
 from visionkern.models.detr.predictor import DetrPredictor
 
 BOXES = torch.tensor([[4.0, 4, 24, 20], [30, 10, 60, 40]])
@@ -55,6 +56,13 @@ def test_what_label_writes_scores_perfectly_on_itself(run, answer, metric, figur
     for file in "out.json", "out.jsonl":
         figures = json.loads(run("eval", "out.json", "--metric", metric, "--predictions", file))
         assert figures[figure] == pytest.approx(perfect)
+
+
+def test_a_models_captions_can_be_labelled(run):
+    for out in "out.json", "out.jsonl":
+        run("label", "photos/a.png", "photos/more/a.png", "--out", out, answer={"text": "a cat"})
+        found = [(x.path.resolve(), x.caption) for x in read_captions(Path(out), Path("photos"))]
+        assert found == [(Path(f"photos/{name}").resolve(), "a cat") for name in ("a.png", "more/a.png")]
 
 
 def test_every_output_scores_alike_on_labels_with_other_ids(run):

@@ -127,9 +127,12 @@ def test_an_absolute_path_names_that_file_unless_a_folder_is_given(read, tmp_pat
         assert read(content, images=tmp_path / "images").samples[1].path == tmp_path / "images/b.png"
 
 
-def test_two_images_never_become_one_file(read):
+def test_two_images_never_become_one_file(read, tmp_path):
+    Image.new("RGB", (20, 10)).save(tmp_path / "b.png")
+    with pytest.raises(ValueError, match=r"image 8: b.png and images/b.png are two images"):
+        read(changed("images", file_name="images/b.png"))
     content = changed("images", 1, changed("images", file_name="/a/b.png"), file_name="/c/b.png")
-    with pytest.raises(ValueError, match=r"image 8: /c/b.png and /a/b.png are two images, but only"):
+    with pytest.raises(ValueError, match=r"image 8: /c/b.png and /a/b.png are two images"):
         read(content)
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,11 @@ def _fields(row: Any) -> tuple[str, str, dict[str, Any]]:
     """The file name, the caption, and any further columns that name the image."""
     if not isinstance(row, dict):
         raise ValueError(f"must be an object, not {row!r:.60}")
+    if "schema_version" in row:  # a result of `run` or `label`, whose source starts from the working folder
+        if row.keys() & {"page", "frame"}:
+            raise ValueError("it is of a page or a frame, which only `label`'s COCO file saves; give that")
+        row = row | {"file_name": os.path.abspath(fields.string(row.get("source"), "its source"))}
+        row.pop("caption", None)  # what was asked
     if any(row.get(None, ())):
         raise ValueError("it has more fields than the header; put quotes around a caption that has a comma")
     named = {_column(key): value or "" for key, value in row.items() if key is not None}

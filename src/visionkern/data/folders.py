@@ -84,9 +84,10 @@ class NamedImages(ImageFolder):
             return self.find(name.strip())
         if (earlier := self._names.setdefault(found, name)) != name:
             shorter, longer = sorted((_unquoted(earlier.strip()), _unquoted(name.strip())), key=len)
-            if longer[len(longer) - len(shorter) :] != shorter:
+            beside = self._spelled(self.roots[-1], shorter)  # as a.png may be, beside images/a.png
+            if longer[len(longer) - len(shorter) :] != shorter or beside not in (None, found):
                 raise ValueError(
-                    f"{name} and {earlier} are two images, but only {found} is there for both; "
+                    f"{name} and {earlier} are two images, but both would be read from {found}; "
                     "keep each in its own folder, and give the folder that holds those"
                 )
         return found

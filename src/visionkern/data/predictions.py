@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from .fields import Problems, required
 from .result import Result
 from .sources import Sources, closest, expect_one_image
 
+_LINE = re.compile(r'\s*\{[^\r\n]*("schema_version"|\}[ \t]*[\r\n])')
+
 
 def read_predictions(path: str | os.PathLike[str], dataset: Dataset) -> list[Result]:
     """A result for each sample. One ValueError names every bad prediction."""
@@ -22,16 +25,19 @@ def read_predictions(path: str | os.PathLike[str], dataset: Dataset) -> list[Res
     text, problems, content = fields.read_text(path), Problems(path), None
     if not text.strip():
         raise ValueError(f"{path} is empty; give what visionkern run or label writes, or COCO's results JSON")
-    # Of JSON Lines, only the first is parsed here.
-    with problems.of("the file") if text.lstrip().startswith("[") else suppress(ValueError):
+    # One line may be a whole COCO file too. Of JSON Lines, only the first is parsed here.
+    lined = bool(_LINE.match(text))
+    with suppress(ValueError) if lined else problems.of("the file"):
         content = fields.parse_json(text)
     problems.raise_any()
     if isinstance(content, list):
         results, unknown = read_coco_results(content, dataset, problems)
     elif isinstance(content, dict) and "annotations" in content:
         results, unknown = read_coco_file(content, dataset, problems)
-    else:
+    elif lined:
         results, unknown = _read_lines(text, dataset, problems)
+    else:
+        raise ValueError(f"{path} has no annotations; give one result on each line, or a COCO file")
     problems.raise_any()
     # A file may cover more than the split that is scored.
     if unknown:
@@ -50,9 +56,6 @@ def _read_lines(text: str, dataset: Dataset, problems: Problems) -> tuple[list[R
         with problems.of(f"line {number}"):
             required(record := fields.parse_json(line), "schema_version")
             matches[number] = sources.of(record, "source")
-        if len(problems.found) == 1 and (line == "{" or line.startswith('{"info"')):
-            problems.found[0] += "; give one result on each line, or a whole COCO file"
-            break
     results: dict[int | str, Result] = {}
     for number, samples in (chosen := closest(matches)).items():
         with problems.of(f"line {number}"):
