@@ -107,6 +107,22 @@ def test_a_class_has_one_id_whatever_is_found(label, yolo, detr_peer, family):
     assert COCO("all.json").cats == COCO("none.json").cats and not COCO("none.json").anns
 
 
+def test_spellings_of_a_name_are_one_class(label, yolo, clip_folder):
+    label(
+        "photos",
+        "--out",
+        "out.json",
+        *yolo,
+        "--text-encoder",
+        clip_folder,
+        "--prompt",
+        "Cat",
+        "--prompt",
+        "cat ",
+    )
+    assert [x.name for x in read_dataset("out.json", "photos").categories] == ["Cat"]
+
+
 def test_what_is_skipped_is_counted_and_named(label, yolo, capsys):
     Image.open("photos/a.png").save("photos/b.tga")
     os.mkfifo("photos/pipe.jpg")

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help=MODEL_HELP)
     source.add_argument(
-        "--predictions", type=Path, metavar="FILE", help="the lines of run or of --save, or COCO's results"
+        "--predictions", type=Path, metavar="FILE", help="what run, label or --save wrote, or COCO's results"
     )
     add("--metric", choices=metrics.METRICS, default="box", help="default: %(default)s")
     add("--images", type=Path, metavar="DIR", help="default: images/ beside the annotations")

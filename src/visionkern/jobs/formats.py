@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from ..data.dataset import folded
 from ..data.images import load_image
+from ..data.result import class_name
 from .inputs import CREDIT, Inputs, Item
 from .job import Job
 from .journal import Journal, Record
@@ -57,22 +59,22 @@ def _boxes(record: Record) -> Iterator[_Box]:
             sorted(round(min(max(x, 0.0), side), 2) for x in box[axis::2])
             for axis, side in enumerate(record["size"])
         )
-        # The label of a line of text is the text.
-        name = "text" if record["quads"] else record["labels"][place] if record["labels"] else ""
         if right > left and bottom > top:
-            yield _Box(place, name.strip() or "object", (left, top, right, bottom))
+            name = class_name(record["labels"][place] if record["labels"] else "", bool(record["quads"]))
+            yield _Box(place, name, (left, top, right, bottom))
 
 
-def _classes(labels: Labels) -> dict[str, int]:
-    """The known names in their order, whether found or not, and then the others that were found, sorted."""
+def _classes(labels: Labels) -> tuple[list[str], dict[str, int]]:
+    """The known names in their order, found or not, and then the others, sorted. Spellings share an id."""
     found = {box.name for _, record in labels for box in _boxes(record)}
-    names = dict.fromkeys([*(name.strip() or "object" for name in labels.classes), *sorted(found)])
-    return {name: number for number, name in enumerate(names)}
+    spellings, first = [*map(class_name, labels.classes), *sorted(found)], dict[str, tuple[int, str]]()
+    numbers = {name: first.setdefault(folded(name), (len(first), name))[0] for name in spellings}
+    return [name for _, name in first.values()], numbers
 
 
 def write_coco(file: TextIO, labels: Labels, root: Path, stills: Path) -> None:
     """File names start from `root`."""
-    classes, prompt = _classes(labels), labels.job.prompt
+    (names, classes), prompt = _classes(labels), labels.job.prompt
     sentence = prompt[0] if prompt and len(prompt) == 1 else None  # a span does not say of which
 
     def image(number: int, item: Item, record: Record) -> Record:
@@ -89,7 +91,7 @@ def write_coco(file: TextIO, labels: Labels, root: Path, stills: Path) -> None:
         for each in _annotations(record if sentence else record | {"spans": None}, classes)
     )
     lists: dict[str, Iterable[Any]] = {
-        "categories": ({"id": number + 1, "name": name} for name, number in classes.items()),
+        "categories": ({"id": number, "name": name} for number, name in enumerate(names, 1)),
         "images": (image(*each) for each in labels.good()),
         "annotations": ({"id": number} | each for number, each in enumerate(annotations, 1)),
     }
@@ -134,7 +136,7 @@ def _place(item: Item, folder: Path) -> str:
 
 
 def write_yolo(folder: Path, labels: Labels) -> None:
-    classes, cut = _classes(labels) or {"object": 0}, []  # loaders need a class
+    (names, classes), cut = _classes(labels), []
     for name in "images", "labels":
         (folder / name).mkdir(parents=True, exist_ok=True)
     for _, item, record in labels.good():
@@ -150,7 +152,7 @@ def write_yolo(folder: Path, labels: Labels) -> None:
     if cut:  # a file of labels can hold no comment
         (folder / "truncated.txt").write_text("".join(cut), "utf-8")
         notes.append(f"The labels of the {len(cut)} images in truncated.txt were cut off at the token limit.")
-    # A JSON string is a YAML one, but for the pairs in which JSON escapes an emoji.
-    names = "".join(f"  {i}: {json.dumps(name, ensure_ascii=False)}\n" for name, i in classes.items())
+    # Loaders need a class. A JSON string is a YAML one, but for the pairs in which JSON escapes an emoji.
+    listed = (f"  {i}: {json.dumps(x, ensure_ascii=False)}\n" for i, x in enumerate(names or ["object"]))
     header = "".join(f"# {note}\n" for note in notes) + "train: images\nval: images\nnames:\n"
-    (folder / "data.yaml").write_text(header + names, "utf-8", "replace")
+    (folder / "data.yaml").write_text(header + "".join(listed), "utf-8", "replace")
