@@ -1,7 +1,6 @@
 import contextlib
 import io
 import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -12,29 +11,15 @@ from PIL import Image
 
 from visionkern import load_image
 
+from .pictures import STORED, chunk, encoded, pixels, widened
+
 GREY = np.arange(256, dtype=np.uint8).reshape(8, 32)
-
-
-def encoded(image, kind="PNG", **options):
-    image.save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def pixels(image):
-    loaded = load_image(image)
-    assert loaded.mode == "RGB"
-    return np.array(loaded).astype(int)
-
-
-# How a camera stores an upright picture under each orientation tag.
-STORED = [lambda a: a, np.fliplr, lambda a: a[::-1, ::-1], np.flipud, lambda a: a.swapaxes(0, 1), np.rot90]
-STORED += [lambda a: a[::-1, ::-1].swapaxes(0, 1), lambda a: np.rot90(a, -1)]
 
 
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "JPEG"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_photos_come_upright_once(photos, kind, orientation):
-    upright, exif = np.array(photos[1]), Image.Exif()
+    upright, exif = np.array(photos[1])[:48, :80], Image.Exif()
     exif[0x0112] = orientation
     file = encoded(Image.fromarray(STORED[orientation - 1](upright)), kind, exif=exif)
     for form in file, Image.open(io.BytesIO(file)), load_image(file):
@@ -54,7 +39,7 @@ def test_a_tag_of_the_wrong_type_does_not_cost_the_turn(photos):
 
 @pytest.mark.parametrize(
     "values",
-    [GREY, GREY.astype(np.uint16), GREY * np.uint16(257), GREY * np.uint16(16), GREY / np.float32(255)],
+    [GREY, GREY.astype(np.uint16), widened(GREY, 16), widened(GREY, 12), GREY / np.float32(255)],
 )
 def test_deep_grey_keeps_its_tones(values):
     assert np.abs(pixels(encoded(Image.fromarray(values), "TIFF")) - GREY[..., None]).max() <= 1
@@ -96,9 +81,6 @@ def test_the_callers_image_is_never_the_one_returned(photos):
 
 
 def png_header(width, height):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
-
     return (
         b"\x89PNG\r\n\x1a\n"
         + chunk(b"IHDR" + struct.pack(">II5B", width, height, 8, 2, 0, 0, 0))
