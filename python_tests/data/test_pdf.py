@@ -93,6 +93,16 @@ def test_text_that_no_font_draws_is_an_error_unless_it_is_hidden(draw):
     assert not draw("0 0 200 100 re f BT 3 Tr /F 20 Tf 20 30 Td (AAA) Tj ET", font=font).any()
 
 
+def test_greek_in_a_standard_font_and_in_a_type_3_font(draw):
+    type_3 = (
+        "<< /Type /Font /Subtype /Type3 /FontBBox [0 0 1 1] /FontMatrix [1 0 0 1 0 0] /FirstChar 97 "
+        "/Widths [1] /Encoding << /Differences [97 /alpha] >> /CharProcs << /alpha 5 0 R >> >>"
+    )
+    for font in HELVETICA.replace("Helvetica", "Symbol"), type_3:
+        shown = draw("BT /F 40 Tf 20 30 Td (aa) Tj ET", font=font, more=stream("1 0 d0 0 0 1 1 re f"))
+        assert (shown < 128).sum() > 100
+
+
 def test_a_damaged_page_is_no_blank_page(draw):
     image, placed = (
         "/Subtype /Image /Width 4 /Height 4 /BitsPerComponent 8 /ColorSpace /DeviceGray",

@@ -92,6 +92,8 @@ def test_a_missing_photometric_tag_makes_no_negative():
 def test_what_cannot_be_shown_is_an_error():
     with pytest.raises(ValueError, match="CFA"):
         load_image(tiff(widened(GREY[..., 0], 12), photometric="cfa"))
+    with pytest.raises(ValueError, match="PNG compression"):
+        load_image(tiff(COLOUR, compression="png"))
     with pytest.raises(ImageTooLarge, match="bands"):
         load_image(tiff(np.zeros((20, 28, 9), "u1"), planarconfig="contig"), max_pixels=560)
     for values in COLOUR, widened(COLOUR, 16):

@@ -12,13 +12,13 @@ _END_OF_JPEG = b"\xff\xd9"
 _NOISE = b"".join(bytes(range(0xB5 + marker, 0, -3)) + bytes([0xFF, 0xD0 + marker]) for marker in range(8))
 _METADATA = {*range(0xE2, 0xEE), 0xEF, 0xFE}  # not JFIF, EXIF or Adobe's, which say how to show the pixels
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xd9-\xfe])")
-_MAX_PARTS = 1_000_000  # chunks or segments, which are walked in Python
+_MAX_CHUNKS, _MAX_SEGMENTS = 1_000_000, 2000  # they are walked in Python
 
 
 def png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
     """Each chunk's kind and length, with the file at its data."""
     place = len(PNG_SIGNATURE)
-    for _ in range(_MAX_PARTS):
+    for _ in range(_MAX_CHUNKS):
         file.seek(place)
         if len(start := file.read(8)) < 8 or start.endswith(b"IEND"):
             return
@@ -46,7 +46,7 @@ def plain_jpegs(data: bytes) -> list[bytes]:
     It is whole if both give the same pixels, since then the decoder needed neither.
     """
     parts, place, kept, components, finished = list[bytes](), 2, 0, 0, set[tuple[int, int]]()
-    for _ in range(_MAX_PARTS):
+    for _ in range(_MAX_SEGMENTS):
         if not (found := _SEGMENT.search(data, place)):
             break
         marker, start = found[1][0], found.end() + 2
@@ -60,7 +60,7 @@ def plain_jpegs(data: bytes) -> list[bytes]:
         elif marker in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA):  # the frame
             components = segment[5]
         elif marker == 0xDA and not segment[-1] & 15:  # a scan that gives its coefficients' last bit
-            finished |= {(x, k) for x in set(segment[1:-3:2]) for k in range(segment[-3], segment[-2] + 1)}
+            finished |= {(x, k) for x in segment[1:-3:2][:4] for k in range(segment[-3], segment[-2] + 1)}
     if len(finished) < 64 * components:
         raise ValueError("image file is truncated")
     plain = b"".join([*parts, data[kept:]]).rstrip(b"\xff")

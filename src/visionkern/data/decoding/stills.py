@@ -41,7 +41,8 @@ FORMATS = {
     "TGA": ".tga",
 }
 _TIFF_SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
-_SIXTEEN_BIT_CODESTREAM = re.compile(rb"\xff\x4f\xff\x51.{38}\x0f", re.DOTALL)
+# The start of a JPEG 2000 codestream: its width and height, its channels, and their bits less one.
+_CODESTREAM = re.compile(rb"\xff\x4f\xff\x51.{4}(.{8}).{24}(.{3})", re.DOTALL)
 
 
 class Stills(Pages):
@@ -194,7 +195,9 @@ def _deep_colour(image: Any, file: IO[bytes]) -> Image.Image | None:
         import imagecodecs
 
         values = imagecodecs.png_decode(plain_png(file))
-    elif image.format == "JPEG2000" and _SIXTEEN_BIT_CODESTREAM.search(_read(file, 1 << 16)):
+    elif image.format == "JPEG2000" and _CODESTREAM.findall(_read(file)) == [
+        (struct.pack(">2I", *image.size), bytes([0, len(image.mode), 15]))
+    ]:
         import imagecodecs
 
         values = imagecodecs.jpeg2k_decode(_read(file))

@@ -18,6 +18,8 @@ _DAMAGE = TiffFileError, OSError, ValueError, LookupError, TypeError, OverflowEr
 _FAX_DPI = 200, 204
 _GREYS = PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK
 _JPEGS = COMPRESSION.JPEG, COMPRESSION.OJPEG
+# These are told how much to give. An image codec would take whatever memory its own header asks for.
+_BOUNDED = "NONE", "CCITTFAX4", "LZW", "ADOBE_DEFLATE", "DEFLATE", "PACKBITS", "LZMA", "ZSTD"
 _MODES = {PHOTOMETRIC.SEPARATED: "CMYK", PHOTOMETRIC.YCBCR: "YCbCr", PHOTOMETRIC.CIELAB: "LAB"}
 
 
@@ -62,6 +64,8 @@ class Tiff:
         return Header(size, decode)
 
     def _page(self, offset: int) -> TiffPage:
+        if offset == self._tiff.pages.first.offset:
+            return self._tiff.pages.first
         self._tiff.filehandle.seek(offset)
         return TiffPage(self._tiff, 0)
 
@@ -113,10 +117,12 @@ class _Starting:
 def _is_ordinary(page: TiffPage) -> bool:
     if not isinstance(page.bitspersample, int) or page.bitspersample > 8 or page.sampleformat != 1:
         return False
-    if page.parent.is_bigtiff and page.parent.byteorder == ">":
+    if page.compression == COMPRESSION.WEBP or (page.parent.is_bigtiff and page.parent.byteorder == ">"):
         return False
+    if page.compression in _JPEGS:
+        return True
     if "PhotometricInterpretation" not in page.tags:  # Pillow takes that for a negative
-        return page.bitspersample == 1 or page.compression == COMPRESSION.OJPEG
+        return page.bitspersample == 1
     if page.planarconfig == 2 and (page.compression == COMPRESSION.NONE or page.extrasamples):
         return False
     if page.photometric == PHOTOMETRIC.YCBCR:
@@ -126,7 +132,7 @@ def _is_ordinary(page: TiffPage) -> bool:
 
 def _load(image: Any, stored: tuple[int, int]) -> Image.Image:
     """Pillow turns it upright."""
-    image.im = Image.new(image.mode, stored).im  # where Pillow makes this, it warns of a large one
+    image.im = Image.new(image.mode, stored, None).im  # where Pillow makes this, it warns of a large one
     image.load()
     rgb, image.im = to_rgb(image), None
     return rgb
@@ -136,8 +142,8 @@ def _from_samples(page: TiffPage) -> Image.Image:
     kind, bits = page.photometric, page.bitspersample
     if "PhotometricInterpretation" not in page.tags:
         kind = PHOTOMETRIC.MINISBLACK
-    if kind == PHOTOMETRIC.YCBCR and page.compression in _JPEGS and page.planarconfig == 1:
-        kind = PHOTOMETRIC.RGB  # as the decoder gives it
+    if (compression := getattr(page.compression, "name", page.compression)) not in _BOUNDED:
+        raise ValueError(f"its {compression} compression is not read; save it with LZW or Deflate")
     if kind not in (*_GREYS, *_MODES, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE):
         raise ValueError(f"its colours are {getattr(kind, 'name', kind)}, which is not read; save it as RGB")
     if not page.dataoffsets or max(*page.dataoffsets, *page.databytecounts) > page.parent.filehandle.size:
