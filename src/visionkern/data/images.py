@@ -54,7 +54,7 @@ def load_image(image: ImageLike, *, max_pixels: int = MAX_PIXELS) -> Image.Image
         return header.decode()
 
 
-def shown_size(path: str | os.PathLike[str]) -> tuple[int, int]:
+def shown_size(path: str | os.PathLike[str] | bytes) -> tuple[int, int]:
     """The width and height that `load_image` would give, from the file's header."""
     with _opened(path, MAX_PIXELS) as header:
         return header.size
