@@ -1,5 +1,6 @@
 import zlib
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -81,6 +82,7 @@ def unembedded(name, encoding, ordering):
     ],
     ids=["simplified", "traditional", "japanese", "korean"],
 )
+@pytest.mark.skipif(not any(Path("/usr/share/fonts").rglob("*CJK*")), reason="needs fonts-noto-cjk")
 def test_cjk_text_needs_no_embedded_font(draw, font, letter):
     ink, line = (draw(f"BT /F 60 Tf 20 30 Td <{ord(x):04x}> Tj ET", font=font) < 128 for x in (letter, "一"))
     assert ink.sum() > 400 and ink.any(1).sum() > 40 and 0 < line.any(1).sum() < 15

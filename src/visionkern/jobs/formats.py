@@ -16,7 +16,7 @@ from .journal import Journal, Record
 FORMATS = {".jsonl": "jsonl", ".json": "coco", "": "yolo"}  # by the suffix of the output
 YOLO_PARTS = "images", "labels", "truncated.txt", "data.yaml"
 
-_YOLO_SUFFIXES = ".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"  # which every loader reads
+_YOLO_SUFFIXES = ".bmp", ".jpeg", ".jpg", ".png", ".webp"  # loaders differ on TIFFs, and lack the others
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,22 @@
 """A PDF's pages, drawn by PDFium. It leaves out what it cannot draw without a word, so that is checked."""
 
-import ctypes
 import io
 import math
 import re
 import threading
 import zlib
 from contextlib import closing
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pypdfium2 as pdfium
-from noto_cjk_sans_jp_regular import FONT_PATH  # which has Chinese and Korean too
 from PIL import Image
-from pypdfium2 import PdfSysfontBase, raw
+from pypdfium2 import raw
 
 from .base import MAX_PIXELS, Pages
 
 _POINTS_PER_INCH = 72
-_CJK = (
-    raw.FXFONT_SHIFTJIS_CHARSET,
-    raw.FXFONT_HANGEUL_CHARSET,
-    raw.FXFONT_GB2312_CHARSET,
-    raw.FXFONT_CHINESEBIG5_CHARSET,
-)
 _LAST_LATIN = "\u024f"  # PDFium has fonts of its own up to here
 _MISSING_LETTERS = 0.1  # the share of a page's letters that may have no glyph
 _LOCK = threading.Lock()  # PDFium allows one thread at a time, whichever the file
@@ -33,7 +25,6 @@ _LOCK = threading.Lock()  # PDFium allows one thread at a time, whichever the fi
 class Pdf(Pages):
     def __init__(self, path: Path, dpi: float) -> None:
         with _LOCK:
-            _add_cjk_font()
             self._file, self._dpi = pdfium.PdfDocument(path), dpi
             if self._file.get_formtype() == raw.FORMTYPE_XFA_FULL:
                 self._file.close()
@@ -132,7 +123,7 @@ def _expect_glyphs(page: Any) -> None:
     if len(missing) > _MISSING_LETTERS * len(letters):
         raise ValueError(
             f"no font here draws its text, such as {''.join(missing[:8])!r}; "
-            "install the font that the PDF names, or save the PDF with its fonts embedded"
+            "install one, as Debian's fonts-noto-cjk for CJK, or save the PDF with its fonts embedded"
         )
 
 
@@ -142,40 +133,3 @@ def _lacks_glyph(text: Any, place: int, letter: str) -> bool:
         return False
     font = raw.FPDFTextObj_GetFont(drawn)
     return not (raw.FPDFFont_GetIsEmbedded(font) or raw.FPDFFont_GetGlyphPath(font, ord(letter), 1.0))
-
-
-class _Fonts(PdfSysfontBase):  # type: ignore[misc]
-    """The system's fonts, and Noto where it has none for Chinese, Japanese or Korean."""
-
-    _NOTO = 1  # a handle that is no address
-
-    def MapFont(self, _: Any, weight: int, italic: int, charset: int, *more: Any) -> Any:
-        return super().MapFont(_, weight, italic, charset, *more) or (self._NOTO if charset in _CJK else None)
-
-    def GetFontData(self, _: Any, font: int, table: int, buffer: Any, size: int) -> int:
-        if font != self._NOTO:
-            return super().GetFontData(_, font, table, buffer, size)
-        data = b"" if table else _noto()
-        if buffer and size >= len(data):
-            ctypes.memmove(buffer, data, len(data))
-        return len(data)
-
-    def GetFaceName(self, _: Any, font: int, *more: Any) -> int:
-        return 0 if font == self._NOTO else super().GetFaceName(_, font, *more)
-
-    def GetFontCharset(self, _: Any, font: int) -> int:
-        return raw.FXFONT_DEFAULT_CHARSET if font == self._NOTO else super().GetFontCharset(_, font)
-
-    def DeleteFont(self, _: Any, font: int) -> None:
-        if font != self._NOTO:
-            super().DeleteFont(_, font)
-
-
-@cache
-def _noto() -> bytes:
-    return FONT_PATH.read_bytes()
-
-
-def _add_cjk_font() -> None:
-    if PdfSysfontBase.SINGLETON is None:  # or it is there, or the program has fonts of its own
-        _Fonts().setup()
