@@ -1,11 +1,16 @@
 import base64
 import io
+import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 
 import httpx
+from fastapi.testclient import TestClient
+
+from visionkern.apps.server.limits import Limits
+from visionkern.apps.server.routes import make_app
 
 KEY = "open-sesame"
 
@@ -34,6 +39,27 @@ def serving(*options):
         process.terminate()
         said = process.communicate(timeout=60)[1]
     assert process.returncode == 0 and "Traceback" not in said, said
+
+
+def app_of(model, limits=None, **defaults):
+    usual = {"api_key": None, "body_bytes": 1_000_000, "queue": 4, "urls": False}
+    return make_app(model, "m", defaults, Limits(**usual | (limits or {})))
+
+
+def asking(model, limits=None, **defaults):
+    return TestClient(app_of(model, limits, **defaults), "http://127.0.0.1:7860")
+
+
+def connect(client):
+    return socket.create_connection((client.base_url.host, client.base_url.port), timeout=60)
+
+
+def send(client, content, length=None):
+    """A socket on which a request has been written."""
+    head = f"POST /v1/predictions HTTP/1.1\r\nHost: localhost\r\nX-API-Key: {KEY}\r\n"
+    head += f"Content-Type: application/json\r\nContent-Length: {length or len(content)}\r\n\r\n"
+    (connection := connect(client)).sendall((head + content).encode())
+    return connection
 
 
 def png(image):

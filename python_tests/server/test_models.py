@@ -3,27 +3,17 @@
 import functools
 import socket
 import threading
-from contextlib import contextmanager
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from fastapi.testclient import TestClient
 
 import visionkern as vk
 from visionkern.apps.cli import main
-from visionkern.apps.server.guard import Limits
-from visionkern.apps.server.routes import make_app
 
-from .serving import body, png
+from .serving import asking, body, png
 
 OFFICIAL = {"max_tokens": 8192, "min_image_size": 256, "max_image_size": 1024}
-
-
-@contextmanager
-def asking(model, urls=False, **defaults):
-    with TestClient(make_app(model, "m", defaults, Limits(None, 1_000_000, 4, urls))) as client:
-        yield client
 
 
 def test_a_detector_takes_the_official_clients_fields(yolo_files, photos):
@@ -89,7 +79,7 @@ def test_urls_are_fetched_when_allowed(detr_peer, photos, tmp_path, monkeypatch)
         urls = {f"{here}/moved": 200, f"{here}/large": 413, f"{here}/gone": 400, "http://[": 400}
         urls |= {(tmp_path / "moved/index.html").as_uri(): 400}
         urls |= {"data:image/png;base64," + body(photos[1])["image"]["base64"].rstrip("="): 200}
-        with asking(vk.load(detr_peer[0]), urls=True, image_size=(64, 64)) as client:
+        with asking(vk.load(detr_peer[0]), {"urls": True}, image_size=(64, 64)) as client:
             for url, status in urls.items():
                 assert client.post("/v1/predictions", json={"image": {"url": url}}).status_code == status
         files.shutdown()

@@ -2,11 +2,10 @@
 
 import importlib.util
 import json
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from hypothesis import strategies as st
 
 import visionkern as vk
 
-from .serving import KEY, body, load_of, png, serving, wait_for
+from .serving import KEY, body, load_of, png, send, serving, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -33,16 +32,6 @@ def official():
     spec = importlib.util.spec_from_file_location("official_schemas", folder / "server/schemas.py")
     spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
     return sys.modules[spec.name]
-
-
-def send(client, content, length=None):
-    """A socket on which a request has been written."""
-    connection = socket.create_connection((client.base_url.host, client.base_url.port))
-    head = (
-        f"POST /v1/predictions HTTP/1.1\r\nHost: x\r\nX-API-Key: {KEY}\r\nContent-Type: application/json\r\n"
-    )
-    connection.sendall(f"{head}Content-Length: {length or len(content)}\r\n\r\n{content}".encode())
-    return connection
 
 
 def test_replies_have_the_official_fields(server, official, small, falcon):
@@ -146,25 +135,24 @@ def test_a_client_that_writes_before_it_reads_is_told_why(server):
         assert connection.getresponse().status == 413
 
 
+def test_a_server_with_a_key_answers_to_any_name(server):
+    assert server.get("/v1/status", headers={"Host": "proxy.example"}).is_success
+
+
 def test_only_the_allowed_sites_pages_may_call(server):
     for origin, status in ("https://app.example", 200), ("https://other.example", 400):
         asking = {"Origin": origin, "Access-Control-Request-Method": "POST", "Authorization": ""}
         assert server.options("/v1/predictions", headers=asking).status_code == status
 
 
-def test_a_full_queue_refuses_until_its_clients_leave(server, small):
-    with ExitStack() as stack:
-        for _ in range(20):
-            stack.enter_context(send(server, "{", 99))
-        wait_for(lambda: load_of(server) == (20, 0))
-        reply = server.post("/v1/predictions", json=body(small[0], "dog"))
-        assert reply.status_code == 429 and reply.headers["Retry-After"]
-    wait_for(lambda: load_of(server) == (0, 0))
-
-
 def test_a_client_that_leaves_is_freed_and_sigterm_drains(falcon_peers, small):
     options = "--model", falcon_peers["perception-300m"][0], "--image-size", 64, "--min-new-tokens", 300
-    with serving(*options) as (process, client), ThreadPoolExecutor(3) as pool:
+    with (
+        serving(*options, "--allow-host", "Proxy.Example:443") as (process, client),
+        ThreadPoolExecutor(3) as pool,
+    ):
+        assert client.get("/v1/status", headers={"Host": "other.example"}).status_code == 403
+        assert client.get("/v1/status", headers={"Host": "proxy.example"}).is_success
         # Left to run, these would take longer than any wait here, and would share the next one's steps.
         with send(client, json.dumps(body(small[0], [f"thing {i}" for i in range(2000)], max_tokens=300))):
             wait_for(lambda: load_of(client) == (0, 1))

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 
+from ..data.images import MAX_PIXELS
 from ..engine.settings import expect_number
 from ..extras import needs_extra
 from ..models.load import DEFAULT_MODEL, load
@@ -24,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")
     add("--allow-urls", action="store_true", help="fetch images from any URL that a client gives")
     add("--allow-origin", action="append", metavar="URL", help="a site whose pages may call the server, or *")
+    add("--allow-host", action="append", metavar="NAME", help="a name that the server is called by, or *")
     add("--max-body-mb", type=float, default=32, metavar="N", help="of a request or an image (%(default)s)")
+    add("--max-megapixels", type=float, default=70, metavar="N", help="of an image (%(default)s)")
     add("--max-queue", type=int, default=64, metavar="N", help="requests waiting or running (%(default)s)")
     add_options(parser)
 
@@ -35,25 +38,40 @@ def main(args: argparse.Namespace) -> int:
         import httpx  # noqa: F401
         import python_multipart  # noqa: F401
         import uvicorn
-    from .server.guard import Limits
+    from .server.access import host_name
+    from .server.connections import Connection
+    from .server.limits import Limits
     from .server.routes import make_app
 
     expect_number("--port", args.port, 0, 65535, whole=True)
     expect_number("--max-body-mb", args.max_body_mb, 0.001, 2000)
+    expect_number("--max-megapixels", args.max_megapixels, 0.001, MAX_PIXELS // 10**6)
     expect_number("--max-queue", args.max_queue, 1, whole=True)
     key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not key.strip():
         raise ValueError(f"the API key is empty; give one, or leave out --api-key and {_KEY_VARIABLE}")
-    limits = Limits(key and key.strip(), int(args.max_body_mb * 1e6), args.max_queue, args.allow_urls)
-    limits.origins = args.allow_origin or ()
 
     with _listen(args.host, args.port) as listener:  # before the model, which may take long
+        address, port = listener.getsockname()[:2]
+        local = ipaddress.ip_address(address).is_loopback
+        # Other machines call it by names that it cannot know, and a foreign page has no key.
+        hosts = args.allow_host or ([] if local and key is None else ["*"])
+        limits = Limits(
+            api_key=key and key.strip(),
+            body_bytes=int(args.max_body_mb * 1e6),
+            queue=args.max_queue,
+            urls=args.allow_urls,
+            origins=[origin.lower().rstrip("/") for origin in args.allow_origin or ()],
+            hosts=None if "*" in hosts else [host_name(host) for host in (*hosts, args.host)],
+            pixels=round(args.max_megapixels * 1e6),
+        )
         model = load(args.model, **load_options(args))
         app = make_app(model, public_name(args.model), predict_options(args), limits)
-        address, port = listener.getsockname()[:2]
-        if key is None and not ipaddress.ip_address(address).is_loopback:
+        if key is None and not local:
             report("warning: anyone who can reach this machine can use the server; consider --api-key")
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS)
+        config = uvicorn.Config(
+            app, http=Connection, ws="none", log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
+        )
         server = uvicorn.Server(config)
         # uvicorn drains on the signal and then raises it again, which is no reason to fail.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

@@ -65,9 +65,12 @@ def load_image(image: ImageLike, *, max_pixels: int = MAX_PIXELS) -> Image.Image
             return _to_rgb(opened, max_pixels)
 
 
-def shown_size(path: str | os.PathLike[str]) -> tuple[int, int]:
+def shown_size(path: str | os.PathLike[str] | bytes) -> tuple[int, int]:
     """The width and height that `load_image` would give, without decoding. It raises the same errors."""
-    with _named_errors(path, MAX_PIXELS), open_image(path) as image:
+    with (
+        _named_errors(path, MAX_PIXELS),
+        open_image(io.BytesIO(path) if isinstance(path, bytes) else path) as image,
+    ):
         _expect_size(*image.size, MAX_PIXELS)
         with suppress(Exception):  # no orientation, or a damaged block
             # PNG's own getexif decodes the pixels, and Pillow has turned a TIFF's size already.

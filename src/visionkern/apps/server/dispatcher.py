@@ -18,11 +18,10 @@ from ...models.predictor import Call, Predictor, Prompt
 
 @dataclass(eq=False)
 class Job:
-    """Cancelling `done` frees whatever it holds."""
-
     call: Call
     prompt: Prompt
     prepared: Any  # by `call.prepare`
+    begun: "Future[None]" = field(default_factory=Future)  # once `prepared` has been let go
     done: "Future[Result]" = field(default_factory=Future)
     tickets: Sequence[Ticket] = ()
     # When the model turned to it, had read its prompt, queued its queries, generated them, and was done.
@@ -31,6 +30,11 @@ class Job:
     submitted: float = 0
     generated: float = 0
     finished: float = 0
+
+    def drop(self) -> None:
+        """Its image is freed at once, and the rest at the engine's next step."""
+        self.done.cancel()
+        self.prepared = None
 
 
 class Dispatcher:
@@ -93,6 +97,8 @@ class Dispatcher:
             job.submitted = time.perf_counter()
         except Exception as error:
             self._settle(job, error)
+        with suppress(InvalidStateError):
+            job.begun.set_result(None)
 
     def _collect(self) -> None:
         for job, work in list(self._running.items()):
@@ -108,6 +114,8 @@ class Dispatcher:
         if (work := self._running.pop(job, None)) and work.engine:
             work.engine.cancel(work.tickets)
         job.finished = time.perf_counter()
+        with suppress(InvalidStateError):
+            job.begun.set_result(None)
         with suppress(InvalidStateError):  # its client has left
             if isinstance(outcome, Exception):
                 job.done.set_exception(outcome)

@@ -1,33 +1,26 @@
 """Turns requests away before they cost anything, and ends those whose client has left."""
 
 import asyncio
-import hmac
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
+from python_multipart.multipart import parse_options_header
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_OPEN = "/", "/v1/health"  # the page asks for the key, and a load balancer has none
+from .access import expect_access
+from .errors import refuse
+from .limits import Claim, Load, busy
+
 _UPLOAD_SECONDS, _DISCARD_SECONDS = 120, 5
-
-
-@dataclass
-class Limits:
-    api_key: str | None
-    body_bytes: int
-    queue: int
-    urls: bool
-    origins: Sequence[str] = ()
-    taken: int = 0  # places of the queue
+_MAX_VALUES = 20_000
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, limits: Limits) -> None:
-        self._app, self._limits = app, limits
+    """Stands before every route. A POST's route finds its claim in `request.state`."""
+
+    def __init__(self, app: ASGIApp, load: Load) -> None:
+        self._app, self._load = app, load
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -44,69 +37,79 @@ class Guard:
                 await noting()
 
         try:
-            self._expect_key(request := Request(scope, noting))
+            expect_access(request := Request(scope, noting), self._load.limits)
             if request.method == "POST":
-                await self._queued(request, send)
-            else:
-                await self._app(scope, receive, send)
-        except HTTPException as error:
-            if "expect" not in request.headers:  # a client that is still writing would never read the reply
-                with suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(discard(), _DISCARD_SECONDS)
-            refusal = JSONResponse({"detail": error.detail}, error.status_code, error.headers)
-            await refusal(scope, receive, send)
+                return await self._queued(request, send)
+            return await self._app(scope, receive, send)
         except ClientDisconnect:
-            pass
-
-    def _expect_key(self, request: Request) -> None:
-        if (key := self._limits.api_key) is None or request.scope["path"] in _OPEN:
             return
-        headers = request.headers
-        given = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
-        if not any(hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given):
-            raise HTTPException(
-                401, "send the API key as 'Authorization: Bearer KEY'", {"WWW-Authenticate": "Bearer"}
-            )
+        except (HTTPException, MemoryError) as error:
+            refusal = await refuse(request, error)
+        if "expect" not in request.headers:  # a client that is still writing would never read the reply
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(discard(), _DISCARD_SECONDS)
+        await refusal(scope, receive, send)
 
     async def _queued(self, request: Request, send: Send) -> None:
-        limits = self._limits
-        expect_size(int(request.headers.get("content-length", 0)), limits)
-        if limits.taken >= limits.queue:
-            raise HTTPException(
-                429, f"{limits.queue} requests are under way; try again", {"Retry-After": "1"}
-            )
-        limits.taken += 1
-        try:
-            body = await asyncio.wait_for(self._read(request), _UPLOAD_SECONDS)
-            await self._answer(request, body, send)
-        except asyncio.TimeoutError:
-            raise HTTPException(408, f"the request took over {_UPLOAD_SECONDS} seconds to arrive") from None
-        finally:
-            limits.taken -= 1
+        load = self._load
+        load.limits.expect_size(int(request.headers.get("content-length", 0)))
+        with load.claim(request.client.host if request.client else None) as claim:
+            load.expect_place(claim)
+            try:
+                body = await asyncio.wait_for(self._read(request, claim), _UPLOAD_SECONDS)
+            except asyncio.TimeoutError:
+                raise HTTPException(
+                    408, f"the request took over {_UPLOAD_SECONDS} seconds to arrive"
+                ) from None
+            _expect_cheap_parsing(request.headers.get("content-type", ""), body)
+            load.seat(claim)
+            request.state.claim = claim
+            await self._answer(request, claim, body, send)
 
-    async def _read(self, request: Request) -> bytes:
+    async def _read(self, request: Request, claim: Claim) -> bytes:
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
-            expect_size(len(body), self._limits)
+            self._load.limits.expect_size(len(body))
+            self._load.hold(claim, len(chunk))
         return bytes(body)
 
-    async def _answer(self, request: Request, body: bytes, send: Send) -> None:
+    async def _answer(self, request: Request, claim: Claim, body: bytes, send: Send) -> None:
         messages: asyncio.Queue[Message] = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": body})
-        answering = asyncio.ensure_future(self._app(request.scope, messages.get, send))
-        leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can come
+        started = False
+
+        async def sending(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        async def displaced() -> None:
+            await claim.displaced.wait()
+            if started:  # too late to refuse
+                await asyncio.Future()
+
+        # After the body, only a disconnection can come.
+        ends = self._app(request.scope, messages.get, sending), request.receive(), displaced()
+        answering, *_, refused = tasks = [asyncio.ensure_future(each) for each in ends]
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
                 answering.result()
+            elif refused.done():
+                raise busy("the queue is full, and this address has the most requests in it")
         finally:
-            answering.cancel()
-            leaving.cancel()
+            for task in tasks:
+                task.cancel()
 
 
-def expect_size(size: int, limits: Limits) -> None:
-    if size > limits.body_bytes:
-        raise HTTPException(
-            413, f"the limit is {limits.body_bytes:,} bytes; send a smaller image, or raise --max-body-mb"
-        )
+def _expect_cheap_parsing(content_type: str, body: bytes) -> None:
+    """Parsing holds up the event loop, and a value of two bytes can become an error of a thousand."""
+    kind, parameters = parse_options_header(content_type)
+    if kind.lower() == b"multipart/form-data":
+        if body.count(b"\r\n--" + parameters.get(b"boundary", b"")) > _MAX_VALUES:
+            raise HTTPException(422, "the form's boundary comes too often; a form holds 1,000 fields")
+    elif kind.lower() == b"application/x-www-form-urlencoded":  # what `curl -d` says unless told
+        raise HTTPException(422, "send JSON with 'Content-Type: application/json', or a multipart form")
+    elif sum(map(body.count, b",[{")) > _MAX_VALUES:
+        raise HTTPException(422, f"send JSON of at most {_MAX_VALUES:,} commas and brackets, or a form")

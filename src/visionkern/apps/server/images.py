@@ -2,28 +2,31 @@
 
 import asyncio
 import base64
+import functools
 
 import httpx
 
-from .guard import Limits, expect_size
+from .limits import Claim, Load
 from .requests import ImageSource
 
 _FETCH_SECONDS = 30
 
+_trusted = functools.cache(httpx.create_ssl_context)  # reading the certificates holds up the event loop
 
-async def image_bytes(source: ImageSource, limits: Limits) -> bytes:
+
+async def image_bytes(source: ImageSource, load: Load, claim: Claim) -> bytes:
     if bool(source.url) == bool(source.base64):
         raise ValueError("the image needs either base64 or url")
     given = source.base64 or source.url or ""
     if source.base64 or given.startswith("data:"):
         try:  # padded or not, in either alphabet
-            return base64.b64decode(given.rpartition(",")[2] + "==", "-_")
+            return base64.b64decode(given.encode("ascii").rpartition(b",")[2] + b"==", b"-_")
         except ValueError:
             raise ValueError("the image is not base64") from None
-    if not limits.urls:
+    if not load.limits.urls:
         raise ValueError("this server fetches no URLs; send base64, or start it with --allow-urls")
     try:
-        return await asyncio.wait_for(_fetch(given, limits), _FETCH_SECONDS)
+        return await asyncio.wait_for(_fetch(given, load, claim), _FETCH_SECONDS)
     except asyncio.TimeoutError:
         raise ValueError(f"the image's URL took over {_FETCH_SECONDS} seconds") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -31,9 +34,10 @@ async def image_bytes(source: ImageSource, limits: Limits) -> bytes:
         raise ValueError(f"the image's URL cannot be fetched: {cause:.200}") from None
 
 
-async def _fetch(url: str, limits: Limits) -> bytes:
+async def _fetch(url: str, load: Load, claim: Claim) -> bytes:
     """httpx speaks only HTTP and HTTPS. Redirects are followed here, as it would read their bodies whole."""
-    async with httpx.AsyncClient(timeout=None, headers={"Accept-Encoding": "identity"}) as client:
+    unpacked = {"Accept-Encoding": "identity"}
+    async with httpx.AsyncClient(timeout=None, headers=unpacked, verify=_trusted()) as client:
         for _ in range(client.max_redirects):
             if not 0 <= (httpx.URL(url).port or 0) <= 65535:
                 raise ValueError("the image's URL has no such port")
@@ -48,6 +52,7 @@ async def _fetch(url: str, limits: Limits) -> bytes:
                 body = bytearray()
                 async for chunk in response.aiter_raw():
                     body += chunk
-                    expect_size(len(body), limits)
+                    load.limits.expect_size(len(body))
+                    load.hold(claim, len(chunk))
                 return bytes(body)
     raise ValueError("the image's URL redirects without end")

@@ -1,7 +1,9 @@
 """A result in the Falcon server's fields."""
 
+import json
 import time
 import uuid
+from collections import Counter
 from typing import TYPE_CHECKING, Any, cast
 
 from ...data.plot import colour_of
@@ -12,10 +14,14 @@ from .dispatcher import Job
 if TYPE_CHECKING:
     from ...models.falcon.predictor import FalconPredictor
 
+_MAX_BYTES = 256_000_000
+_SPAN_BYTES = 200  # as a list in memory, and as text
+
 
 def reply(
     model: Predictor, name: str, query: str, result: Result, job: Job, arrived: float
 ) -> dict[str, Any]:
+    _expect_size(result)
     whole, (width, height) = result.to_dict(), result.size or (0, 0)
     is_page = result.texts is not None and result.quads is None
     return {
@@ -33,6 +39,16 @@ def reply(
         "combined_mask": None,
         "result": whole,
     }
+
+
+def _expect_size(result: Result) -> None:
+    """Each object repeats its name and its spans, so a long prompt is multiplied. Most come twice."""
+    names = sum(count * len(json.dumps(name)) for name, count in Counter(result.labels or ()).items())
+    masks = sum(map(len, result.masks.counts)) if result.masks else 0
+    if 2 * (names + masks) + _SPAN_BYTES * sum(map(len, result.spans or ())) > _MAX_BYTES:
+        raise ValueError(
+            f"the reply would take over {_MAX_BYTES:,} bytes; raise threshold, or send a shorter query"
+        )
 
 
 def _instances(result: Result, whole: dict[str, Any]) -> list[dict[str, Any]]:

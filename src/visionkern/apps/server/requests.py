@@ -1,32 +1,58 @@
 """What a client may ask, in the Falcon server's terms, and what that is in a model's."""
 
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, FiniteFloat
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic_core import PydanticCustomError
 
 from ...models.predictor import Call, Predictor
+from ..options import flag_of
 
 _OFFICIAL_TASKS = {"segmentation": "segment", "detection": "detect", "ocr_plain": "ocr", "ocr_layout": "ocr"}
 _SHORTEST_SIDE = 256  # the Falcon server's, for OCR too
-_MAX_NAMES, _MAX_CHARACTERS = 2048, 100_000
+_MAX_NAMES, _MAX_CHARACTERS, _LONGEST_PROMPT = 2048, 100_000, 10_000
+# The most that a client may ask, unless the server's own default is more.
+_CEILINGS = {"num_beams": 10, "max_detections": 3000, "image_size": 1536}
 
 
-class Options(BaseModel):
-    """Those of `predict` that name no file and set no limit of the server's."""
+def unknown_field(given: Iterable[str], known: Collection[str]) -> str | None:
+    """What to tell of the first."""
+    for name in given:
+        if name not in known:
+            misplaced = name in Options.model_fields and "options" in known
+            advice = "it goes inside options" if misplaced else f"there are {', '.join(known)}"
+            return f"there is no field {name[:80]!r} here; {advice}"
+    return None
+
+
+class Fields(BaseModel):
+    """Refuses a field that it does not know. pydantic's own check makes an error of each, with no advice."""
 
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (fault := unknown_field(given, cls.model_fields)):
+            raise PydanticCustomError("extra_forbidden", "{fault}", {"fault": fault})
+        return given
+
+
+class Options(Fields):
+    """Those of `predict` that name no file and set no limit of the server's."""
 
     threshold: FiniteFloat | None = None
     iou_threshold: FiniteFloat | None = None
     mask_threshold: FiniteFloat | None = None
     max_detections: int | None = None
     num_beams: int | None = None
-    kind: str | None = None
+    kind: str | None = Field(default=None, max_length=100)
     region: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat] | None = None
 
 
-class Question(BaseModel):
-    query: str | list[str] = ""
+class Question(Fields):
+    query: str | Annotated[list[str], Field(fail_fast=True)] = ""
     task: str | None = None
     max_tokens: int | None = None
     min_image_size: int | None = None
@@ -34,7 +60,7 @@ class Question(BaseModel):
     options: Options = Options()
 
 
-class ImageSource(BaseModel):
+class ImageSource(Fields):
     url: str | None = None
     base64: str | None = None
 
@@ -70,15 +96,29 @@ def interpret(question: Question, model: Predictor, defaults: dict[str, Any]) ->
         options.pop("kind", None)
     elif "layout" in model.options:
         options = {name: x for name, x in options.items() if name not in ("layout", "threshold")}
-    options |= question.options.model_dump(exclude_none=True) | _sizes(question, model, options)
+    asked = question.options.model_dump(exclude_none=True)
+    for name in asked.keys() & _CEILINGS.keys() & {*model.options}:
+        _expect_at_most(name, asked[name], name, defaults.get(name, 0))
+    options |= asked | _sizes(question, model, options)
 
     task, texts = _OFFICIAL_TASKS.get(task, task), question.query
-    texts = [texts] * bool(texts.strip()) if isinstance(texts, str) else texts
-    if len(texts) > _MAX_NAMES or sum(map(len, texts)) > _MAX_CHARACTERS:
-        raise ValueError(f"a query has at most {_MAX_NAMES} names and {_MAX_CHARACTERS:,} characters")
+    texts = [texts] if isinstance(texts, str) else texts
+    lengths = [len(text) for text in texts]
+    if len(texts) > _MAX_NAMES or sum(lengths) > _MAX_CHARACTERS or max(lengths, default=0) > _LONGEST_PROMPT:
+        raise ValueError(
+            f"a query has at most {_MAX_NAMES} names, of {_LONGEST_PROMPT:,} characters each "
+            f"and {_MAX_CHARACTERS:,} in all"
+        )
+    if isinstance(question.query, str) and not question.query.strip():
+        texts = []
     "".join(texts).encode()  # JSON can spell half a character, which no tokenizer takes
     # The Falcon server demands a query for OCR too, and does not read it.
     return Asked(Call(model, task, options), texts if texts and task != "ocr" else None)
+
+
+def _expect_at_most(field: str, value: int, option: str, default: int) -> None:
+    if value > (most := max(_CEILINGS[option], default)):
+        raise ValueError(f"{field} is at most {most} here; for more, start the server with {flag_of(option)}")
 
 
 def _sizes(question: Question, model: Predictor, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -90,9 +130,9 @@ def _sizes(question: Question, model: Predictor, defaults: dict[str, Any]) -> di
         options["max_new_tokens"] = min(question.max_tokens, most)
     if "min_image_size" in model.options:
         config: Any = model.module.config
-        longest = question.max_image_size
-        if longest is None:
-            longest = defaults.get("image_size", [config.max_image_size])[0]
+        usual = defaults.get("image_size", [config.max_image_size])[0]
+        longest = usual if question.max_image_size is None else question.max_image_size
+        _expect_at_most("max_image_size", longest, "image_size", usual)
         shortest = question.min_image_size
         if shortest is None:
             shortest = min(defaults.get("min_image_size", _SHORTEST_SIDE), longest)

@@ -1,69 +1,34 @@
-"""The routes, and a request's way from its bytes to the dispatcher and back."""
+"""The routes."""
 
-import asyncio
-import json
-import logging
-import time
-from collections.abc import AsyncIterator, Awaitable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Annotated, Any
 
 import torch
-from fastapi import FastAPI, Form, Request, UploadFile
-from fastapi.exceptions import RequestValidationError
+from fastapi import Depends, FastAPI, Form, HTTPException, Request, UploadFile
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
 from pydantic import Json
 
-from ...models.pipeline import BAD_INPUT
 from ...models.predictor import Predictor
-from .dispatcher import Dispatcher, Job
-from .guard import Guard, Limits
+from .errors import ANSWERED, refuse
+from .guard import Guard
 from .images import image_bytes
-from .replies import reply
-from .requests import Options, Prediction, Question, interpret, supported_tasks
+from .limits import Limits, Load
+from .requests import Options, Prediction, Question, supported_tasks, unknown_field
+from .service import Service
 
-_READERS = 2
 # The page loads nothing, and talks to this server alone.
 _PAGE_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 
 
-class _Service:
-    def __init__(self, model: Predictor, name: str, defaults: dict[str, Any]) -> None:
-        self._model, self._name, self._defaults = model, name, defaults
-        try:  # a bad default would fail every request
-            (call := interpret(Question(), model, defaults).call).plan(None, None)
-        except ValueError:
-            call, prompt = interpret(Question(query="object"), model, defaults)
-            call.plan(None, prompt)
-        self.dispatcher = Dispatcher(model)
-        self._readers = ThreadPoolExecutor(_READERS, "visionkern-reader")
-        # The others wait as files, which are smaller.
-        self._decoded = asyncio.Semaphore(call.batch_size + _READERS)
-
-    async def answer(self, question: Question, image: Awaitable[bytes]) -> Response:
-        arrived = time.perf_counter()
-        try:
-            data = await image
-            call, prompt = interpret(question, self._model, self._defaults)
-            async with self._decoded:
-                job = Job(call, prompt, await asyncio.wrap_future(self._readers.submit(call.prepare, data)))
-                self.dispatcher.submit(job)
-                result = await asyncio.wrap_future(job.done)
-        except BAD_INPUT as error:
-            return _json({"detail": f"{error!s:.2000}"}, 400)
-        except (FloatingPointError, ImportError, MemoryError, RuntimeError) as error:
-            logging.getLogger("uvicorn.error").exception("a request failed")
-            return _json({"detail": f"the model failed: {error!s:.300}"}, 500)
-        query = question.query if isinstance(question.query, str) else ", ".join(question.query)
-        return _json(reply(self._model, self._name, query, result, job, arrived))
-
-
 def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limits) -> FastAPI:
-    service, page = _Service(model, name, defaults), files(__package__).joinpath("page.html").read_bytes()
+    service, page = (
+        Service(model, name, defaults, limits),
+        files(__package__).joinpath("page.html").read_bytes(),
+    )
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -74,20 +39,16 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
     app = FastAPI(
         title="visionkern", version=version("visionkern"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    app.add_middleware(Guard, limits=limits)
+    app.add_middleware(Guard, load=(load := Load(limits)))
     app.add_middleware(CORSMiddleware, allow_origins=limits.origins, allow_methods=["*"], allow_headers=["*"])
+    for kind in ANSWERED:
+        app.add_exception_handler(kind, refuse)
 
-    @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> Response:
-        """Without the input, which may be a whole image."""
-        faults = [{x: each[x] for x in ("type", "loc", "msg")} for each in error.errors()[:20]]
-        return _json({"detail": faults}, 422)
+    @app.post("/v1/predictions", dependencies=[Depends(_expect_known_fields)])
+    async def predict(prediction: Prediction, request: Request) -> Response:
+        return await service.answer(prediction, image_bytes(prediction.image, load, request.state.claim))
 
-    @app.post("/v1/predictions")
-    async def predict(request: Prediction) -> Response:
-        return await service.answer(request, image_bytes(request.image, limits))
-
-    @app.post("/v1/predictions/upload")
+    @app.post("/v1/predictions/upload", dependencies=[Depends(_expect_known_fields)])
     async def upload(
         image: UploadFile,
         query: Annotated[list[str] | None, Form()] = None,
@@ -109,7 +70,7 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
 
     def worker() -> dict[str, int]:
         running = service.dispatcher.running
-        waiting = max(0, limits.taken - running)
+        waiting = max(0, len(load.places) - running)
         return {"gpu_id": model.device.index or 0, "waiting": waiting, "running": running}
 
     @app.get("/v1/health")
@@ -133,13 +94,21 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
     return app
 
 
+async def _expect_known_fields(request: Request) -> None:
+    """FastAPI would pass over these."""
+    if request.query_params:
+        raise HTTPException(422, "fields go in the request's body, not in its URL")
+    form = await request.form()
+    if fault := unknown_field(form, Prediction.model_fields):
+        raise HTTPException(422, fault)
+    for name in form:
+        if name != "query" and len(form.getlist(name)) > 1:
+            raise HTTPException(422, f"the form has more than one {name}; only query may be repeated")
+
+
 def _card(device: torch.device) -> dict[str, Any]:
     return {
         "device_name": torch.cuda.get_device_name(device),
         "vram_allocated_gib": round(torch.cuda.memory_allocated(device) / 2**30, 2),
         "vram_reserved_gib": round(torch.cuda.memory_reserved(device) / 2**30, 2),
     }
-
-
-def _json(content: object, status: int = 200) -> Response:
-    return Response(json.dumps(content), status, media_type="application/json")

@@ -1,0 +1,52 @@
+"""Whose fault an error is, and what its client is told."""
+
+import json
+import logging
+from collections.abc import Mapping
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ...data.errors import CheckpointError
+from ...data.images import ImageTooLarge
+from ...models.pipeline import BAD_INPUT
+
+_FAILURES = ArithmeticError, ImportError, LookupError, MemoryError, RuntimeError
+ANSWERED = HTTPException, RequestValidationError, *BAD_INPUT, *_FAILURES
+
+
+async def refuse(_: Request, error: Exception) -> Response:
+    """Quotes little of the input, which may be a whole image."""
+    log = logging.getLogger("uvicorn.error")
+    # FastAPI calls whatever stops its parsing a bad request.
+    if _is_out_of_memory(error) or _is_out_of_memory(error.__cause__):
+        log.error("out of memory; try a smaller --image-size, --batch-size, --memory or --max-megapixels")
+        return as_json({"detail": "the server is out of memory; try again"}, 503, {"Retry-After": "5"})
+    if isinstance(error, HTTPException):
+        return as_json({"detail": error.detail}, error.status_code, error.headers)
+    if isinstance(error, RequestValidationError):
+        faults = [
+            {
+                "type": each["type"],
+                "loc": [part[:80] if isinstance(part, str) else part for part in each["loc"]],
+                "msg": each["msg"],
+            }
+            for each in error.errors()[:20]
+        ]
+        return as_json({"detail": faults}, 422)
+    if isinstance(error, BAD_INPUT) and not isinstance(error, CheckpointError):
+        return as_json({"detail": f"{error!s:.2000}"}, 413 if isinstance(error, ImageTooLarge) else 400)
+    log.error("a request failed", exc_info=error)
+    return as_json({"detail": f"the model failed: {error!s:.300}"}, 500)
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    """torch has no class for the failures of its CPU allocator."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "allocate" in str(error))
+
+
+def as_json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Unlike Starlette's, it can quote half a character."""
+    return Response(json.dumps(content), status, headers, "application/json")
