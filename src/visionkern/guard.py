@@ -1,0 +1,67 @@
+"""Clean-up and locks that hold wherever Ctrl-C lands, and across a fork.
+
+`with` and `finally` do neither: an interrupt can land inside the clean-up itself, and a forked child inherits
+the locks of threads that it does not have.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def finishing(work: Callable[[], T], undo: Callable[[], object]) -> T:
+    """Calls `undo` after `work`. It may be called twice, and after any part of `work` or of itself."""
+    try:
+        result = work()
+        undo()
+        return result
+    except BaseException:
+        try:
+            undo()
+        except BaseException:
+            undo()
+            raise
+        raise
+
+
+class Guard:
+    """A lock over some state. If its last holder did not finish, the next one first calls `mend`."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, Any] = {}  # by process
+        self._torn = False
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Guard, ()
+
+    def run(self, work: Callable[[], T], mend: Callable[[], object] | None = None) -> T:
+        """Waits for its turn. `work` may come here again."""
+        if (lock := self._lock())._is_owned():
+            return work()
+        return finishing(lambda: lock.acquire() and self._mended(work, mend), partial(_release, lock))
+
+    def attempt(self, work: Callable[[], object], mend: Callable[[], object], seconds: float) -> None:
+        """Does nothing if the lock stays taken for so long."""
+        if not (lock := self._lock())._is_owned():
+            take = partial(lock.acquire, timeout=seconds)
+            finishing(lambda: take() and self._mended(work, mend), partial(_release, lock))
+
+    def _lock(self) -> Any:
+        return self._locks.get(process := os.getpid()) or self._locks.setdefault(process, threading.RLock())
+
+    def _mended(self, work: Callable[[], T], mend: Callable[[], object] | None) -> T:
+        if self._torn and mend:
+            mend()
+        self._torn = True
+        result = work()
+        self._torn = False
+        return result
+
+
+def _release(lock: Any) -> None:
+    if lock._is_owned():
+        lock.release()
