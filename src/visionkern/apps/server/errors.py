@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ...data.errors import CheckpointError
+from ...data.errors import CheckpointError, out_of_memory
 from ...data.images import ImageTooLarge
 from ...models.pipeline import BAD_INPUT
 
@@ -18,10 +18,18 @@ ANSWERED = HTTPException, RequestValidationError, *BAD_INPUT, *_FAILURES
 
 
 async def refuse(_: Request, error: Exception) -> Response:
+    response = _refusal(error)
+    # Its frames hold the body or the image, and often the error too: a cycle, which is collected late.
+    link: BaseException | None = error
+    while link and link.__traceback__:
+        link.__traceback__, link = None, link.__cause__ or link.__context__
+    return response
+
+
+def _refusal(error: Exception) -> Response:
     """Quotes little of the input, which may be a whole image."""
     log = logging.getLogger("uvicorn.error")
-    # FastAPI calls whatever stops its parsing a bad request.
-    if _is_out_of_memory(error) or _is_out_of_memory(error.__cause__):
+    if out_of_memory(error):  # also where FastAPI has called it a bad request
         log.error("out of memory; try a smaller --image-size, --batch-size, --memory or --max-megapixels")
         return as_json({"detail": "the server is out of memory; try again"}, 503, {"Retry-After": "5"})
     if isinstance(error, HTTPException):
@@ -40,11 +48,6 @@ async def refuse(_: Request, error: Exception) -> Response:
         return as_json({"detail": f"{error!s:.2000}"}, 413 if isinstance(error, ImageTooLarge) else 400)
     log.error("a request failed", exc_info=error)
     return as_json({"detail": f"the model failed: {error!s:.300}"}, 500)
-
-
-def _is_out_of_memory(error: BaseException | None) -> bool:
-    """torch has no class for the failures of its CPU allocator."""
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "allocate" in str(error))
 
 
 def as_json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -56,7 +56,7 @@ class Guard:
         with load.claim(request.client.host if request.client else None) as claim:
             load.expect_place(claim)
             try:
-                body = await asyncio.wait_for(self._read(request, claim), _UPLOAD_SECONDS)
+                body = await asyncio.wait_for(load.read(claim, request.stream()), _UPLOAD_SECONDS)
             except asyncio.TimeoutError:
                 raise HTTPException(
                     408, f"the request took over {_UPLOAD_SECONDS} seconds to arrive"
@@ -65,14 +65,6 @@ class Guard:
             load.seat(claim)
             request.state.claim = claim
             await self._answer(request, claim, body, send)
-
-    async def _read(self, request: Request, claim: Claim) -> bytes:
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            self._load.limits.expect_size(len(body))
-            self._load.hold(claim, len(chunk))
-        return bytes(body)
 
     async def _answer(self, request: Request, claim: Claim, body: bytes, send: Send) -> None:
         messages: asyncio.Queue[Message] = asyncio.Queue()

@@ -49,10 +49,5 @@ async def _fetch(url: str, load: Load, claim: Claim) -> bytes:
                     raise ValueError(f"the image's URL answers with status {response.status_code}")
                 if (packing := response.headers.get("content-encoding", "identity")) != "identity":
                     raise ValueError(f"the image's URL answers in the encoding {packing:.20}; send base64")
-                body = bytearray()
-                async for chunk in response.aiter_raw():
-                    body += chunk
-                    load.limits.expect_size(len(body))
-                    load.hold(claim, len(chunk))
-                return bytes(body)
+                return await load.read(claim, response.aiter_raw())
     raise ValueError("the image's URL redirects without end")

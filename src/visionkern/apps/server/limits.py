@@ -1,8 +1,9 @@
 """What the server was started with, and what its requests hold of that."""
 
 import asyncio
+import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -55,6 +56,13 @@ class Load:
             self._held -= claim.size
             if claim in self.places:
                 self.places.remove(claim)
+
+    async def read(self, claim: Claim, chunks: AsyncIterator[bytes]) -> bytes:
+        with io.BytesIO() as body:  # freed even while an error holds this frame
+            async for chunk in chunks:
+                self.limits.expect_size(body.tell() + len(chunk))
+                self.hold(claim, body.write(chunk))
+            return body.getvalue()
 
     def hold(self, claim: Claim, size: int) -> None:
         """None holds more than it leaves free, so large requests leave room for small ones."""
