@@ -15,7 +15,7 @@ from PIL import Image
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from visionkern.apps.server import connections, service
+from visionkern.apps.server import connections, guard, service
 from visionkern.apps.server.dispatcher import Dispatcher
 from visionkern.apps.server.limits import Limits, Load
 
@@ -58,6 +58,13 @@ def test_stalled_uploads_take_no_place_and_leave_room(app):
         assert client.post("/v1/predictions", json=SMALL).is_success and load_of(client) == (0, 0)
         stalled[-1].sendall(b" ")
         assert stalled[-1].recv(12) == b"HTTP/1.1 429"  # their bytes count
+
+
+def test_an_upload_has_a_deadline(app, monkeypatch):
+    monkeypatch.setattr(guard, "_UPLOAD_SECONDS", 0.01)
+    monkeypatch.setattr(guard, "_DISCARD_SECONDS", 0.01)
+    with listening(app) as (_, client), send(client, "{", 99) as stalled:
+        assert stalled.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_full_queue_refuses_the_address_that_filled_it(app):

@@ -1,5 +1,6 @@
 """What a request may not be, and what its client is told."""
 
+import gc
 import json
 import tracemalloc
 from unittest import mock
@@ -112,6 +113,27 @@ def test_a_malformed_request_costs_little_and_is_not_quoted(client, name):
     assert reply.status_code in (400, 422) and len(reply.content) < 3000 and peak < 8_000_000
 
 
+def test_a_refused_request_is_freed_without_the_garbage_collector(client):
+    cut_off = png(Image.new("RGB", (8, 8)))[:45] + bytes(600_000)
+    contents = (
+        '"' + "a" * 900_000,
+        json.dumps(body(cut_off)),
+        json.dumps(body(DOT + bytes(600_000), task="x")),
+    )
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for content in contents:
+            assert client.post(
+                JSON, content=content, headers={"Content-Type": "application/json"}
+            ).is_client_error
+        ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*httpx*")])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert max(trace.size for trace in ours.traces) < 500_000
+
+
 @pytest.mark.parametrize("size", [(1001, 1000), (1, 65_536)])
 def test_a_large_image_is_refused_from_its_header(client, size):
     image = png(Image.new("1", size))
@@ -129,7 +151,8 @@ def test_options_have_ceilings_that_the_servers_flags_raise(florence, falcon, yo
             3000,
             {"max_detections": 3001},
         ),
-        (falcon, lambda x: {"max_image_size": x}, 1536, {"image_size": (1537, 1537)}),
+        (falcon, lambda x: {"max_image_size": x}, 1024, {"image_size": (1025, 1025)}),
+        (falcon, lambda x: {"max_image_size": x, "task": "detect"}, 2048, {"image_size": (2049, 2049)}),
     ]:
         interpret(Question(**fields(most)), model, {})
         with pytest.raises(ValueError, match=f"at most {most} here; .* --"):

@@ -13,7 +13,8 @@ _OFFICIAL_TASKS = {"segmentation": "segment", "detection": "detect", "ocr_plain"
 _SHORTEST_SIDE = 256  # the Falcon server's, for OCR too
 _MAX_NAMES, _MAX_CHARACTERS, _LONGEST_PROMPT = 2048, 100_000, 10_000
 # The most that a client may ask, unless the server's own default is more.
-_CEILINGS = {"num_beams": 10, "max_detections": 3000, "image_size": 1536}
+_CEILINGS = {"num_beams": 10, "max_detections": 3000}
+_LONGEST_SIDE, _LONGEST_MASK_SIDE = 2048, 1024  # masks take gigabytes by the square of it, whatever the image
 
 
 def unknown_field(given: Iterable[str], known: Collection[str]) -> str | None:
@@ -98,11 +99,11 @@ def interpret(question: Question, model: Predictor, defaults: dict[str, Any]) ->
         options = {name: x for name, x in options.items() if name not in ("layout", "threshold")}
     asked = question.options.model_dump(exclude_none=True)
     for name in asked.keys() & _CEILINGS.keys() & {*model.options}:
-        _expect_at_most(name, asked[name], name, defaults.get(name, 0))
-    options |= asked | _sizes(question, model, options)
+        _expect_at_most(name, asked[name], max(_CEILINGS[name], defaults.get(name, 0)), name)
+    task = _OFFICIAL_TASKS.get(task, task)
+    options |= asked | _sizes(question, model, task, options)
 
-    task, texts = _OFFICIAL_TASKS.get(task, task), question.query
-    texts = [texts] if isinstance(texts, str) else texts
+    texts = [question.query] if isinstance(question.query, str) else question.query
     lengths = [len(text) for text in texts]
     if len(texts) > _MAX_NAMES or sum(lengths) > _MAX_CHARACTERS or max(lengths, default=0) > _LONGEST_PROMPT:
         raise ValueError(
@@ -116,12 +117,12 @@ def interpret(question: Question, model: Predictor, defaults: dict[str, Any]) ->
     return Asked(Call(model, task, options), texts if texts and task != "ocr" else None)
 
 
-def _expect_at_most(field: str, value: int, option: str, default: int) -> None:
-    if value > (most := max(_CEILINGS[option], default)):
+def _expect_at_most(field: str, value: int, most: int, option: str) -> None:
+    if value > most:
         raise ValueError(f"{field} is at most {most} here; for more, start the server with {flag_of(option)}")
 
 
-def _sizes(question: Question, model: Predictor, defaults: dict[str, Any]) -> dict[str, Any]:
+def _sizes(question: Question, model: Predictor, task: str, defaults: dict[str, Any]) -> dict[str, Any]:
     """Clients of the Falcon server always send these, so a model takes only what it has a use for."""
     options: dict[str, Any] = {}
     if question.max_tokens is not None and "max_new_tokens" in model.options:
@@ -132,7 +133,8 @@ def _sizes(question: Question, model: Predictor, defaults: dict[str, Any]) -> di
         config: Any = model.module.config
         usual = defaults.get("image_size", [config.max_image_size])[0]
         longest = usual if question.max_image_size is None else question.max_image_size
-        _expect_at_most("max_image_size", longest, "image_size", usual)
+        ceiling = _LONGEST_MASK_SIDE if task == "segment" else _LONGEST_SIDE
+        _expect_at_most("max_image_size", longest, max(ceiling, usual), "image_size")
         shortest = question.min_image_size
         if shortest is None:
             shortest = min(defaults.get("min_image_size", _SHORTEST_SIDE), longest)
