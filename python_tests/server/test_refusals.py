@@ -111,6 +111,7 @@ def test_a_malformed_request_costs_little_and_is_not_quoted(client, name):
     finally:
         tracemalloc.stop()
     assert reply.status_code in (400, 422) and len(reply.content) < 3000 and peak < 8_000_000
+    assert name != "deep" or "nested too deeply" in reply.text
 
 
 def test_a_refused_request_is_freed_without_the_garbage_collector(client):

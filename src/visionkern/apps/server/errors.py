@@ -33,6 +33,8 @@ def _refusal(error: Exception) -> Response:
         log.error("out of memory; try a smaller --image-size, --batch-size, --memory or --max-megapixels")
         return as_json({"detail": "the server is out of memory; try again"}, 503, {"Retry-After": "5"})
     if isinstance(error, HTTPException):
+        if isinstance(error.__cause__, RecursionError):
+            return as_json({"detail": "the JSON is nested too deeply"}, 422)
         return as_json({"detail": error.detail}, error.status_code, error.headers)
     if isinstance(error, RequestValidationError):
         faults = [
