@@ -106,8 +106,11 @@ def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, s
         for i, (prompt, options) in enumerate(queries)
     ]
     alone = [generate(barts[0], [each])[0].tokens for each in requests]
+    page = BartDecoder(barts[0], 24).cache_layout().page_bytes
+    budget += 2 * page * max(each.most_pages if each.settings.num_beams > 1 else 0 for each in requests)
     with (
-        mock.patch.multiple(loop, DEFAULT_MEMORY=budget, GPU_STRIDE=stride, HEADROOM=0),
+        mock.patch("visionkern.engine.budget._memory_of", return_value=2 * budget),
+        mock.patch.multiple(loop, GPU_STRIDE=stride, HEADROOM=0),
         mock.patch.object(backend, "on_gpu", return_value=True),
     ):
         assert [found.tokens for found in generate(barts[0], requests, batch_size)] == alone

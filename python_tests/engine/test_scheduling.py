@@ -46,7 +46,7 @@ def family(request):
             context = model._context(Framed(IMAGES[seed % 4], seed % 4))
             return model._request(context, [*prompt, model.vocabulary["REF_SEG"]], search)
         image = torch.zeros(0, model.module.config.text.d_model)
-        search = dataclasses.replace(model.search, num_beams=1 + seed % 3, **options)
+        search = dataclasses.replace(model.search, num_beams=11 if seed % 8 == 6 else 1 + seed % 3, **options)
         return Request(Context((lambda: image, torch.tensor(prompt)), len(prompt)), search)
 
     return decoder, make, functools.cache(lambda seed: loop.Engine(decoder).generate([make(seed)])[0])
@@ -54,6 +54,11 @@ def family(request):
 
 def budget(decoder, pages):
     return -(-pages * decoder.cache_layout().page_bytes * 8 // 7)
+
+
+def submit(engine, requests):
+    engine.queue(tickets := engine.tickets(requests))
+    return tickets
 
 
 @contextmanager
@@ -75,13 +80,16 @@ def assert_same(got, wanted):
 def assert_every_page_has_one_holder(engine):
     if engine._contexts is None:
         return
-    pool, runs = engine._contexts.pool, engine._batch.runs if engine._batch else []
+    pool, runs = engine._contexts.pool, engine._lanes.runs if engine._lanes else []
     residents = {*engine._contexts.kept.values(), *(run.context for run in runs)}
     held = [page for holder in (*residents, *runs) for page in holder.pages]
     assert sorted(held + pool._released) == list(range(pool._touched))
     assert all(each.users == sum(run.context is each for run in runs) for each in residents)
-    for place, run in enumerate(runs):
-        listed = engine._batch._state.paths[place, 1, : run.ticket.request.settings.num_beams, : run.listed]
+    for run in runs:
+        batch = engine._lanes.batch_for(run)
+        listed = batch._state.paths[
+            batch.runs.index(run), 1, : run.ticket.request.settings.num_beams, : run.listed
+        ]
         assert set(listed.flatten().tolist()) <= set(slots_of(run.pages)) - set(run.spare)
 
 
@@ -108,8 +116,8 @@ def test_any_arrivals_budget_and_cancellations(family, script, spare, stride, ba
         engine = loop.Engine(decoder, budget(decoder, pages))
         for kind, value in [*script, ("step", 60 * len(seeds))]:
             if kind == "submit":
-                tickets += engine.submit(
-                    [dataclasses.replace(make(seed), batch_size=batch_size) for seed in value]
+                tickets += submit(
+                    engine, [dataclasses.replace(make(seed), batch_size=batch_size) for seed in value]
                 )
             elif kind == "cancel":
                 engine.cancel(tickets[value % max(1, len(tickets)) :][:1])
@@ -133,7 +141,7 @@ def test_the_newest_makes_way_and_resumes_where_it_was(family, stride):
     wanted = [alone(seed) for seed in seeds]
     with arranged(stride):
         engine = loop.Engine(decoder, budget(decoder, max(make(seed).most_pages for seed in seeds) + 3))
-        tickets, steps = engine.submit([make(seed) for seed in seeds]), [0] * len(seeds)
+        tickets, steps = submit(engine, [make(seed) for seed in seeds]), [0] * len(seeds)
         while not all(ticket.done for ticket in tickets):
             engine.step()
             before, steps = steps, [ticket.search.steps for ticket in tickets]
@@ -148,7 +156,7 @@ def test_a_request_that_can_never_fit_is_refused_at_once(family):
     small, large = sorted((make(1), make(3)), key=lambda request: request.most_pages)
     engine = loop.Engine(decoder, budget(decoder, large.most_pages - 1))
     with pytest.raises(ValueError, match="could need memory=") as refusal:
-        engine.submit([small, large])
+        submit(engine, [small, large])
     assert not engine._waiting and engine._contexts is None
     named = int(str(refusal.value).partition("=")[2].split()[0].replace(",", ""))
     assert_same(loop.Engine(decoder, named).generate([make(1), make(3)])[1], alone(3))
@@ -168,7 +176,7 @@ def test_threads_share_batches(family):
 def test_a_failed_prefill_costs_the_others_nothing_but_time(family, error):
     decoder, make, alone = family
     engine = loop.Engine(decoder)
-    (other,) = engine.submit([make(1)])
+    (other,) = submit(engine, [make(1)])
     engine.step()
     with mock.patch.object(decoder, "prefill", side_effect=error), pytest.raises(error):
         engine.generate([make(2)])
@@ -182,7 +190,7 @@ def test_the_slots_of_dead_beams_are_used_again(florence):
     image = torch.zeros(0, florence.module.config.text.d_model)
     search = dataclasses.replace(florence.search, num_beams=4, min_new_tokens=200, max_new_tokens=200)
     engine, most = loop.Engine(florence._decoder()), 0
-    (ticket,) = engine.submit([Request(Context((lambda: image, torch.tensor([5, 6])), 2), search)])
+    (ticket,) = submit(engine, [Request(Context((lambda: image, torch.tensor([5, 6])), 2), search)])
     while not ticket.done:
         engine.step()
         most = max(most, engine.pages_held)

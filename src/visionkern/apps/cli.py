@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from ..data.errors import out_of_memory
 from ..data.fields import AnnotationError
 from . import bench, doctor, evaluate, label, run, serve, train
 from .report import report
@@ -41,19 +42,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except AnnotationError as error:
-        first, *others = error.lines()
-        for line in f"error: {first}", *others:
+    except Exception as error:
+        if not (lines := _explain(error)):
+            raise
+        for line in f"error: {lines[0]}", *lines[1:]:
             report(line)
         return 1
-    except (FloatingPointError, ImportError, OSError, ValueError) as error:
-        report(f"error: {error}")
-        return 1
-    except (MemoryError, RuntimeError) as error:
-        # torch has no class for the failures of its CPU allocator.
-        if isinstance(error, RuntimeError) and "allocate" not in str(error):
-            raise
-        report(
-            "error: out of memory; try a smaller model, --image-size, --batch-size, --num-beams or --memory"
-        )
-        return 1
+
+
+def _explain(error: Exception) -> list[str]:
+    """Nothing for a fault of ours, which gets its traceback."""
+    if out_of_memory(error):
+        return ["out of memory; try a smaller model, --image-size, --batch-size, --num-beams or --memory"]
+    if isinstance(error, AnnotationError):
+        return list(error.lines())
+    return [str(error)] if isinstance(error, FloatingPointError | ImportError | OSError | ValueError) else []

@@ -2,7 +2,6 @@
 
 import pickle
 import re
-import threading
 import zipfile
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -14,10 +13,11 @@ from safetensors.torch import load as load_safetensors
 from torch import Tensor
 from torch._weights_only_unpickler import get_globals_in_pkl
 
+from ..guard import Guard
 from .checkpoint import LFS_POINTER
 from .errors import CheckpointError, first_line
 
-_REGISTRY_LOCK = threading.Lock()  # torch has one list of safe globals for the whole process
+_REGISTRY = Guard()  # torch has one list of safe globals for the whole process
 
 
 class Foreign:
@@ -96,8 +96,8 @@ def _foreign_names(path: Path) -> list[str]:
         raise ValueError("it is a TorchScript export; load the checkpoint that it was exported from")
     if "data.pkl" not in records:
         raise ValueError("it is a zip archive that torch.save did not write; unpack it")
-    with _REGISTRY_LOCK:  # or another thread's stand-ins would pass for safe
-        return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    # Or another thread's stand-ins would pass for safe.
+    return _REGISTRY.run(lambda: torch.serialization.get_unsafe_globals_in_checkpoint(path))
 
 
 def _legacy_names(path: Path) -> list[str]:
@@ -109,9 +109,13 @@ def _legacy_names(path: Path) -> list[str]:
 
 def _load(path: Path, names: list[str]) -> Any:
     stand_ins: list[Any] = [Foreign, *((_stand_in(name), name) for name in names)]
-    # Given a path, torch would choose the format by its suffix.
-    with path.open("rb") as file, _REGISTRY_LOCK, torch.serialization.safe_globals(stand_ins):
-        return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+
+    def load() -> Any:
+        # Given a path, torch would choose the format by its suffix.
+        with path.open("rb") as file, torch.serialization.safe_globals(stand_ins):
+            return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+
+    return _REGISTRY.run(load)
 
 
 def _stand_in(name: str) -> type:

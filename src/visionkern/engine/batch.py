@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-import torch
-
 from .contexts import Contexts, Resident, packs
 from .features import FeatureCache
 from .pages import PAGE_SIZE, pages_for, slots_of
@@ -40,12 +38,17 @@ class Batch:
         self._stepper: Stepper | None = None
         self._grouped: list[Resident] = []  # the contexts as the stepper last saw them
 
+    @property
+    def rows(self) -> int:
+        """That a step computes."""
+        return len(self.runs) * self._state.shape.beams
+
     def _vacant(self, shape: Shape) -> State:
         return State.vacant(shape, self._stride, self._layout.notes, self._layout.device)
 
     def join(self, runs: Sequence[Run]) -> None:
         """Places requests that hold their first pages, and writes the keys of the tokens that they have."""
-        self._make_room(runs)
+        self._fit(runs)
         known: list[tuple[int, Run, Beam]] = []
         for run in runs:
             ticket, request, place = run.ticket, run.ticket.request, len(self.runs)
@@ -62,16 +65,18 @@ class Batch:
         for pack in packs(known, lambda each: len(each[2].tokens)):
             self._decoder.catch_up(self._known_step(pack))
 
-    def _make_room(self, runs: Sequence[Run]) -> None:
-        requests, old = [run.ticket.request for run in runs], self._state
-        wanted = (
-            _round_up(len(self.runs) + len(runs), self._stride) if self.runs else len(runs),
-            max(each.settings.num_beams for each in requests),
-            _round_up(max(each.positions for each in requests), _POSITION_GRAIN),
-        )
-        # Vacant beams cost as much as open ones, so an empty batch starts over.
-        shape = Shape(*map(max, wanted, old.shape)) if self.runs else Shape(*wanted)
-        if shape != old.shape:
+    def _fit(self, joining: Sequence[Run] = ()) -> None:
+        """Gives the state the shape that its requests need, and sheds what only those that left did."""
+        requests, old = [run.ticket.request for run in (*self.runs, *joining)], self._state
+        places = _round_up(len(requests), self._stride) if self.runs else len(requests)
+        beams = max(each.settings.num_beams for each in requests)  # vacant ones cost as much as open ones
+        positions = _round_up(max(each.positions for each in requests), _POSITION_GRAIN)
+        if self.runs:  # a new state needs a new recording, so spare places and some spare positions stay
+            places = old.shape.places if len(requests) <= old.shape.places else places
+            positions = (
+                old.shape.positions if positions <= old.shape.positions <= 2 * positions else positions
+            )
+        if (shape := Shape(places, beams, positions)) != old.shape:
             self._state, self._stepper = self._vacant(shape), None
             if self.runs:
                 self._state.take_over(old)
@@ -119,6 +124,7 @@ class Batch:
 
     def advance(self) -> None:
         """Takes some steps, for which every run has its pages, and settles the requests that end."""
+        self._fit()
         for place, run in enumerate(self.runs):
             if (first := run.listed) < self._horizon(run):
                 self._state.list_slots(place, first, self._deal(run))
@@ -168,7 +174,6 @@ class Batch:
         run.ticket.preemptions += 1
         self.leave(run)
 
-    @torch.inference_mode()
     def leave(self, run: Run) -> None:
         """Frees its pages. The last request fills the gap."""
         self._contexts.pool.release(run.pages)

@@ -1,11 +1,12 @@
 """A cache of what was computed from images, by bytes and least recent use."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from functools import partial
 
 from torch import Tensor
 
+from ..guard import Guard
 from .pages import host_memory
 
 Features = tuple[Tensor, ...]
@@ -39,7 +40,7 @@ class FeatureCache:
     """What the device has no room for spills to the host, which has its own budget (0 for a CPU)."""
 
     def __init__(self, budget: int, host_budget: int) -> None:
-        self._near, self._host, self._lock = _Shelf(budget), _Shelf(host_budget), threading.Lock()
+        self._near, self._host, self._guard = _Shelf(budget), _Shelf(host_budget), Guard()
 
     @property
     def bytes(self) -> tuple[int, int]:
@@ -48,23 +49,29 @@ class FeatureCache:
 
     def fetch(self, key: Hashable, compute: Callable[[], Features], like: Tensor) -> Features:
         """The cached features on the device of `like`, or else those that `compute` gives."""
-        with self._lock:
+
+        def look_up() -> Features | None:
             found = self._near.take(key) or self._host.take(key)
-            if found:  # put back at once, or another thread would compute them meanwhile
-                return self._keep(key, tuple(x.to(like.device, non_blocking=like.is_cuda) for x in found))
-        found = compute()
-        with self._lock:
-            return self._keep(key, found)
+            # Put back at once, or another thread would compute them meanwhile.
+            return found and self._keep(
+                key, tuple(x.to(like.device, non_blocking=like.is_cuda) for x in found)
+            )
+
+        return self._guard.run(look_up, self._recount) or self._guard.run(
+            partial(self._keep, key, compute()), self._recount
+        )
 
     def spill(self, key: Hashable, size: int, copy: Callable[[], Features]) -> None:
         """Keeps a copy in host memory, unless `size` bytes could never fit there."""
         if size <= self._host.budget:
-            with self._lock:
-                self._host.add(key, copy())
+            self._guard.run(lambda: self._host.add(key, copy()), self._recount)
 
     def take_spilled(self, key: Hashable) -> Features | None:
-        with self._lock:
-            return self._host.take(key)
+        return self._guard.run(partial(self._host.take, key), self._recount)
+
+    def _recount(self) -> None:
+        for shelf in self._near, self._host:
+            shelf.bytes = sum(map(_size, shelf.values()))
 
     def _keep(self, key: Hashable, features: Features) -> Features:
         for displaced, old in self._near.add(key, features):

@@ -1,186 +1,178 @@
 """The scheduler: who runs, who waits and who makes way, within one budget of memory."""
 
-import os
-import threading
 import time
+import traceback
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 
+from ..guard import Guard, finishing
 from ..ops import backend
-from .batch import Batch, Run
+from ..ops.modes import in_inference_mode
+from .batch import Run
+from .budget import Budget
 from .contexts import Contexts
 from .features import FeatureCache
+from .lanes import Lanes
 from .pages import PAGE_SIZE
 from .request import Answer, Decoder, Request
 from .ticket import Ticket
 
-DEFAULT_MEMORY = 4 << 30
 # A GPU takes this many steps between the host's looks, and steps places in groups of this many: a vacant one
 # costs it less than a new graph would. A CPU gains nothing by either.
 GPU_STRIDE = 8
 HEADROOM = 128  # positions that all could still grow by when one joins; a preemption may cost a prefill
 
-_FEATURE_SHARE = 8  # an eighth of the budget
-_MOST_PAGES = (2**31 - 1) // PAGE_SIZE
-
 
 class Engine:
     """Any thread may submit, cancel and wait. Whichever is waiting steps the requests of all.
 
-    Without `memory`, the default budget holds, except for a request that needs more by itself.
+    An open ticket is always in `_waiting` or `_begun`. All else is dropped unless each change to it finishes.
     """
 
     def __init__(self, decoder: Decoder, memory: int | None = None) -> None:
-        self._memory, self._lock = memory, threading.Lock()
+        self._memory, self._guard = memory, Guard()
         self._waiting: deque[Ticket] = deque()
+        self._begun: list[Ticket] = []
         self._admitting: list[Ticket] = []
         self._contexts: Contexts | None = None  # with the pool, while anything is in it
-        self._batch: Batch | None = None  # while requests run
+        self._lanes: Lanes | None = None  # while requests run
         self._stream: torch.cuda.Stream | None = None
         self._epoch = 0
         self.use(decoder)
 
     def use(self, decoder: Decoder) -> None:
         """Drops all that came from the weights before. Requests under way start over."""
-        with self._lock:
-            self._abandon(None)
+
+        def change() -> None:
+            self._start_over()
             self._epoch += 1
-            self.decoder, self._layout = decoder, decoder.cache_layout()
-            whole = _memory_of(self._layout.device)
-            self._budget = min(self._memory, whole) if self._memory else min(DEFAULT_MEMORY, whole // 2)
-            self._pages = min(self._pages_in(self._budget), _MOST_PAGES)
+            layout = decoder.cache_layout()
+            self.decoder, self._layout, self._budget = decoder, layout, Budget(layout, self._memory)
             self.features = self._new_cache()
 
-    def _pages_in(self, budget: int) -> int:
-        return (budget - budget // _FEATURE_SHARE) // self._layout.page_bytes
+        self._guard.run(change)
 
     def _new_cache(self) -> FeatureCache:
         spills = backend.on_gpu(self._layout.device)
-        return FeatureCache(self._budget // _FEATURE_SHARE, self._budget if spills else 0)
+        return FeatureCache(self._budget.feature_bytes, self._budget.bytes if spills else 0)
 
     def forget(self) -> None:
         """Frees whatever no request is using."""
-        with self._lock:
+
+        def free() -> None:
             self.features = self._new_cache()
             if self._contexts:
                 self._contexts.forget()
             self._tidy()
+
+        self._guard.run(partial(in_inference_mode, free), self._start_over)
 
     @property
     def pages_held(self) -> int:
         """By requests, and not just kept in case a context comes again."""
         return self._contexts.pool.pages - self._contexts.room() if self._contexts else 0
 
-    def check(self, request: Request) -> None:
-        """Refuses a request that could not finish even alone."""
-        if self._memory is not None and request.most_pages > self._pages:
-            needed = request.most_pages * self._layout.page_bytes * _FEATURE_SHARE // (_FEATURE_SHARE - 1) + 1
-            raise ValueError(
-                f"this request could need memory={needed:,} bytes, but the model was loaded with "
-                f"{self._memory:,}; raise that, or lower image_size or max_new_tokens"
-            )
-
-    def submit(self, requests: Sequence[Request]) -> list[Ticket]:
-        """Queues all or, if one is refused, none."""
+    def tickets(self, requests: Sequence[Request]) -> list[Ticket]:
+        """For all or, if one is refused, none. They are queued apart, once their owner could cancel them."""
         for request in requests:
-            self.check(request)
-        tickets = [Ticket(request) for request in requests]
+            self._budget.check(request)
+        return [Ticket(request) for request in requests]
+
+    def queue(self, tickets: Sequence[Ticket]) -> None:
         self._waiting.extend(tickets)
-        return tickets
 
     def interleave(self, tickets: Sequence[Ticket]) -> None:
-        """Has those just submitted take turns with the others that wait, a batch at a time.
+        """Queues them to take turns with the others that wait, a batch at a time.
 
-        No other thread may submit meanwhile.
+        No other thread may queue any meanwhile.
         """
-        with self._lock:
+
+        def merge() -> None:
             first = self._waiting[0].turn + 1 if self._waiting else 0
             for place, ticket in enumerate(tickets):
                 ticket.turn = first + place // ticket.request.batch_size
-            self._waiting = deque(sorted(self._waiting, key=lambda ticket: ticket.turn))
+            self._waiting = deque(sorted([*self._waiting, *tickets], key=lambda ticket: ticket.turn))
+
+        self._guard.run(merge, self._start_over)
 
     def renew(self, tickets: Sequence[Ticket]) -> None:
         """Queues again, ahead of the others, those that finished under earlier weights."""
         for ticket in reversed(tickets):
             if ticket.outcome is not None and ticket.epoch != self._epoch:
-                ticket.outcome = None
-                ticket.restart()
-                with self._lock:
-                    self._waiting.appendleft(ticket)
+                self._guard.run(partial(self._again, ticket), self._start_over)
+
+    def _again(self, ticket: Ticket) -> None:
+        ticket.outcome = None
+        ticket.restart()
+        self._waiting.appendleft(ticket)
 
     def cancel(self, tickets: Iterable[Ticket]) -> None:
         """Never waits: if a step is under way, the pages are freed at its end."""
         for ticket in tickets:
             ticket.cancelled = ticket.outcome is None
-        if self._lock.acquire(blocking=False):
-            try:
-                self._tidy()
-            finally:
-                self._lock.release()
+        self._guard.attempt(partial(in_inference_mode, self._tidy), self._start_over, 0)
 
     def generate(self, requests: Sequence[Request]) -> list[Answer]:
-        tickets = self.submit(requests)
-        try:
-            while not all(ticket.done for ticket in tickets):
-                self.step()
+        tickets = self.tickets(requests)
+
+        def wait() -> list[Answer]:
+            self.queue(tickets)
+            for ticket in tickets:
+                while not ticket.done:
+                    self.step()
             return [ticket.answer() for ticket in tickets]
-        finally:
-            self.cancel(tickets)
+
+        return finishing(wait, partial(self.cancel, tickets))
 
     def step(self) -> None:
-        """Admits what there is room for and decodes a little, unless another thread is doing so."""
-        if not self._lock.acquire(timeout=0.005):
-            return
+        """Admits what there is room for and decodes a little, unless another thread is doing so.
+
+        An interrupt ends only the call that it reached.
+        """
+        self._guard.attempt(partial(in_inference_mode, self._step), self._start_over, 0.005)
+
+    def _step(self) -> None:
         try:
-            with torch.inference_mode(), self._on_one_stream():
-                self._tidy()
-                self._make_way()
-                self._admit()
-                if self._batch and self._batch.runs:
-                    self._advance(self._batch)
-                self._tidy()
+            self._on_one_stream(self._round)
         except Exception as error:
-            self._abandon(error)
-        except BaseException:  # an interrupt ends only the call that it reached
-            self._abandon(None)
-            raise
-        finally:
-            self._lock.release()
+            self._fail(error)
 
-    def _advance(self, batch: Batch) -> None:
-        usages, start = [run.ticket.usage for run in batch.runs], time.perf_counter()
-        batch.advance()
-        seconds = time.perf_counter() - start
-        for usage in usages:
-            usage.decode += seconds
-            usage.rounds += 1
-            usage.company += len(usages)
+    def _round(self) -> None:
+        self._tidy()
+        self._make_way()
+        self._admit()
+        if self._lanes:
+            self._lanes.advance()
+        self._tidy()
 
-    def _on_one_stream(self) -> torch.cuda.StreamContext | nullcontext[None]:
+    def _on_one_stream(self, work: Callable[[], None]) -> None:
         """Threads take turns with one state, so their work must keep its order."""
         if self._layout.device.type != "cuda":
-            return nullcontext()
+            return work()
         current = torch.cuda.current_stream(self._layout.device)
         if self._stream is None or self._contexts is None:
             self._stream = current
         elif self._stream != current:
             self._stream.wait_stream(current)
-        return torch.cuda.stream(self._stream)
+        with torch.cuda.stream(self._stream):
+            work()
 
     def _make_way(self) -> None:
         """The older requests get their pages first, at the cost of the newest."""
-        batch, contexts = self._batch, self._contexts
-        if batch is None or contexts is None:
+        lanes, contexts = self._lanes, self._contexts
+        if lanes is None or contexts is None:
             return
-        queue = deque(sorted(batch.runs, key=lambda run: run.ticket.number))
+        queue = deque(sorted(lanes.runs, key=lambda run: run.ticket.number))
         while queue:
+            batch = lanes.batch_for(queue[0])
             if (wanted := batch.pages_wanted(queue[0])) <= contexts.room():
                 batch.give(queue.popleft(), wanted, self.features)
             else:
-                batch.preempt(newest := queue.pop())
+                newest = queue.pop()
+                lanes.batch_for(newest).preempt(newest)
                 self._waiting.appendleft(newest.ticket)
 
     def _admit(self) -> None:
@@ -190,20 +182,22 @@ class Engine:
             if ticket.cancelled:
                 self._waiting.popleft()
                 continue
-            running = [*(self._batch.runs if self._batch else ()), *joining]
+            running = [*(self._lanes.runs if self._lanes else ()), *joining]
             if running and not self._has_room(ticket, running):
                 break
             if joining and (ticket.suspect or joining[0].ticket.suspect):
                 break
             ticket.epoch = self._epoch
+            self._begun.append(ticket)
             self._admitting.append(self._waiting.popleft())
-            batch, contexts = self._open(ticket.request)
+            lanes, contexts = self._open(ticket.request)
             joining.append(run := Run(ticket, contexts.hold(ticket.request.context, self.features)))
+            batch = lanes.batch_for(run)
             batch.give(run, batch.pages_wanted(run), self.features)
         if joining:
             start = time.perf_counter()
             contexts.fill(self.decoder)
-            batch.join(joining)
+            lanes.join(joining)
             for run in joining:
                 usage = run.ticket.usage
                 usage.joined, usage.prefill_batch = usage.joined or start, len(joining)
@@ -213,59 +207,63 @@ class Engine:
     def _has_room(self, ticket: Ticket, running: list[Run]) -> bool:
         assert self._contexts is not None
         request, ahead = ticket.request, HEADROOM + PAGE_SIZE + GPU_STRIDE
+        if len(running) >= request.batch_size or not self._suits(self._contexts, request):
+            return False
         growth = sum(
             max(0, run.ticket.request.pages(run.ticket.position + ahead) - len(run.pages)) for run in running
         )
-        return (
-            len(running) < request.batch_size
-            and request.most_pages <= self._contexts.pool.pages
-            and growth + request.pages(ticket.position + ahead) <= self._contexts.room(request.context)
+        return growth + request.pages(ticket.position + ahead) <= self._contexts.room(request.context)
+
+    def _pool_for(self, request: Request) -> int:
+        """Its pages. Contexts that outlast their requests can use the whole budget."""
+        lasting, budget = request.context.key is not None, self._budget.pages
+        return max(
+            request.most_pages, budget if lasting else min(request.batch_size * request.most_pages, budget)
         )
 
-    def _open(self, request: Request) -> tuple[Batch, Contexts]:
-        """A pool that is too small for the request is replaced, which only happens when nothing runs."""
-        if self._contexts is None or self._contexts.pool.pages < request.most_pages:
-            self._batch = self._contexts = None
-            # Contexts that outlast their requests can use the whole budget.
-            lasting = request.context.key is not None
-            useful = self._pages if lasting else request.batch_size * request.most_pages
-            self._contexts = Contexts(self._layout, max(request.most_pages, min(useful, self._pages)))
+    def _suits(self, contexts: Contexts, request: Request) -> bool:
+        """A pool that was made for another request must neither cramp this one, nor stay over the budget."""
+        pages, budget = contexts.pool.pages, self._budget.pages
+        enough = pages >= max(request.most_pages, self._pool_for(request) // 2)
+        return enough and (pages <= budget or request.most_pages > budget)
+
+    def _open(self, request: Request) -> tuple[Lanes, Contexts]:
+        """A pool that does not suit the request is replaced, which only happens when nothing runs."""
+        if self._contexts is None or not self._suits(self._contexts, request):
+            self._lanes = self._contexts = None
+            self._contexts = Contexts(self._layout, self._pool_for(request))
         stride = GPU_STRIDE if backend.on_gpu(self._layout.device) else 1
-        self._batch = self._batch or Batch(self.decoder, self._contexts, stride)
-        return self._batch, self._contexts
+        self._lanes = self._lanes or Lanes(self.decoder, self._contexts, stride)
+        return self._lanes, self._contexts
 
     def _tidy(self) -> None:
         """Lets go of cancelled requests, and of whatever only running ones need."""
         while self._waiting and self._waiting[0].cancelled:
             self._waiting.popleft()
-        for run in list(self._batch.runs) if self._batch else ():
-            if run.ticket.cancelled and self._batch:
-                self._batch.leave(run)
-        if not (self._waiting or (self._batch and self._batch.runs)):
-            self._batch = None
-            if self._contexts and (not self._contexts.kept or self._contexts.pool.pages > self._pages):
+        if self._lanes:
+            self._lanes.drop_cancelled()
+        self._begun = [run.ticket for run in self._lanes.runs] if self._lanes else []
+        if not (self._waiting or self._begun):
+            self._lanes = None
+            if self._contexts and (not self._contexts.kept or self._contexts.pool.pages > self._budget.pages):
                 self._contexts = None
             elif self._contexts:
                 self._contexts.pool.trim()
 
-    def _abandon(self, error: Exception | None) -> None:
-        """The state may be half written, so it goes. Its requests fail with the error, or start over.
-
-        A failure while one was joining is its own. If several were, each tries again alone.
-        """
-        running = [run.ticket for run in self._batch.runs] if self._batch else []
-        for ticket in (self._admitting or running) if error else ():
+    def _fail(self, error: Exception) -> None:
+        """A failure while one was joining is its own. If several were, each tries again alone."""
+        stepped = [run.ticket for run in self._lanes.stepping] if self._lanes else []
+        for ticket in self._admitting or stepped or self._begun:
             ticket.suspect = len(self._admitting) > 1
             if not ticket.suspect:
                 ticket.outcome = ticket.outcome or error
-        again = sorted({*running, *self._admitting}, key=lambda ticket: ticket.number, reverse=True)
-        self._waiting.extendleft(ticket for ticket in again if not ticket.done)
+        traceback.clear_frames(error.__traceback__)  # or their tensors would last as long as the error
+        self._start_over()
+
+    def _start_over(self) -> None:
+        """The state may be half written, so it goes."""
+        again = sorted(set(self._begun) - set(self._waiting), key=lambda ticket: ticket.number, reverse=True)
+        self._waiting.extendleft([ticket for ticket in again if not ticket.done])
         for ticket in list(self._waiting):
             ticket.restart()
-        self._batch, self._contexts, self._admitting = None, None, []
-
-
-def _memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._lanes, self._contexts, self._admitting, self._begun = None, None, [], []

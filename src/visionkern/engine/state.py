@@ -59,9 +59,11 @@ class State(NamedTuple):
         places, _, beams, positions = self.paths.shape
         return Shape(places, beams, positions)
 
-    def take_over(self, smaller: "State") -> None:
-        for new, old in zip(self, smaller, strict=True):
-            new[tuple(map(slice, old.shape))] = old
+    def take_over(self, other: "State") -> None:
+        """As much as both have room for."""
+        for new, old in zip(self, other, strict=True):
+            shared = tuple(slice(min(sizes)) for sizes in zip(new.shape, old.shape, strict=True))
+            new[shared] = old[shared]
 
     def first(self, places: int) -> "State":
         return State(*(x[:places] for x in self))

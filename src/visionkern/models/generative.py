@@ -1,10 +1,8 @@
 """What the families that generate tokens share: one engine, whose caches follow the weights."""
 
 import hashlib
-import threading
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from PIL import Image
@@ -12,6 +10,7 @@ from PIL import Image
 from ..data.result import Result
 from ..engine.loop import Engine
 from ..engine.request import Answer, Decoder, Request
+from ..guard import Guard
 from .fingerprint import Fingerprint
 from .pipeline import Work
 from .predictor import Predictor
@@ -21,7 +20,7 @@ SAMPLING_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "seed")
 
 class Generative(Predictor):
     _engine: Engine | None = None
-    _fingerprint: Fingerprint  # there with the engine
+    _fingerprint: Fingerprint | None = None  # of the weights that the engine has
 
     @abstractmethod
     def _decoder(self) -> Decoder: ...
@@ -37,25 +36,26 @@ class Generative(Predictor):
             self._engine.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_engine", "_engine_lock", "_fingerprint"
+        own = "_engine", "_fingerprint"
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def _submit(self, requests: Sequence[Request], finish: Callable[[list[Answer]], Result]) -> Work:
-        return Work(finish, self.engine, self.engine.submit(requests))
+        return Work(finish, self.engine, self.engine.tickets(requests))
 
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        with super()._inference():
-            with vars(self).setdefault("_engine_lock", threading.Lock()):
-                if self._engine is None:
-                    self._fingerprint = Fingerprint(self.module)
-                    self._engine = Engine(self._decoder(), self.memory)
-                elif not self._fingerprint.matches(self.module):
-                    self._engine.use(self._decoder())
-                    self._fingerprint = Fingerprint(self.module)
-                elif not self._fingerprint.foreseeable:
-                    self._engine.forget()
-            yield
+    def _follow_weights(self) -> None:
+        vars(self).setdefault("_engine_guard", Guard()).run(self._renew_engine)
+
+    def _renew_engine(self) -> None:
+        if self._fingerprint and self._fingerprint.matches(self.module):
+            if not self._fingerprint.foreseeable:
+                self.engine.forget()
+            return
+        self._fingerprint = None  # until the engine is ready
+        if self._engine:
+            self._engine.use(self._decoder())
+        else:
+            self._engine = Engine(self._decoder(), self.memory)
+        self._fingerprint = Fingerprint(self.module)
 
 
 def content_key(image: Image.Image) -> Hashable:

@@ -10,8 +10,9 @@ from ..data.errors import CheckpointError, first_line
 from ..engine.settings import expect_number
 from ..nn import int8
 from ..ops.checks import FLOATS
+from ..ops.modes import defaulting_to_cpu
 from .families import FAMILIES, YOLO_WORLD, Family
-from .predictor import Predictor, defaulting_to_cpu
+from .predictor import Predictor
 from .source import Source, folder_or_id, identify
 
 DEFAULT_MODEL = "florence-2-base"

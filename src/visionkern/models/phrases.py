@@ -2,11 +2,11 @@
 
 import functools
 import re
-import threading
 import unicodedata
 from typing import Any
 
 from ..extras import needs_extra
+from ..guard import Guard
 
 # A sentence becomes one letter a token: Article, other Determiner, adJective, Noun, pluralS, Verb, verb in
 # -s (Z), Participle, "can" (K), auXiliary, Owner or number, preposition (I), Conjunction or comma, or "-".
@@ -28,7 +28,7 @@ _REPAIRS = (
 _PHRASE = re.compile(r"[AD]?J*[NS]+")
 _CLITIC = re.compile(r"(?<=\w)['\u2019](s|re|ve|ll|d|m)$", re.IGNORECASE)
 _TOKEN = re.compile(r"\w+(?:(?:[-'\u2019&]|(?<=\d)[.,](?=\d))\w+)*|\S")
-_LOCK = threading.Lock()  # TextBlob's lexicon seems ready while another thread is still filling it
+_LEXICON = Guard()  # TextBlob's seems ready as soon as it has begun to fill
 
 
 def one_sentence(texts: list[str]) -> str:
@@ -63,8 +63,7 @@ def _tokens(sentence: str) -> list[tuple[int, int]]:
 
 def _letters(tokens: list[str]) -> str:
     words = [_spelling(token) for token in tokens]
-    with _LOCK:
-        tagged = _tagger().tag(" ".join(words), tokenize=False)
+    tagged = _LEXICON.run(lambda: _tagger().tag(" ".join(words), tokenize=False), _empty_lexicon)
     letters = ""
     for token, word, (_, tag) in zip(tokens, words, tagged, strict=True):
         if tag == "RB" and word.endswith("ly") and token.istitle() and letters:  # Emily
@@ -80,6 +79,14 @@ def _spelling(token: str) -> str:
         # It takes any compound for an adjective, though a t-shirt is a shirt.
         return word.rpartition("-")[2] if re.match(r"\w-", word) else word
     return "."
+
+
+def _empty_lexicon() -> None:
+    _tagger()
+    from textblob.en import lexicon
+
+    lexicon.__dict__.pop("get", None)  # its first use replaces the method that would fill it
+    dict.clear(lexicon)
 
 
 @functools.cache

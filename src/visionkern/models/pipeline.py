@@ -3,7 +3,6 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -25,7 +24,7 @@ BAD_INPUT = OSError, TypeError, ValueError  # what `on_error="record"` records, 
 
 @dataclass
 class Work:
-    """One image's requests in an engine, if it has any, and how its result follows from their answers."""
+    """One image's requests, for its owner to queue, and how its result follows from their answers."""
 
     finish: Callable[[list[Answer]], Result]
     engine: Engine | None = None
@@ -68,7 +67,7 @@ class Stages(Protocol):
 
     def start(self, image: Any, prepared: Any, plan: Any) -> Work: ...
 
-    def inference(self) -> AbstractContextManager[None]: ...
+    def infer(self, work: Callable[[], Result]) -> Result: ...
 
 
 @dataclass
@@ -108,8 +107,7 @@ class Pipeline:
                 job.work.engine.cancel(job.work.tickets)
 
     def _next(self) -> Result:
-        with self._stages.inference():
-            result = self._finish_first()
+        result = self._stages.infer(self._finish_first)
         self._jobs.popleft()
         self._reader.readings.popleft()
         return result
@@ -167,6 +165,9 @@ class Pipeline:
                 job.work = self._stages.start(job.image, job.reading.take(), job.plan)
             except Exception as error:
                 job.work = error
+            else:
+                if job.work.engine:
+                    job.work.engine.queue(job.work.tickets)
         return job.work
 
     def _finish_first(self) -> Result:

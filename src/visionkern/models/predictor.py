@@ -1,15 +1,14 @@
 """What every model offers its users. A family fills in the abstract methods."""
 
 import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from PIL import Image
@@ -19,17 +18,20 @@ from ..data.images import ImageLike, load_image, source_of
 from ..data.result import Result
 from ..engine.request import Answer
 from ..engine.settings import expect_number
+from ..guard import Guard, finishing
+from ..ops.modes import defaulting_to_cpu, with_modes
 from .pipeline import Pipeline, Work
 
 Prompt = str | Sequence[str] | None
 Size = tuple[int, int]
+T = TypeVar("T")
 Options = Mapping[str, Any]  # with image_size as a Size, and nothing that is None
 
 DEFAULT_BATCH_SIZE = 8
 MAX_BATCH_SIZE = 4096
 MAX_IMAGE_SIDE = 8192  # of what a model sees
 
-_MODE_LOCK = threading.Lock()  # not a model's own, which could then not be copied
+_MODES = Guard()  # over `_predicting` and `_paused`
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ class Predictor(ABC):
     quantize: str | None = None  # as `load` was given it
     memory: int | None = None  # the budget that `load` was given
     commits: Mapping[str, str] = MappingProxyType({})  # of what was loaded from the hub, by hub id
-    _predicting = 0  # calls under way, on any thread
+    _predicting: tuple[tuple[int, object], ...] = ()  # calls under way on any thread, each with its process
     _paused: tuple[nn.Module, ...] = ()  # taken out of training mode until the last of them ends
 
     @abstractmethod
@@ -132,8 +134,7 @@ class Predictor(ABC):
         """Does the work that no prompt changes. `predict` takes the outcome in place of the image."""
         given = read_options(self, options | {"image_size": image_size}, self.encode_options)
         picture = load_image(image)
-        with self._inference():
-            features = self._encode(self._frame(picture, given))
+        features = self._infer(lambda: self._encode(self._frame(picture, given)))
         return Encoded(features, picture.size, given.get("image_size"), image, self, given)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -150,24 +151,35 @@ class Predictor(ABC):
     def clear_cache(self) -> None:  # noqa: B027 (not every model has one)
         """Frees what is kept of recent images."""
 
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
+    def _follow_weights(self) -> None:  # noqa: B027 (not every model keeps anything)
+        """Drops what was computed from earlier weights."""
+
+    def _infer(self, work: Callable[[], T]) -> T:
         """Predictions ignore the caller's autocast and a module left in training mode."""
-        with _MODE_LOCK:
-            self._predicting += 1
+        call = os.getpid(), object()
+
+        def pause() -> None:
+            self._predicting += (call,)
             self._paused += tuple(module for module in self.module.modules() if module.training)
             for module in self._paused:
                 module.training = False
-        try:
-            with torch.no_grad(), torch.autocast(self.device.type, enabled=False), defaulting_to_cpu():
-                yield
-        finally:
-            with _MODE_LOCK:
-                self._predicting -= 1
-                if not self._predicting:
-                    for module in self._paused:
-                        module.training = True
-                    self._paused = ()
+
+        def resume() -> None:
+            # A fork leaves other threads' calls behind.
+            self._predicting = tuple(x for x in self._predicting if x != call and x[0] == os.getpid())
+            if not self._predicting:
+                for module in self._paused:
+                    module.training = True
+                self._paused = ()
+
+        def paused() -> T:
+            _MODES.run(pause)
+            with defaulting_to_cpu():
+                self._follow_weights()
+                return work()
+
+        inferring = partial(with_modes, paused, no_autocast_on=self.device)
+        return finishing(inferring, partial(_MODES.run, resume))
 
 
 class Call:
@@ -183,8 +195,8 @@ class Call:
         self.batch_size = self.options["batch_size"] = int(self.options["batch_size"])
         expect_number("threshold", self.options.get("threshold", 0), 0, 1)
 
-    def inference(self) -> AbstractContextManager[None]:
-        return self.model._inference()
+    def infer(self, work: Callable[[], T]) -> T:
+        return self.model._infer(work)
 
     def plan(self, image: object, prompt: Prompt) -> Any:
         texts = read_prompt(prompt)
@@ -231,11 +243,6 @@ def read_prompt(prompt: Prompt) -> list[str]:
     if prompt is not None and not (texts and all(text.strip() for text in texts)):
         raise ValueError("a prompt cannot be empty; give None for no prompt")
     return list(texts)
-
-
-def defaulting_to_cpu() -> AbstractContextManager[object]:
-    """Undoes `torch.set_default_device`. Doing so slows every torch call, so it is not done idly."""
-    return nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")
 
 
 def read_options(model: Predictor, options: Options, names: Sequence[str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.checkpoint import Checkpoint
+from ..ops.modes import with_modes
 from .borrowed import borrowing
 
 DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
@@ -37,9 +38,11 @@ class SentenceEncoder:
         self._model.to(device)
         self.dim: int = self._model.config.hidden_size
 
-    @torch.no_grad()
     def __call__(self, names: Sequence[str]) -> Tensor:
         """Unit rows, float32 [names, dim], on the CPU."""
+        return with_modes(lambda: self._rows(names), no_autocast_on=self._model.device)
+
+    def _rows(self, names: Sequence[str]) -> Tensor:
         rows = []
         for start in range(0, len(names), _BATCH):
             inputs = self._tokenizer(
@@ -50,7 +53,6 @@ class SentenceEncoder:
                 split_special_tokens=True,
                 return_tensors="pt",
             ).to(self._model.device)
-            with torch.autocast(self._model.device.type, enabled=False):
-                states = self._model(**inputs).last_hidden_state
+            states = self._model(**inputs).last_hidden_state
             rows.append(states[:, 0] if self._first else (states * inputs.attention_mask[..., None]).sum(1))
         return F.normalize(torch.cat(rows), dim=1).cpu()

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ..ops.modes import in_inference_mode
 from ..ops.processors import recycled
 from ..ops.tape import constant
 
@@ -23,6 +24,8 @@ class Scratch:
     def __call__(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         key, count = (name, dtype or self._dtype), math.prod(shape)
         if key not in self._buffers or len(self._buffers[key]) < count:
-            with torch.inference_mode(False):  # or else no call outside that mode could write it
-                self._buffers[key] = recycled(torch.empty(count, dtype=key[1], device=self._device))
+            # Outside inference mode, or else no call outside it could write it.
+            self._buffers[key] = in_inference_mode(
+                lambda: recycled(torch.empty(count, dtype=key[1], device=self._device)), False
+            )
         return constant(self._buffers[key][:count].view(shape))

@@ -7,6 +7,7 @@ from .cache import append_kv, copy_pages
 from .channel import channel_attention
 from .coords import dequantize_coords, quantize_coords
 from .detection import max_sigmoid_attention
+from .forking import prepare_for_forks
 from .fourier import fourier_encode
 from .fused_qkv import split_qkv
 from .hybrid import hybrid_attention
@@ -14,6 +15,8 @@ from .instance_masks import binarize_masks, decode_masks, mask_logits
 from .mask_suppression import mask_nms
 from .paged import paged_attention
 from .window import window_attention
+
+prepare_for_forks()
 
 __all__ = [
     "Detections",

@@ -4,7 +4,7 @@ Tensors stay where they were, and only their contents change. A GPU captures the
 """
 
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -24,11 +24,9 @@ class Tape(Generic[Outputs]):
         self._calls: list[Callable[[], object]] = []
         self._known = {_storage(tensor): tensor for tensor in inputs}  # holding them keeps addresses unique
         self.complete = True  # False once a tensor came from anything that was not recorded
-        token = _recording.set(self)
-        try:
-            self.outputs = function()
-        finally:
-            _recording.reset(token)
+        context = copy_context()  # which ends with the call, however that does
+        context.run(_recording.set, self)
+        self.outputs = context.run(function)
         self.complete &= all(_storage(x) in self._known for x in self.outputs)
 
     def add(self, call: Callable[[], object], read: Iterable[Tensor], made: Iterable[Tensor]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -57,8 +58,7 @@ class Dispatcher:
         while job := self._arrivals.get():
             jobs = deque([job])
             try:
-                with self._model._inference():
-                    self._while_busy(jobs)
+                self._model._infer(partial(self._while_busy, jobs))
             except Exception as error:  # no request's own fault
                 for each in *jobs, *self._running:
                     self._settle(each, error)

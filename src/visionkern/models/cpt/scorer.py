@@ -2,9 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from PIL import Image
@@ -12,10 +11,13 @@ from torch import Tensor, nn
 
 from ...data.images import ImageLike, load_image
 from ...engine.search import not_finite
+from ...guard import finishing
+from ...ops.modes import with_modes
 from .settings import Cloze, expect_words
 
 # Gives logits [images, words] for each word in the text's blank.
 Scorer = Callable[[Sequence[Image.Image], Cloze, Sequence[str]], Any]
+T = TypeVar("T")
 
 
 class TokenScorer(nn.Module, ABC):
@@ -89,17 +91,19 @@ def module_of(scorer: Scorer) -> nn.Module:
     return scorer if isinstance(scorer, nn.Module) else nn.Module()
 
 
-@contextmanager
-def in_mode(module: nn.Module, *, training: bool) -> Iterator[None]:
+def in_mode(module: nn.Module, work: Callable[[], T], *, training: bool) -> T:
     """Gradients and dropout on or off, and each part as it was afterwards."""
     modes = [(part, part.training) for part in module.modules()]
-    module.train(training)
-    try:
-        with torch.set_grad_enabled(training):
-            yield
-    finally:
+
+    def switched() -> T:
+        module.train(training)
+        return with_modes(work, grad=training)
+
+    def restore() -> None:
         for part, mode in modes:
             part.training = mode
+
+    return finishing(switched, restore)
 
 
 def _checked(answer: Any, shape: tuple[int, int]) -> Tensor:

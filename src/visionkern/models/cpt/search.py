@@ -58,12 +58,14 @@ def search_colors(
                 if (word := words[winner]) not in best or logit > best[word][0]:
                     best[word] = logit, shade
 
-    with in_mode(module_of(scorer), training=False):
+    def narrow(step: int) -> None:
         levels = [*range(0, 255, step), 255]
         show(product(levels, levels, levels))
         while step > finest:
             step = max(finest, (step + 1) // 2)
             show([near for _, shade in best.values() for near in _around(shade, step)])
+
+    in_mode(module_of(scorer), lambda: narrow(step), training=False)
     return {word: best[word][1] for word in sorted(best, key=lambda word: -best[word][0])}
 
 
@@ -84,7 +86,8 @@ def search_alpha(
     examples = read_examples(model, samples, regions, model.settings)
     examples = [example for example in examples if (example.ious > RIGHT_IOU).any()]
     right = {settings.alpha: 0 for settings in tried}
-    with model._inference():
+
+    def count() -> None:
         for example in examples:
             image = load_image(example.path)
             for settings in tried:
@@ -92,6 +95,8 @@ def search_alpha(
                     model.scorer, image, example.regions, [example.text], settings, DEFAULT_BATCH_SIZE
                 )
                 right[settings.alpha] += bool(example.ious[values.argmax()] > RIGHT_IOU)
+
+    model._infer(count)
     return {alpha: right[alpha] / len(examples) for alpha in sorted(right, key=lambda alpha: -right[alpha])}
 
 

@@ -63,10 +63,11 @@ def tune(
 
     optimizer = torch.optim.AdamW(parameters, learning_rate, betas=(0.9, 0.98), weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate(step, steps))
-    losses = []
+    losses: list[float] = []
     devices = [model.device] if model.device.type == "cuda" else []
     optimizer.zero_grad()
-    with in_mode(model.module, training=True), torch.random.fork_rng(devices):
+
+    def train() -> None:
         torch.manual_seed(seed)
         for step in range(steps):
             batch = chance.sample(examples, min(batch_size, len(examples)))
@@ -77,6 +78,9 @@ def tune(
             model.settings = settings  # true of the weights from here on, even if interrupted
             if on_step is not None:
                 on_step(step + 1, losses[-1])
+
+    with torch.random.fork_rng(devices):
+        in_mode(model.module, train, training=True)
     return losses
 
 

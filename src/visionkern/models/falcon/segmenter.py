@@ -89,7 +89,7 @@ class Segmenter:
         """Within each query, and at the model's resolution, where 600 masks take 20 MB."""
         if (overlap := self._masking.iou_threshold) is None:
             return torch.arange(len(scores))
-        groups = [(queries == query).nonzero()[:, 0] for query in queries.unique()]
+        groups = queries.argsort(stable=True).split(queries.unique(return_counts=True)[1].tolist())
         on_device = scores.to(self._states.device)
         return torch.cat([g[ops.mask_nms(draw(g, self._crop), on_device[g], overlap).cpu()] for g in groups])
 

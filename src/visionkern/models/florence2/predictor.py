@@ -14,6 +14,7 @@ from ...data import checkpoint as files
 from ...data.result import Result
 from ...engine.request import Answer, Context, Request
 from ...engine.settings import SearchSettings
+from ...ops.modes import in_inference_mode
 from ..config import Preprocessing, read_preprocessing
 from ..generative import SAMPLING_OPTIONS, Generative, content_key
 from ..pipeline import Work
@@ -167,8 +168,8 @@ class Florence2Predictor(Generative):
         weight = self.module.language_model.shared.weight
         key = source.key, repr(self.preprocessing)
         # What a hook takes from the tower can be trained on.
-        with torch.inference_mode(False), torch.no_grad():
-            return self.engine.features.fetch(key, lambda: (self._encode(source),), weight)[0]
+        encode = partial(in_inference_mode, lambda: (self._encode(source),), False)
+        return self.engine.features.fetch(key, encode, weight)[0]
 
     def _start(self, source: Encoded | _Framed, size: Size, plan: _Plan) -> Work:
         if plan.region is not None:

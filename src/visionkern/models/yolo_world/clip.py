@@ -49,8 +49,7 @@ class ClipEncoder:
                 f"the name {names[0][:40]!r}... has {len(ids[names[0]])} tokens, and CLIP reads at most "
                 f"{self._limit}; shorten it"
             )
-        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
-            rows = dict(zip(names, self._rows([ids[name] for name in names]), strict=True))
+        rows = dict(zip(names, self._rows([ids[name] for name in names]), strict=True))
         return torch.stack([rows[name] for name in ids])
 
     def _rows(self, longest_first: list[list[int]]) -> Iterator[Tensor]:

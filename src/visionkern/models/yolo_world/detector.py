@@ -1,10 +1,11 @@
 """From an image's pixels to its detections, as one replayed program for each canvas and request."""
 
-import threading
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ...engine.replay import Replay
 from ...engine.search import not_finite
+from ...guard import Guard
 from ...nn import glue
 from ...nn.csp import is_writable
 from ...nn.scratch import Scratch
@@ -25,6 +27,8 @@ from .vocabulary import Vocabulary
 
 # Each program holds about 4 KB for a class of its vocabulary.
 _MOST_PROGRAMS, _MOST_CLASSES = 32, 50_000
+_KEPT_BYTES = 256 << 20  # a larger scratch is not kept for a request that needs under a quarter of it
+_SCORES_LIKE_MAPS = 1000  # so many for each anchor take about the memory of the layers' maps
 
 
 @dataclass(frozen=True)
@@ -58,55 +62,67 @@ class _Program(NamedTuple):
 
 
 class Detector:
-    """Programs share their memory, so one runs at a time."""
+    """Programs share their memory, so one runs at a time. All go after a call that did not finish."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._guard = Guard()
         self._programs: OrderedDict[Hashable, _Program] = OrderedDict()
         self._weights: Fingerprint | None = None
         self._scratch: Scratch | None = None  # None while the module has to be called layer by layer
+        self._peak = 0.0  # the largest demand that it has met
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Detector, ()  # a copy starts afresh
 
     def clear(self) -> None:
-        with self._lock:
-            self._programs.clear()
-            self._weights = self._scratch = None
+        self._guard.run(self._clear)
 
     def encode(self, module: YoloWorld, source: Source) -> Source:
-        with self._lock:
-            scratch, canvas = self._follow(module), _blank(module, source)
-            _draw(source, canvas)
-            if scratch is None:
-                return Source(source.letterbox, features=module.features(canvas))
-            with self._sharing(scratch, spared=0):
-                run = FusedPass(module, scratch, *canvas.shape[:3])
-                run.backbone(canvas)
-            return Source(source.letterbox, features=[x.clone() for x in run.features])
+        return self._guard.run(partial(self._encode, module, source), self._clear)
 
     def detect(
         self, module: YoloWorld, source: Source, vocabulary: Vocabulary, rule: Suppression, embeddings: bool
     ) -> Found:
-        with self._lock:
-            if (scratch := self._follow(module)) is None:
-                outputs = _by_layers(module, source, vocabulary, rule)
-            else:
-                with self._sharing(scratch, spared=1):
-                    program = self._program(module, scratch, source, vocabulary, rule)
-                    if source.features:
-                        for buffer, x in zip(program.inputs, source.features, strict=True):
-                            buffer.copy_(x)
-                    else:
-                        _draw(source, program.inputs[0])
-                    outputs = program.run()
-            every_box, every_score, hidden, count, indices, *kept = (x[0] for x in outputs)
-            if not (every_box.sum() + every_score[:, 0].sum()).isfinite():
-                raise not_finite()
-            found = int(count)
-            boxes, scores, class_ids = (x[:found].to("cpu", copy=True) for x in kept)
-            vectors = _embeddings(module, hidden, indices[:found], source.letterbox) if embeddings else None
-            return Found(boxes, scores, class_ids.long(), vectors)
+        return self._guard.run(
+            partial(self._detect, module, source, vocabulary, rule, embeddings), self._clear
+        )
+
+    def _clear(self) -> None:
+        self._programs.clear()
+        self._weights, self._scratch, self._peak = None, None, 0
+
+    def _encode(self, module: YoloWorld, source: Source) -> Source:
+        scratch, canvas = self._follow(module, source, 1), _blank(module, source)
+        _draw(source, canvas)
+        if scratch is None:
+            return Source(source.letterbox, features=module.features(canvas))
+        with self._sharing(scratch, spared=0):
+            run = FusedPass(module, scratch, *canvas.shape[:3])
+            run.backbone(canvas)
+        return Source(source.letterbox, features=[x.clone() for x in run.features])
+
+    def _detect(
+        self, module: YoloWorld, source: Source, vocabulary: Vocabulary, rule: Suppression, embeddings: bool
+    ) -> Found:
+        classes = len(vocabulary.names) if rule.multi_label else 1
+        if (scratch := self._follow(module, source, classes)) is None:
+            outputs = _by_layers(module, source, vocabulary, rule)
+        else:
+            with self._sharing(scratch, spared=1):
+                program = self._program(module, scratch, source, vocabulary, rule)
+                if source.features:
+                    for buffer, x in zip(program.inputs, source.features, strict=True):
+                        buffer.copy_(x)
+                else:
+                    _draw(source, program.inputs[0])
+                outputs = program.run()
+        every_box, every_score, hidden, count, indices, *kept = (x[0] for x in outputs)
+        if not (every_box.sum() + every_score[:, 0].sum()).isfinite():
+            raise not_finite()
+        found = int(count)
+        boxes, scores, class_ids = (x[:found].to("cpu", copy=True) for x in kept)
+        vectors = _embeddings(module, hidden, indices[:found], source.letterbox) if embeddings else None
+        return Found(boxes, scores, class_ids.long(), vectors)
 
     @contextmanager
     def _sharing(self, scratch: Scratch, spared: int) -> Iterator[None]:
@@ -116,13 +132,17 @@ class Detector:
         while scratch.nbytes > before and len(self._programs) > spared:
             self._programs.popitem(last=False)
 
-    def _follow(self, module: YoloWorld) -> Scratch | None:
-        """Drops what was derived from other weights."""
+    def _follow(self, module: YoloWorld, source: Source, scores: int) -> Scratch | None:
+        """Drops what was derived from other weights, or grown by a far larger request."""
+        demand = math.prod(source.letterbox.canvas) * (1 + scores / _SCORES_LIKE_MAPS)
+        if self._scratch and self._scratch.nbytes > _KEPT_BYTES and 4 * demand < self._peak:
+            self._clear()
         if not (self._weights and self._weights.foreseeable and self._weights.matches(module)):
             like = next(module.parameters())
-            self.clear()
+            self._clear()
             self._weights = Fingerprint(module)
             self._scratch = Scratch(like) if glue.inferring(like) and is_writable(module) else None
+        self._peak = max(self._peak, demand)
         return self._scratch
 
     def _program(

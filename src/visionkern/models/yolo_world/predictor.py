@@ -13,9 +13,10 @@ from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.settings import expect_number
 from ...nn.csp import is_writable
+from ...ops.modes import defaulting_to_cpu
 from ..phrases import noun_phrases, one_sentence
 from ..pipeline import Work
-from ..predictor import Encoded, Options, Predictor, Size, defaulting_to_cpu, read_prompt
+from ..predictor import Encoded, Options, Predictor, Size, read_prompt
 from .detector import Detector, Found, Source, Suppression
 from .framing import CANVASES, Letterbox
 from .modules import YoloWorld
@@ -91,14 +92,17 @@ class YoloWorldPredictor(Predictor):
         background: bool | None = None,
     ) -> "YoloWorldPredictor":
         """A copy with one vocabulary, by default the stored one, folded into its weights."""
-        with self._inference():
+
+        def fold() -> Loaded:
             vocabulary = self._vocabulary(read_prompt(names), text_embeddings, background)
             if not is_writable(self.module):
                 raise ValueError("a module with hooks or adapters cannot be folded; merge or remove them")
             module = copy.deepcopy(self.module).eval()
             if module.texts is None:
                 module.fix(vocabulary.embeddings.to(self.device, self.dtype, copy=True))
-        return type(self)(Loaded(module, vocabulary, None, None))
+            return Loaded(module, vocabulary, None, None)
+
+        return type(self)(self._infer(fold))
 
     def clear_cache(self) -> None:
         self._detector.clear()

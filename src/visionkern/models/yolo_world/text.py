@@ -1,17 +1,19 @@
 """Class names as embeddings of CLIP or a sentence encoder. transformers is imported at the first name."""
 
 import re
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...data.checkpoint import Checkpoint
-from ...data.errors import CheckpointError, first_line
+from ...data.errors import CheckpointError, first_line, out_of_memory
 from ...extras import needs_extra
+from ...guard import Guard
+from ...ops.modes import with_modes
 from ..sentences import SentenceEncoder, is_sentence_encoder
 from .clip import ClipEncoder
 
@@ -35,7 +37,7 @@ class TextEncoder:
         self.dim, self.tower, self.device = dim, tower, torch.device(device)
         self._embed: Callable[[list[str]], Tensor] | None = None
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
-        self._lock = threading.Lock()
+        self._guard = Guard()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.source, self.dim, self.tower, self.device)
@@ -46,24 +48,28 @@ class TextEncoder:
             raise TypeError(f"names must be a list of strings, not {names!r:.80}")
         if not len(names):
             return torch.empty(0, self.dim, dtype=torch.float32, device="cpu")
-        with self._lock:
-            if new := [name for name in dict.fromkeys(names) if name not in self._cache]:
-                if broken := [name for name in new if re.search(r"[\ud800-\udfff]", name)]:
-                    raise ValueError(f"the name {broken[0]!r:.60} is not valid Unicode")
-                self._embed = self._embed or self._load()
-                # Copies, so that one cached row does not keep its batch alive.
-                self._cache.update(zip(new, map(Tensor.clone, self._embed(new)), strict=True))
-            rows = torch.stack([self._cache[name] for name in names])
-            for name in names:
-                self._cache.move_to_end(name)
-            while len(self._cache) > _CACHED_NAMES:
-                self._cache.popitem(last=False)
+        return self._guard.run(partial(with_modes, partial(self._rows, names), no_autocast_on=self.device))
+
+    def _rows(self, names: Sequence[str]) -> Tensor:
+        if new := [name for name in dict.fromkeys(names) if name not in self._cache]:
+            if broken := [name for name in new if re.search(r"[\ud800-\udfff]", name)]:
+                raise ValueError(f"the name {broken[0]!r:.60} is not valid Unicode")
+            self._embed = self._embed or self._load()
+            # Copies, so that one cached row does not keep its batch alive.
+            self._cache.update(zip(new, map(Tensor.clone, self._embed(new)), strict=True))
+        rows = torch.stack([self._cache[name] for name in names])
+        for name in names:
+            self._cache.move_to_end(name)
+        while len(self._cache) > _CACHED_NAMES:
+            self._cache.popitem(last=False)
         return rows
 
     def move_to(self, device: torch.device) -> None:
-        with self._lock:
+        def move() -> None:
             if device != self.device:
-                self.device, self._embed = device, None
+                self._embed, self.device = None, device
+
+        self._guard.run(move)
 
     def _load(self) -> Callable[[list[str]], Tensor]:
         if self.source is None:
@@ -76,9 +82,9 @@ class TextEncoder:
             if (encoder := SentenceEncoder(checkpoint, self.device)).dim != self.dim:
                 raise ValueError(f"its embeddings have {encoder.dim} values, not {self.dim}")
             return encoder
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # neither the hub's errors nor the tokenizers' share a base
+            if memory := out_of_memory(error):
+                raise memory from None
             cause = first_line(error.__cause__ or error).removeprefix(f"{self.source}: ")
             raise CheckpointError(
                 f"{self.source}: the text encoder cannot be loaded ({cause}); {_ADVICE}"
