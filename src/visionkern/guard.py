@@ -16,15 +16,12 @@ T = TypeVar("T")
 def finishing(work: Callable[[], T], undo: Callable[[], object]) -> T:
     """Calls `undo` after `work`. It may be called twice, and after any part of `work` or of itself."""
     try:
-        result = work()
-        undo()
-        return result
-    except BaseException:
         try:
+            return work()
+        finally:
             undo()
-        except BaseException:
-            undo()
-            raise
+    except BaseException:
+        undo()
         raise
 
 

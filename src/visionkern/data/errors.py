@@ -7,6 +7,7 @@ import torch
 _NO_MEMORY = re.compile(
     r"can(no|')t allocate memory|out of memory|_ALLOC_FAILED|bad_alloc|can't start new thread", re.IGNORECASE
 )
+_PILLOWS = "out of memory when reading image file"
 
 
 class CheckpointError(ValueError, OSError):
@@ -23,8 +24,7 @@ def out_of_memory(error: BaseException | None) -> BaseException | None:
         return error
     if isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)):
         return error
-    # Pillow's decoders give no number.
-    if isinstance(error, OSError) and (error.errno == errno.ENOMEM or str(error).startswith("out of memory")):
+    if isinstance(error, OSError) and (error.errno == errno.ENOMEM or str(error) == _PILLOWS):
         return error
     # A mere context may be an earlier failure, in whose handler the caller tries again.
     return out_of_memory(error.__cause__ or (error.__context__ if error.__suppress_context__ else None))

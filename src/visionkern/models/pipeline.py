@@ -15,7 +15,6 @@ from ..data.result import Result
 from ..engine.loop import Engine
 from ..engine.request import Answer
 from ..engine.ticket import Ticket
-from ..guard import finishing
 from . import reader
 from .reader import Reader, Reading, pixel_bytes
 
@@ -90,14 +89,16 @@ class Pipeline:
 
     def results(self) -> Iterator[Result]:
         """Closing this cancels what is under way."""
-        try:
-            while self._refill():
-                yield self._next()
-            if self._failure is not None:
-                raise self._failure
-            self._close()
+        try:  # as `guard.finishing`, which cannot yield
+            try:
+                while self._refill():
+                    yield self._next()
+                if self._failure is not None:
+                    raise self._failure
+            finally:
+                self._close()
         except BaseException:
-            finishing(self._close, self._close)
+            self._close()
             raise
 
     def _close(self) -> None:
