@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -96,15 +97,19 @@ def test_overwrite_spares_inputs_and_what_else_a_folder_holds(run):
     before = content()
     for command in "label images --out .", "label images/0.jpg --out images/0.jpg --format coco":
         assert "would replace the input" in run(f"{command} --overwrite", status=1)[0]
-    assert "names the annotations" in run("eval val.json --save val.json --overwrite", status=1)[0]
+    for name in "val.json", "images/1.jpg":
+        assert "would replace the input" in run(f"eval . --split val --save {name} --overwrite", status=1)[0]
+    os.mkfifo("pipe.json")
+    assert "is no file" in run("label images --out pipe.json --overwrite", status=1)[0]
+    os.remove("pipe.json")
     assert "is a folder" in run("label clip.mp4 --out images --format coco --overwrite", status=1)[0]
     assert content() == before
     os.makedirs("theirs/images")
     Path("theirs/images/photo.jpg").write_text("mine")
-    for out in "theirs", "ours":
-        run(f"label images --out {out} --overwrite")
-    run("label clip.mp4 --out ours --overwrite")
-    assert len(os.listdir("theirs/images")) == 3 and os.listdir("ours/labels") == ["clip.000000.txt"]
+    run("label images --out theirs --overwrite")
+    run("label clip.mp4 --out theirs --overwrite")
+    assert sorted(os.listdir("theirs/images")) == ["clip.000000.jpg", "photo.jpg"]
+    assert os.listdir("theirs/labels") == ["clip.000000.txt"]
 
 
 def test_previews_replace_nothing(run):
@@ -141,15 +146,10 @@ def test_an_output_has_one_writer(run, command):
 
 
 def test_predictions_are_kept_when_eval_cannot_end_well(run):
-    def appearing(*arguments):
-        Path("saved.jsonl").write_text("mine")
-        return "{}"
-
-    with mock.patch("visionkern.apps.evaluate.as_line", appearing):
-        assert "appeared" in run("eval val.json --save saved.jsonl", status=1)[-1]
-    with mock.patch("visionkern.apps.evaluate.as_line", side_effect=["{}", KeyboardInterrupt]):
-        run("eval val.json --save saved.jsonl --overwrite", status=130)
-    assert [Path(f"saved{x}.jsonl").read_text() for x in ("", "-2", "-3")] == ["mine", "{}\n{}\n", "{}\n"]
+    for flags in "", "--overwrite":
+        with mock.patch("visionkern.apps.evaluate.as_line", side_effect=[f"[{flags}]", KeyboardInterrupt]):
+            run(f"eval val.json --save saved.jsonl {flags}", status=130)
+    assert [Path(f"saved{x}.jsonl").read_text() for x in ("", "-2")] == ["[]\n", "[--overwrite]\n"]
 
 
 @pytest.mark.parametrize("kind", ["detr", "cpt"])
@@ -168,6 +168,32 @@ def test_save_replaces_only_our_checkpoints(detr_peer, florence_peer, tmp_path, 
         assert content(folder) == before
     model.save(folder, overwrite=True)
     assert theirs.read_bytes() == path.read_bytes()
+
+
+def test_a_checkpoint_owns_only_its_own_files(detr_peer, florence, tmp_path):
+    (detr := vk.load(detr_peer[0])).save(tmp_path)
+    alone = content(tmp_path)
+    florence.save(tmp_path)
+    detr.save(tmp_path)
+    assert content(tmp_path) == alone
+    (tmp_path / "tokenizer.json").write_text("mine")
+    with pytest.raises(FileExistsError, match="tokenizer"):
+        florence.save(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["visionkern_files"]  # as 0.1.0 wrote it
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    detr.save(tmp_path)
+    assert content(tmp_path) == alone | {str(tmp_path / "tokenizer.json"): b"mine"}
+
+
+def test_saving_in_place_loses_neither_bits_nor_later_changes(detr_peer, tmp_path):
+    folder = shutil.copytree(detr_peer[0], tmp_path / "theirs")
+    with pytest.raises(FileExistsError):
+        vk.load(folder, dtype="bfloat16").save(folder)
+    model = vk.load(folder)
+    (folder / "preprocessor_config.json").write_text("mine")
+    with pytest.raises(FileExistsError, match="preprocessor_config"):
+        model.save(folder)
 
 
 def test_what_transformers_saved_from_our_checkpoint_is_not_ours(detr_peer, tmp_path):

@@ -57,7 +57,7 @@ def as_first_format(out, inputs=(), captions=(), model=None):
         records = [{name: x for name, x in record.items() if name != "truncated"} for record in records]
         path = out.with_suffix(".progress.jsonl")
     else:
-        later = "use of captions", "digest of weights and settings", "clip"
+        later = "file of captions", "digest of weights and settings", "clip"
         first, found = (
             {name: x for name, x in given.items() if name not in later},
             find_inputs(inputs, [], 1, 200),

@@ -36,6 +36,13 @@ def test_a_list_as_people_save_it(folder, encoding):
     assert sources("photos/list.txt") == [*SOURCES, "photos/gone.jpg"]
 
 
+def test_a_parent_folder_is_that_of_a_links_target(folder):
+    os.symlink("photos/images", "link")
+    assert [x.path for x in find_inputs(["link/../a.png"], [], 1, 200).files] == [
+        str(folder / "photos/a.png")
+    ]
+
+
 @given(st.lists(st.text("aA._-2/é\udcff\n", min_size=1, max_size=4) | st.just("é" * 300)))
 def test_stems_are_distinct_file_names(names):
     taken = set()

@@ -78,9 +78,19 @@ def test_an_output_that_appears_meanwhile_costs_nothing(label, yolo):
     with during_the_job(lambda: Path("out.json").write_text("mine")):
         assert "exists" in label("photos", *yolo, "--out", "out.json", status=1)
     assert Path("out.json").read_text() == "mine"
+    Path("photos/new.png").touch()
+    with labelled() as again:
+        assert "exists" in label("photos", *yolo, "--out", "out.json", status=1) and not again
+    os.remove("photos/new.png")
     os.remove("out.json")
     with stopped_after(3):
         assert label("photos", *yolo, "--out", "out.json")["boxes"] == 15
+
+
+def test_a_file_that_is_replaced_during_the_job_is_done_again(label, yolo, photos):
+    with during_the_job(lambda: photos[0].resize((20, 30)).save("photos/a.JPG")):
+        label("photos", *yolo, "--out", "out.jsonl")
+    assert json.loads(Path("out.jsonl").read_text().splitlines()[0])["size"] == [20, 30]
 
 
 def test_a_folder_that_goes_away_stops_the_job(label, yolo):
@@ -96,6 +106,7 @@ def test_what_a_job_made_is_no_later_jobs_input(label, yolo):
     for out in "photos/set", "photos/a.json", "b.jsonl":
         assert label("photos", *yolo, "--out", out, "--previews", f"photos/{out[-1]}")["images"] == 5
     os.remove("photos/a.json")
+    assert label("photos", *yolo, "--out", "c.jsonl", "--previews", "photos/images")["images"] == 5
     assert "a.json.images exists" in label("photos", *yolo, "--out", "photos/a.json", status=1)
 
 
@@ -167,6 +178,9 @@ def test_a_journal_of_format_1_resumes(label, yolo, photos, out, changed):
         label(*job, status=130)
     as_first_format(f"to/{out}", ["clip.mp4", "photos"])
     assert "whose threshold is 0.02, not 0.5" in label(*job, "--threshold", 0.5, status=1)
+    os.rename("photos", "away")
+    assert "bring that back" in label(job[0], *job[2:], status=1)
+    os.rename("away", "photos")
     if changed:
         for name in "0.png", "a.png":
             photos[2].save(f"photos/{name}")

@@ -115,23 +115,27 @@ def test_an_interrupted_job_resumes_only_as_it_began(label, yolo, tmp_path):
 def test_a_resume_follows_the_captions_and_the_images(label, yolo, captions, photos, tmp_path):
     with stopped_after(3):
         label(*yolo, status=130)
-    captions.write_text(captions.read_text().replace("caption\n", "caption\n2.jpg,a dog\n"))
+    captions.write_text(
+        captions.read_text().replace("caption\n", "caption\n2.jpg,a dog\n").replace("cup", "mug")
+    )
     photos[0].save(tmp_path / "images/1.jpg")
     with labelled() as again:
         label(*yolo)
-    assert [Path(name).name for name in again] == ["2.jpg", "1.jpg", "0.jpg"]
+    assert [Path(name).name for name in again] == ["2.jpg", "1.jpg", "2.jpg", "0.jpg"]
+    assert not list(tmp_path.glob("*progress*"))
     label(*yolo, out="whole.json")
     assert (tmp_path / "out.json").read_text() == (tmp_path / "whole.json").read_text()
 
 
-def test_a_journal_of_format_1_resumes(label, yolo, tmp_path):
+def test_a_journal_of_format_1_resumes(label, yolo, captions, tmp_path):
     with stopped_after(2):
         label(*yolo, status=130)
     as_first_format(tmp_path / "out.json", captions=[(f"{i % 3}.jpg", x) for i, x in enumerate(CAPTIONS)])
+    captions.write_text(captions.read_text() + "2.jpg,a dog\n")
     with labelled() as again:
         label(*yolo)
     label(*yolo, out="whole.json")
-    assert len(again) == 2 and (tmp_path / "out.json").read_text() == (tmp_path / "whole.json").read_text()
+    assert len(again) == 3 and (tmp_path / "out.json").read_text() == (tmp_path / "whole.json").read_text()
     assert not list(tmp_path.glob("*progress*"))
 
 
@@ -139,7 +143,7 @@ def test_a_job_without_captions_leaves_the_work_of_one_with_them(label, yolo, tm
     with stopped_after(2):
         label(*yolo, status=130)
     other = "label", tmp_path / "images", "--out", tmp_path / "out.json", *yolo[:2]
-    assert main([*map(str, other)]) == 1 and "use of captions" in capsys.readouterr().err
+    assert main([*map(str, other)]) == 1 and "file of captions" in capsys.readouterr().err
 
 
 def test_a_bad_image_is_named_and_the_rest_are_labelled(label, yolo, tmp_path):

@@ -134,13 +134,16 @@ def test_no_other_work_is_overwritten(command, start, tmp_path, capsys):
     assert (
         main(command("--steps", 1)) == main(command("--steps", 1)) == 0 and len(log_of(tmp_path / "out")) == 1
     )
+    vk.load(start).save(tmp_path / "out")
+    assert main(command("--steps", 1)) == 0
+    torch.testing.assert_close(shapes.weights_of(tmp_path / "out"), shapes.weights_of(start), rtol=0, atol=0)
     assert main(command("--steps", 1, "--seed", 1)) == 1 and "whose seed is 0" in capsys.readouterr().err
     shutil.copytree(start, tmp_path / "model")
     assert main(command(out="model")) == 1 and "--overwrite" in capsys.readouterr().err
     assert main(command("--steps", 1, "--overwrite", out="model")) == 0
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "training_log.jsonl"])
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json", "training_origin.json"])
 def test_a_file_in_the_way_stops_a_run_at_once(command, tmp_path, capsys, name):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text("mine")

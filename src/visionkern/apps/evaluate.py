@@ -4,7 +4,6 @@ import argparse
 import json
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,14 +45,14 @@ def main(args: argparse.Namespace) -> int:
     if args.limit is not None and args.limit < 1:
         raise ValueError(f"--limit must be 1 or more, not {args.limit}")
     if save := args.save and args.save.expanduser():
-        output.expect_free(() if args.overwrite and not save.is_dir() else [save])
-        if save.resolve() == args.data.expanduser().resolve():
-            raise ValueError("--save names the annotations; give it another file")
+        output.expect_free([save], args.overwrite)
     whole = metrics.read_dataset(args.data, args.images, args.split)
+    output.expect_apart([save] if save else [], [whole.source, *(sample.path for sample in whole.samples)])
     dataset = metrics.prepare(replace(whole, samples=whole.samples[: args.limit]), args.metric, args.classes)
+    results: Iterable[Result]
     results = _from_model(args, dataset) if args.predictions is None else _from_file(args, dataset, whole)
-    with _saved(dataset, results, save, args.overwrite) if save else nullcontext(results) as coming:
-        print(json.dumps(metrics.score(dataset, coming, args.metric), indent=2))
+    results = _saved(dataset, results, save, args.overwrite) if save else results
+    print(json.dumps(metrics.score(dataset, results, args.metric), indent=2))
     return 0
 
 
@@ -100,33 +99,20 @@ def _followed(dataset: Dataset, results: Iterable[Result]) -> Iterator[Result]:
         yield result
 
 
-@contextmanager
-def _saved(
-    dataset: Dataset, results: Iterable[Result], path: Path, overwrite: bool
-) -> Iterator[Iterator[Result]]:
-    """Writes each result as it passes. Those of a run that stops early are kept too, but replace nothing."""
-    with output.staging(path.parent, path.name) as scratch:
-        lines, count = scratch / "lines", 0
-
-        def passing() -> Iterator[Result]:
-            nonlocal count
-            for sample, result in zip(dataset.samples, results, strict=True):
+def _saved(dataset: Dataset, results: Iterable[Result], path: Path, overwrite: bool) -> Iterator[Result]:
+    """Writes each as it comes, so that a kill loses none. An older file stays until the new one is whole."""
+    names, file = output.numbered(path.parent, path.stem, path.suffix) if overwrite else iter([path]), None
+    with output.locked(path.parent, path.name):
+        for done, (sample, result) in enumerate(zip(dataset.samples, results, strict=True), 1):
+            line = f"{as_line(sample, result)}\n".encode()
+            if file is None:
+                file = output.write_file(line, names)
+            else:
                 try:
-                    with lines.open("a", encoding="utf-8") as file:
-                        print(as_line(sample, result), file=file)
+                    output.append(file, line)
                 except OSError:
-                    count = 0  # the file ends in half a line
+                    output.remove(file)
                     raise
-                count += 1
-                yield result
-
-        try:
-            yield passing()
-        finally:
-            if count:
-                whole = count == len(dataset.samples)
-                names = output.numbered(path.parent, path.stem, path.suffix)
-                if (written := output.publish_first(lines, names, overwrite and whole)) != path or not whole:
-                    report(f"{count} of {len(dataset.samples)} predictions are in {written}")
-        if written != path:
-            raise FileExistsError(f"{path} appeared during the run, and was left as it is")
+            if done == len(dataset.samples) and file != path:
+                output.publish({path: file}, overwrite)
+            yield result

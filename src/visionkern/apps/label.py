@@ -16,7 +16,7 @@ from ..data import output
 from ..jobs import migration
 from ..jobs.cluster import Cluster
 from ..jobs.formats import Labels
-from ..jobs.inputs import Inputs
+from ..jobs.inputs import Inputs, examine
 from ..jobs.job import Job
 from ..jobs.journal import Journal
 from ..jobs.output import Output
@@ -36,6 +36,10 @@ def main(args: argparse.Namespace) -> int:
         try:
             job, inputs, journal = _open(args, job, out)
             classes = _complete(args, job, inputs, journal, out)
+            if any(examine(file.source).stamp != file.stamp for file in inputs.files):
+                report("some files changed during the job, so the inputs are read once more")
+                job, inputs = read_inputs(args, job, out)
+                _complete(args, job, inputs, journal, out)
             labels = Labels(job, inputs, journal, classes, [*map(public_name, job.models)])
             counts, written = _counts(labels), out.finish(labels)
             if others := journal.others(inputs):
@@ -47,12 +51,12 @@ def main(args: argparse.Namespace) -> int:
         finally:
             if not out.journal.exists():
                 output.remove(out.stills)
-    if counts.get("truncated"):
-        report(f"warning: {counts['truncated']} answers were cut off, and are marked; raise --max-new-tokens")
     if not written:
         raise ValueError(
             "no box was found that passes --threshold and --image-threshold; nothing was written"
         )
+    if counts.get("truncated"):
+        report(f"warning: {counts['truncated']} answers were cut off, and are marked; raise --max-new-tokens")
     root = f", for --images {out.image_root(inputs)}" if out.kind == "coco" else ""
     report(f"wrote {', '.join(map(str, reversed(written)))}{root}")
     print(json.dumps(counts | labels.commits))
@@ -64,11 +68,11 @@ def _open(args: argparse.Namespace, job: Job, out: Output) -> tuple[Job, Inputs,
     migration.claim_journal(out)
     journal = Journal(out.journal)
     is_old = migration.has_first_format(journal)
-    if not (journal or is_old):  # or else the output may be its own, from just before a kill
+    if not (journal or is_old):
         out.expect_free()
     job, inputs = read_inputs(args, job, out)
     named = (os.path.expanduser(x) for x in (*args.inputs, args.captions, *job.models) if x)
-    out.expect_apart(chain(named, (file.path for file in inputs.files)))
+    output.expect_apart(out.paths, chain(named, (file.path for file in inputs.files)))
     for reason, names in inputs.skipped.items():
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         report(f"skipped ({reason}): {', '.join(names[:_MOST_NAMED])}{more}")
@@ -82,6 +86,8 @@ def _open(args: argparse.Namespace, job: Job, out: Output) -> tuple[Job, Inputs,
     if not journal:
         output.remove(out.stills)
     journal.begin(settings, commits, job.of_first_release)
+    if not all(map(journal.has_tried, inputs)):  # or else the output may be its own, from just before a kill
+        out.expect_free()
     return job, inputs, journal
 
 

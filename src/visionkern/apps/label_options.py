@@ -1,11 +1,13 @@
 """The flags of `label`, and the job and inputs that they describe."""
 
 import argparse
+import os
 from dataclasses import fields, replace
 from pathlib import Path
 
 from ..data.annotations import image_roots
 from ..data.caption_lists import read_captions
+from ..data.output import expect_apart
 from ..engine.settings import expect_number
 from ..jobs.formats import FORMATS
 from ..jobs.inputs import Inputs, captioned_inputs, find_inputs
@@ -79,7 +81,7 @@ def read_output(args: argparse.Namespace) -> Output:
         raise ValueError(
             "--out must end in .jsonl, in .json for COCO, or be a folder for YOLO; or give --format"
         )
-    return Output(args.out.expanduser().resolve(), kind, args.captions is not None, args.overwrite)
+    return Output(_resolved(args.out), kind, args.captions is not None, args.overwrite)
 
 
 def read_job(args: argparse.Namespace, out: Output) -> Job:
@@ -111,10 +113,10 @@ def read_job(args: argparse.Namespace, out: Output) -> Job:
     for name, value in given(args, "every", "workers").items():
         expect_number(flag_of(name), value, 1, whole=True)
     expect_number("--dpi", dpi := _DPI if args.dpi is None else args.dpi, 1, 2400)
-    previews = args.previews and args.previews.expanduser().resolve()
+    previews = args.previews and _resolved(args.previews)
     if previews and previews.is_relative_to(out.path):
         raise ValueError("--previews cannot be inside --out, which appears only when the job is done")
-    if previews and any(previews == Path(x).expanduser().resolve() for x in args.inputs):
+    if previews and any(previews == _resolved(x) for x in args.inputs):
         raise ValueError("--previews needs a folder of its own")
     return Job(
         models, finding, loading, asked, args.task, args.prompt, dpi, rules, clip, previews, args.overwrite
@@ -126,8 +128,10 @@ def read_inputs(args: argparse.Namespace, job: Job, out: Output) -> tuple[Job, I
     if args.captions is None:
         if not args.inputs:
             raise ValueError("give a folder, a list, or image, PDF or video files; or give --captions")
-        own = filter(None, (*out.paths, out.journal, job.previews))
+        own = filter(None, (*out.paths, out.journal, job.previews and job.previews / "*.preview.jpg"))
         inputs = find_inputs(args.inputs, own, args.every or 1, job.dpi)
+        if job.previews and job.overwrite:
+            expect_apart([job.previews], (x.path for x in inputs.files if x.path.endswith(".preview.jpg")))
         stills = out.kind != "jsonl" and any(file.unit for file in inputs.files)
         return replace(job, stills=out.stills if stills else None), inputs
     if len(args.inputs) > 1:
@@ -144,4 +148,8 @@ def read_inputs(args: argparse.Namespace, job: Job, out: Output) -> tuple[Job, I
     phrase = next((text for file in inputs.files for text in phrases_of(file.caption or "")), None)
     if phrase is None:
         raise ValueError(f"no caption of {source} has an English noun phrase")
-    return replace(job, phrase=phrase), inputs
+    return replace(job, captions=str(_resolved(source)), phrase=phrase), inputs
+
+
+def _resolved(path: str | Path) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(path)))

@@ -81,12 +81,16 @@ class Checkpoint:
         """What another library loads it by."""
         return self.source if self._remote else str(self.folder)
 
-    @property
-    def home(self) -> Path | None:
-        """The folder that is this model's own, which a base or a file among others does not make it."""
-        if self.adapter:
-            return self.adapter.home
-        return None if self._named and self._named.name not in WEIGHT_FILES else self.folder.resolve()
+    def own_files(self) -> dict[Path, tuple[int, int]]:
+        """The `stamp` of each that a save in its place may replace. A base's are not an adapter's own."""
+        if self.adapter and self.adapter.folder.resolve() != self.folder.resolve():
+            return self.adapter.own_files()
+        names = (
+            (self._named.name,)
+            if self._named and self._named.name not in WEIGHT_FILES
+            else chain(*SETTINGS, WEIGHT_FILES)
+        )
+        return {x: stamp(x) for name in names if (x := self.folder.resolve() / name).is_file()}
 
     def is_adapter(self, based: bool = False) -> bool:
         """A whole model beside an adapter is its merge, unless the adapter names it, or is given a base."""

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import Any
 from PIL import Image
 
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
+_MOST_SYNCED = 100  # files; waiting for each of a dataset would take minutes
 _NAME_BYTES = 200  # of an output's name, in those of its lock and its scratch folder
 
 
@@ -76,35 +77,63 @@ def make_folder(folder: Path) -> None:
         raise WriteError(f"{folder} cannot be made a folder: {error.strerror}") from None
 
 
-def expect_free(paths: Iterable[Path]) -> None:
+def expect_free(paths: Iterable[Path], overwrite: bool = False) -> None:
+    """`overwrite` frees the place of a file, but not of a folder, a pipe or a device."""
     for path in filter(os.path.lexists, paths):
-        raise FileExistsError(
-            f"{path} exists, and may hold your work; move it, write elsewhere, "
-            "or replace it with --overwrite (overwrite=True in Python)"
-        )
+        if not overwrite:
+            raise FileExistsError(
+                f"{path} exists, and may hold your work; move it, write elsewhere, "
+                "or replace it with --overwrite (overwrite=True in Python)"
+            )
+        if os.path.exists(path) and not path.is_file():
+            raise FileExistsError(
+                f"{path} {'is a folder' if path.is_dir() else 'is no file'}; write elsewhere"
+            )
 
 
-def publish(staged: Mapping[Path, Path], overwrite: bool = False) -> None:
+def expect_apart(outputs: Iterable[Path], inputs: Iterable[str | Path]) -> None:
+    """Not even `overwrite` replaces what a command reads."""
+    spellings = os.path.abspath, os.path.realpath
+    there = tuple(os.path.join(spell(x), "") for x in outputs if os.path.exists(x) for spell in spellings)
+    for each in inputs if there else ():
+        if any(os.path.join(spell(each), "").startswith(there) for spell in spellings):
+            raise ValueError(f"the output would replace the input {each}; write elsewhere")
+
+
+def files_of(new: Path, target: Path) -> dict[Path, Path]:
+    """For `publish`, to move a folder's files among others. Deeper ones go first."""
+    files = sorted((x for x in new.rglob("*") if not x.is_dir()), key=lambda x: (-len(x.parts), x))
+    return {target / x.relative_to(new): x for x in files}
+
+
+def publish(staged: Mapping[Path, Path], overwrite: bool = False, own: Set[Path] = frozenset()) -> None:
     """Moves each target's staged file or folder into place, in order. None moves if one is in the way.
 
+    `own` are files of the earlier output that this one succeeds: each is replaced, or else removed.
     A target that has the same content is left, so a writer that was killed here can do it all again.
     """
     moves = {target: new for target, new in staged.items() if overwrite or not _same(new, target)}
     for target, new in moves.items():
-        if not overwrite:
-            expect_free([target])
-        elif target.exists() and target.is_dir() != new.is_dir():
-            raise FileExistsError(f"{target} is a {'folder' if target.is_dir() else 'file'}; write elsewhere")
-        if new.is_file():
+        expect_free([target], overwrite or target in own)
+        if new.is_file() and not new.is_symlink() and len(moves) <= _MOST_SYNCED:
             with new.open("rb+") as file:
                 os.fsync(file.fileno())  # what it replaces, or was made from, is about to go
     for target, new in moves.items():
         make_folder(target.parent)
         try:
-            _move(new, target, overwrite)
+            _move(new, target, overwrite or target in own)
         except OSError:
-            expect_free(() if overwrite else [target])
+            expect_free([target], overwrite or target in own)
             raise
+    for path in own - staged.keys():
+        if not path.is_dir():
+            remove(path)
+
+
+def listed(folder: Path, names: object) -> set[Path]:
+    """The paths in a stored list of an output's files. None leads out of its folder."""
+    paths = (folder / name for name in names if isinstance(name, str)) if isinstance(names, list) else ()
+    return {x for x in paths if Path(os.path.realpath(x.parent)).is_relative_to(os.path.realpath(folder))}
 
 
 def write_file(content: bytes, paths: Iterator[Path], overwrite: bool = False) -> Path:
@@ -116,22 +145,31 @@ def write_file(content: bytes, paths: Iterator[Path], overwrite: bool = False) -
             new.write_bytes(content)
         except OSError as error:
             raise _unwritten(first, error) from None
-        return publish_first(new, chain([first], paths), overwrite)
+        for path in chain([first], paths):
+            with suppress(FileExistsError):
+                expect_free([path], overwrite)
+                _move(new, path, overwrite)
+                return path
+        expect_free([path])
+        raise FileExistsError(f"{path} was taken")
     finally:
         remove(new)
+
+
+def append(path: Path, line: bytes) -> None:
+    """To a file of ours. A write that fails leaves no half line."""
+    end = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(line)
+    except OSError as error:
+        os.truncate(path, end)
+        raise _unwritten(path, error) from None
 
 
 def encoded(image: Image.Image, suffix: str, **settings: Any) -> bytes:
     image.save(file := io.BytesIO(), Image.registered_extensions()[suffix.lower()], **settings)
     return file.getvalue()
-
-
-def publish_first(new: Path, paths: Iterable[Path], overwrite: bool = False) -> Path:
-    for path in paths:
-        with suppress(FileExistsError, IsADirectoryError):
-            _move(new, path, overwrite)
-            return path
-    raise FileExistsError(f"{path} exists")
 
 
 def numbered(folder: Path, stem: str, suffix: str) -> Iterator[Path]:
@@ -151,17 +189,15 @@ def remove(path: Path) -> None:
 def _move(new: Path, target: Path, overwrite: bool) -> None:
     """Without `overwrite`, the system itself refuses a target that appeared since it was looked for."""
     if new.is_dir():
-        if overwrite and os.path.lexists(target):
-            target.rename(new.with_name(f"{new.name}.replaced"))
         new.rename(target)  # which replaces nothing but an empty folder
     elif overwrite:
         new.replace(target)
     else:
         try:
-            os.link(new, target)
+            os.link(new, target, follow_symlinks=False)
         except FileExistsError:
             raise
-        except OSError:  # FAT, and many network disks, have no hard links
+        except (NotImplementedError, OSError):  # FAT, and many network disks, have no hard links
             target.touch(exist_ok=False)
             new.replace(target)
 

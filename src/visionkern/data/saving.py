@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,26 +11,34 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from . import output
-from .checkpoint import FORMAT_VERSION, VERSION_KEY, WEIGHT_FILES, Checkpoint
+from .checkpoint import FORMAT_VERSION, VERSION_KEY, WEIGHT_FILES, Checkpoint, stamp
 from .errors import CheckpointError
 
 _CONFIG = "config.json"
+_FILES_KEY = "visionkern_files"
 _THEIR_MARK = "transformers_version"  # it keeps our key when it saves a model that we once saved
 
 
 @contextmanager
-def saving(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Gives a folder to fill. Its files move into `folder` once all are whole."""
+def saving(folder: Path, overwrite: bool, loaded: Mapping[Path, object] | None = None) -> Iterator[Path]:
+    """Gives a folder to fill. Its files move into `folder` once all are whole.
+
+    `loaded` has the `stamp` of each file that the model came from. Those that are unchanged are its own too.
+    """
     # Saves take turns, as when every rank makes one. A training run keeps them out.
     with output.locked(folder, "saving", wait=True), output.staging(folder) as scratch:
         yield scratch
         # The config goes first, so that what a killed save leaves is known for ours.
-        files = sorted(filter(Path.is_file, scratch.rglob("*")), key=lambda x: x != scratch / _CONFIG)
-        staged = {folder / x.relative_to(scratch): x for x in files}
-        kind = _our_kind(folder)
-        if kind and kind != _our_kind(scratch) and not overwrite:  # it had no folders of parts
-            output.expect_free(x for x in staged if x.parent != folder and not _our_kind(x.parent))
-        output.publish(staged, overwrite or kind is not None)
+        staged = {folder / _CONFIG: scratch / _CONFIG} | output.files_of(scratch, folder)
+        config = json.loads((scratch / _CONFIG).read_bytes())
+        write_config(scratch, config | {_FILES_KEY: sorted(x.relative_to(folder).as_posix() for x in staged)})
+        own = _saved_files(folder, staged.keys(), config.get("model_type"))
+        own |= {
+            x
+            for x in staged
+            if x.is_file() and (loaded or {}).get(folder.resolve() / x.relative_to(folder)) == stamp(x)
+        }
+        output.publish(staged, overwrite, own)
 
 
 def write(
@@ -54,10 +62,16 @@ def as_json(content: Mapping[str, Any]) -> str:
     return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
-def _our_kind(folder: Path) -> str | None:
-    """The `model_type` of a checkpoint that visionkern saved."""
+def _saved_files(folder: Path, coming: Iterable[Path], kind: object) -> set[Path]:
+    """Those of a checkpoint that visionkern saved there."""
     try:
         config = Checkpoint(str(folder.absolute())).config
     except CheckpointError:
-        return None
-    return str(config.get("model_type")) if VERSION_KEY in config and _THEIR_MARK not in config else None
+        return set()
+    if VERSION_KEY not in config or _THEIR_MARK in config:
+        return set()
+    if _FILES_KEY in config:
+        return output.listed(folder, config[_FILES_KEY])
+    # 0.1.0 listed none, but every family wrote these.
+    common = _CONFIG, WEIGHT_FILES[0]
+    return set(coming) if config.get("model_type") == kind else {folder / name for name in common}

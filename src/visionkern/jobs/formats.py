@@ -14,7 +14,6 @@ from .job import Job
 from .journal import Journal, Record
 
 FORMATS = {".jsonl": "jsonl", ".json": "coco", "": "yolo"}  # by the suffix of the output
-YOLO_PARTS = "images", "labels", "truncated.txt", "data.yaml"
 
 _YOLO_SUFFIXES = ".bmp", ".jpeg", ".jpg", ".png", ".webp"  # loaders differ on TIFFs, and lack the others
 

@@ -1,5 +1,6 @@
 """The pictures of a job, numbered in an order that the same arguments always give."""
 
+import errno
 import os
 import re
 import stat
@@ -70,12 +71,12 @@ class Inputs:
 
 
 def find_inputs(given: Sequence[str], own: Iterable[Path], every: int, dpi: float) -> Inputs:
-    """From folders, lists and files, less the job's `own` outputs."""
+    """From folders, lists and files, less the job's `own` outputs. Its previews are DIR/*.preview.jpg."""
     given, found, walk = [*map(os.path.expanduser, given)], dict[str, str](), _Walk(own)
     for each in given:
         for source in _expand(each, walk):
-            found.setdefault(os.path.abspath(source), source)
-    folders = [os.path.abspath(x) for x in given if os.path.isdir(x)]
+            found.setdefault(_absolute(source), source)
+    folders = [_absolute(x) for x in given if os.path.isdir(x)]
     folders += {os.path.dirname(path) for path in found if os.path.exists(path)}
     root, taken = Path(os.path.commonpath(folders)), set[str]()
     files = [
@@ -94,7 +95,7 @@ def captioned_inputs(samples: Iterable[Sample], root: Path) -> Inputs:
 
 
 def examine(source: str) -> File:
-    file = File(source, os.path.abspath(source))
+    file = File(source, _absolute(source))
     try:
         status = os.stat(source)
     except (OSError, ValueError) as error:
@@ -111,12 +112,24 @@ def has_gone(folder: Path) -> bool:
     return not folder.is_dir()
 
 
-def is_our_dataset(folder: str | Path) -> bool:
+def was_deleted(file: File) -> bool:
+    """And is not merely out of reach."""
+    return file.error == os.strerror(errno.ENOENT) and not has_gone(Path(file.path).parent)
+
+
+def _is_our_dataset(folder: str | Path) -> bool:
     return _starts(os.path.join(folder, "data.yaml"), f"# {CREDIT}")
 
 
 def cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
+
+
+def _absolute(source: str) -> str:
+    """Links keep their names, but `..` leaves the folder that a link leads to."""
+    parts = Path(source).parts
+    last = max((place + 1 for place, part in enumerate(parts) if part == ".."), default=0)
+    return os.path.abspath(Path(os.path.realpath(Path(*parts[:last])), *parts[last:]) if last else source)
 
 
 def _with_pages(file: File, dpi: float) -> File:
@@ -148,10 +161,11 @@ class _Walk:
         for name in sorted(os.listdir(folder)):
             hidden = name.startswith(".") and (name.startswith("._") or not name.lower().endswith(_SUFFIXES))
             litter = name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
-            if hidden or litter or os.path.join(real, name) in self.own:
+            own = os.path.join(real, "*.preview.jpg" if name.endswith(".preview.jpg") else name) in self.own
+            if hidden or litter or own:
                 continue
             if reason := _reason_to_skip(path := os.path.join(folder, name)):
-                self.skipped[os.path.abspath(path)] = path, reason
+                self.skipped[_absolute(path)] = path, reason
             else:
                 yield from self.files(path, seen) if os.path.isdir(path) else [path]
 
@@ -160,7 +174,7 @@ def _reason_to_skip(path: str) -> str | None:
     name, is_folder = os.path.basename(path), os.path.isdir(path)
     if name.startswith("."):
         return "hidden"
-    if name.endswith((".json.images", ".preview.jpg")) or (is_folder and is_our_dataset(path)):
+    if name.endswith((".json.images", ".preview.jpg")) or (is_folder and _is_our_dataset(path)):
         return "made by an earlier job"
     if is_folder:
         return None if os.access(path, os.R_OK | os.X_OK) else "a folder that cannot be read"
@@ -175,7 +189,8 @@ def _reason_to_skip(path: str) -> str | None:
 def _expand(given: str, walk: _Walk) -> list[str]:
     if os.path.isdir(given):
         if not (found := list(walk.files(given, set()))):
-            raise ValueError(f"{given} holds no image, PDF or video")
+            other = "".join(f"; {name} is skipped ({why})" for name, why in [*walk.skipped.values()][-1:])
+            raise ValueError(f"{given} holds no image, PDF or video{other}")
         return found
     if not os.path.exists(given):
         raise FileNotFoundError(f"{given}: no such file or folder")

@@ -28,6 +28,7 @@ class Job:
     clip: str | None
     previews: Path | None
     overwrite: bool
+    captions: str | None = None
     phrase: str = ""  # of a caption, on which each model is tried first
     stills: Path | None = None  # where pages and frames are kept, for a format that names an image file
     commits: dict[str, str] | None = None  # of the hub's models, by hub id
@@ -46,7 +47,7 @@ class Job:
         ]
         local = (x for x in files if isinstance(x, Checkpoint) or str(x) in self.models)
         return {
-            "use of captions": self.rules is not None,
+            "file of captions": self.captions,
             "model": " and ".join(resolved_name(model, revision) for model in self.models),
             "digest of weights and settings": digest(
                 x.stamps() if isinstance(x, Checkpoint) else stamp(x) for x in local

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data import output
-from .inputs import Item, examine, has_gone
+from .inputs import Item, examine, was_deleted
 
 VERSION = 2
 
@@ -25,20 +25,22 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path, self.header = path, read_header(path)
-        self._offsets: dict[
-            str, int
-        ] = {}  # by key; failures of earlier runs are left out, and so tried again
+        self._offsets: dict[str, int] = {}  # by key
+        self._failed: dict[str, int] = {}  # in earlier runs; they are tried again
         self._end = 0  # of its last whole line
         if self.header and self.header["version"] == VERSION:
             for offset, entry in self._entries():
-                if not entry["record"].get("error"):
-                    self._offsets[_key(entry["input"])] = offset
+                kept = self._failed if entry["record"].get("error") else self._offsets
+                kept[_key(entry["input"])] = offset
 
     def __len__(self) -> int:
         return len(self._offsets)
 
     def __contains__(self, item: Item) -> bool:
         return key_of(item) in self._offsets
+
+    def has_tried(self, item: Item) -> bool:
+        return item in self or key_of(item) in self._failed
 
     def begin(self, settings: dict[str, Any], commits: dict[str, str], of_first_release: bool) -> None:
         """Refuses settings other than those of the finished work."""
@@ -53,8 +55,7 @@ class Journal:
     def add(self, item: Item, record: Record) -> None:
         line = _line({"input": _identity(item), "record": record})
         if self._end:
-            with self.path.open("ab") as file:
-                file.write(line)
+            output.append(self.path, line)
         else:
             output.write_file(_line(self.header) + line, iter([self.path]))
             self._end = len(_line(self.header))
@@ -68,17 +69,17 @@ class Journal:
                 yield item, json.loads(file.readline())["record"] | {"source": item.file.source}
 
     def others(self, items: Iterable[Item]) -> list[str]:
-        """The file of each finished picture that is not among these, unless it was replaced or deleted."""
-        wanted, found = set(map(key_of, items)), []
-        for _, entry in self._entries() if self._offsets.keys() - wanted else ():
-            if _key(entry["input"]) not in wanted and not entry["record"].get("error"):
-                file = examine(entry["input"][0])
-                if (
-                    has_gone(Path(file.path).parent)
-                    if file.error
-                    else file.stamp == tuple(entry["input"][1:3])
-                ):
-                    found.append(file.path)
+        """The file of each finished picture that these lack, unless it was changed or deleted."""
+        wanted, found = {key_of(item): item.file for item in items}, []
+        if self._offsets.keys() - wanted.keys():
+            read = {file.path for file in wanted.values() if not file.error}
+            for _, entry in self._entries():
+                path, *stamp = entry["input"][:3]
+                if path not in read and not entry["record"].get("error"):
+                    file = examine(path)
+                    found += (
+                        [path] if (not was_deleted(file) if file.error else [*file.stamp] == stamp) else []
+                    )
         return found
 
     def _entries(self) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -113,7 +114,7 @@ def expect_settings(path: Path, stored: dict[str, Any], settings: dict[str, Any]
     for name in (name for name in settings | stored if stored.get(name) != settings.get(name)):
         raise ValueError(
             f"{path} holds an unfinished job whose {name} is {stored.get(name)!r:.200}, not "
-            f"{settings.get(name)!r:.200}; repeat its command to resume it, or choose another --out"
+            f"{settings.get(name)!r:.200}; repeat its command to resume it, or delete that file"
         )
 
 

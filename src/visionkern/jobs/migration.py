@@ -1,7 +1,7 @@
 """Turns a journal of format 1, whose records follow a fixed list of pictures, into one of format 2."""
 
+import hashlib
 import json
-import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
@@ -12,10 +12,10 @@ from ..data import output
 from ..data.checkpoint import stamp
 from ..data.images import shown_size
 from ..models.source import folder_or_id, resolved_name
-from .inputs import Inputs, Item, examine
+from .inputs import Inputs, Item, examine, was_deleted
 from .job import Job
 from .journal import Journal, Record, digest, expect_settings, read_header
-from .output import Output
+from .output import Output, stills_in
 from .reader import Reader
 
 _WEIGHTS = ".safetensors", ".bin", ".pt", ".pth"
@@ -41,11 +41,15 @@ def migrated(old: Journal, job: Job, inputs: Inputs, settings: dict[str, Any], o
     new.begin(settings, job.commits or {}, True)
     with closing(Reader(job.dpi)) as reader:
         for item, record in _paired(old, inputs):
+            if item.file.error and not (record.get("error") or was_deleted(item.file)):
+                raise OSError(
+                    f"{old.path} has labels of {item.file.path}; bring that back within reach to resume"
+                )
             unchanged = not item.file.error and item.file.stamp[1] <= written and not record.get("error")
             if unchanged and ("size" not in record or _size(item, reader) == tuple(record["size"])):
                 new.add(item, record)
     if not out.path.exists():  # its pages and frames are drawn again, into their new place
-        for still in out.images.glob("*.[0-9][0-9][0-9][0-9][0-9][0-9]*.jpg"):
+        for still in stills_in(out.images):
             still.unlink()
         with suppress(OSError):
             out.images.rmdir()
@@ -62,10 +66,13 @@ def _expect_same_job(old: Journal, job: Job, inputs: Inputs, settings: dict[str,
     stored, now = dict(old.header), dict(settings)
     del stored["version"], now["digest of weights and settings"]
     stored.pop("list of files", None)
-    stored["use of captions"] = "captions" in stored
+    stored["file of captions"] = (job.captions or "another") if "captions" in stored else None
     stored["model"] = " and ".join(map(resolved_name, stored.pop("models", None) or [stored["model"]]))
     if "captions" in stored:
-        now["captions"] = digest([[(Path(x.path).name, x.caption) for x in inputs.files]])
+        if stored.pop("captions") not in _caption_digests(inputs):
+            raise ValueError(
+                f"{old.path} is of other captions; resume with those, and any new ones after them"
+            )
         stored |= {name: now[name] for name in ("format", "every", "dpi")}
         stored |= {name: folder_or_id(stored[name]) for name in ("clip", "text_encoder") if stored[name]}
         stored["clip"] = None if stored["clip"] == "none" else stored["clip"]
@@ -75,6 +82,15 @@ def _expect_same_job(old: Journal, job: Job, inputs: Inputs, settings: dict[str,
             (x.name, *stamp(x)) for x in sorted(files) if x.is_file() and x.suffix in _WEIGHTS
         )
     expect_settings(old.path, stored, now)
+
+
+def _caption_digests(inputs: Inputs) -> Iterator[str]:
+    """Format 1's, of the list as it was after each caption."""
+    hashed = hashlib.sha256()
+    for place, file in enumerate(inputs.files):
+        hashed.update(f"{', ' if place else '['}{json.dumps([Path(file.path).name, file.caption])}".encode())
+        (whole := hashed.copy()).update(b"]")
+        yield whole.hexdigest()[:12]
 
 
 def _records(path: Path) -> Iterator[Record]:
@@ -88,8 +104,6 @@ def _paired(old: Journal, inputs: Inputs) -> Iterator[tuple[Item, Record]]:
     if old.header.get("list of files", listed) == listed:
         yield from zip(inputs, _records(old.path), strict=False)
         return
-    if not any(os.path.exists(record["source"]) for record in _records(old.path)):
-        raise ValueError(f"{old.path} is of files that are not here; repeat its command from the same folder")
     for record in _records(old.path):
         unit = next((name for name in ("page", "frame") if name in record), None)
         part = record[unit] - (unit == "page") if unit else 0

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
-from contextlib import closing
+import re
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +12,10 @@ from ..data.dataset import Sample
 from ..labelling.captions import as_coco
 from . import formats
 from .formats import Labels
-from .inputs import Inputs, is_our_dataset
+from .inputs import Inputs
 from .reader import Reader, still_of
+
+_LIST = ".visionkern-files.json"  # of a YOLO folder, to which people add their own
 
 
 @dataclass(frozen=True)
@@ -61,24 +63,12 @@ class Output:
         return self.path.with_name(f"{self.path.name}.{suffix}")
 
     def expect_free(self) -> None:
-        path, is_folder = self.path, self.path.is_dir()
-        if path.exists() and is_folder != (self.kind == "yolo"):
-            raise ValueError(
-                f"{path} exists, and is a {'folder' if is_folder else 'file'}; choose another --out"
-            )
-        if not self.overwrite:
-            output.expect_free(
-                x for x in reversed(self.paths) if x != path or not is_folder or any(x.iterdir())
-            )
-
-    def expect_apart(self, inputs: Iterable[str]) -> None:
-        """Not even --overwrite replaces what the job reads."""
-        if there := tuple(os.path.join(x, "") for x in self.paths if x.exists()):
-            for each in inputs:
-                if any(
-                    os.path.join(x(each), "").startswith(there) for x in (os.path.abspath, os.path.realpath)
-                ):
-                    raise ValueError(f"the output would replace the input {each}; choose another --out")
+        folder = self.path if self.kind == "yolo" else self.images
+        if folder in self.paths and os.path.lexists(folder):
+            if not (folder.is_dir() and os.access(folder, os.W_OK)) or os.path.ismount(folder):
+                raise ValueError(f"the output cannot take the place of {folder}; choose another --out")
+            output.expect_free([folder] if not self.overwrite and any(folder.iterdir()) else [])
+        output.expect_free((x for x in reversed(self.paths) if x != folder), self.overwrite)
 
     def image_root(self, inputs: Inputs) -> Path:
         """The folder that COCO's file names start from."""
@@ -96,6 +86,7 @@ class Output:
         elif self.kind == "yolo":
             _gather_stills(labels, new / "images")
             formats.write_yolo(new, labels)
+            (new / _LIST).write_text(json.dumps([x.as_posix() for x in output.files_of(new, Path())]))
         else:
             _gather_stills(labels, staged[self.images])
             with new.open("w", encoding="utf-8") as file:
@@ -107,22 +98,19 @@ class Output:
             formats.write_lines(
                 staged[self._errors], ({k: x for k, x in r.items() if x is not None} for r in failed)
             )
-        written = [path for path, new in staged.items() if new.exists()]
-        if self.path.is_dir():
-            staged |= self._inside(staged.pop(self.path))
-        made = {path: new for path, new in staged.items() if os.path.lexists(new)}
-        output.publish(made, self.overwrite)
-        for path in staged.keys() - made.keys() if self.overwrite else ():
-            output.remove(path)  # an earlier job's, which would pass for this one's
-        return written
+        made = {path: new for path, new in staged.items() if new.exists()}
+        moves: dict[Path, Path] = {}
+        for path, new in made.items():  # a folder that is there stays, with all else that it holds
+            moves |= output.files_of(new, path) if new.is_dir() and path.is_dir() else {path: new}
+        output.publish(moves, self.overwrite, self._earlier() if self.overwrite else set())
+        return [*made]
 
-    def _inside(self, new: Path) -> dict[Path, Path]:
-        """A folder that is there stays. One that no job made loses only the files of the same names."""
-        if not self.overwrite or is_our_dataset(self.path):
-            return {self.path / name: new / name for name in formats.YOLO_PARTS}
-        return {
-            self.path / x.relative_to(new): x for x in sorted(new.rglob("*"), reverse=True) if not x.is_dir()
-        }
+    def _earlier(self) -> set[Path]:
+        """An earlier job's files, which would pass for this one's."""
+        files = {*self.paths, *(stills_in(self.images) if self.images in self.paths else ())}
+        with suppress(OSError, ValueError):
+            files |= output.listed(self.path, json.loads((self.path / _LIST).read_bytes()))
+        return files
 
     def _write_votes(self, labels: Labels, paths: dict[str, Path]) -> None:
         samples = [Sample(0, Path(x.path), (0, 0), (), x.caption) for x in labels.inputs.files]
@@ -132,6 +120,10 @@ class Output:
             content["info"] |= labels.commits
             if content["images"]:
                 path.write_text(json.dumps(content), "utf-8")
+
+
+def stills_in(folder: Path) -> list[Path]:
+    return [x for x in folder.glob("*.jpg") if re.fullmatch(r"[^.]+\.\d{6,}", x.stem)]
 
 
 def _gather_stills(labels: Labels, folder: Path) -> None:

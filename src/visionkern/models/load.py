@@ -86,7 +86,8 @@ def build(
         raise CheckpointError(f"{name}: its settings do not describe a {kind} model: {cause}") from error
     model.memory, model.quantize = None if memory is None else int(memory), quantize
     model.commits = source.commits
-    model._loaded_from = source.files.home if isinstance(source.files, Checkpoint) else None
+    if isinstance(source.files, Checkpoint) and dtype == torch.float32:  # a narrower one has lost bits
+        model._loaded_from = source.files.own_files()
     for part in family.quantizable if quantize else ():
         setattr(model.module, part, int8.quantize(getattr(model.module, part)))
     return model

@@ -57,7 +57,7 @@ class Predictor(ABC):
     quantize: str | None = None  # as `load` was given it
     memory: int | None = None  # the budget that `load` was given
     commits: Mapping[str, str] = MappingProxyType({})  # of what was loaded from the hub, by hub id
-    _loaded_from: Path | None = None
+    _loaded_from: Mapping[Path, object] | None = None  # files that `save` may replace, with their stamps
     _predicting: tuple[tuple[int, object], ...] = ()  # calls under way on any thread, each with its process
     _paused: tuple[nn.Module, ...] = ()  # taken out of training mode until the last of them ends
 
@@ -147,15 +147,14 @@ class Predictor(ABC):
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes safetensors and JSON that `visionkern.load` reads.
 
-        They replace a checkpoint that visionkern saved, or that this model was loaded from. Any other file
-        in their way is an error, unless `overwrite` is set.
+        They replace a checkpoint that visionkern saved, or that this model was loaded from in float32. Any
+        other file in their way is an error, unless `overwrite` is set.
         """
         if self.quantize:
             raise ValueError(
                 "a quantised model has lost its exact weights; load it without quantize to save it"
             )
-        path = Path(folder).expanduser()
-        with saving(path, overwrite or path.resolve() == self._loaded_from) as scratch:
+        with saving(Path(folder).expanduser(), overwrite, self._loaded_from) as scratch:
             self._save(scratch)
 
     def _continue_first_release(self) -> None:  # noqa: B027 (few defaults have changed)

@@ -21,7 +21,7 @@ from . import lora
 from .batches import batches
 from .recipe import Recipe
 from .settings import PRECISIONS
-from .state import add_to_log, begin_log, expect_room, read_state, write_origin, write_state
+from .state import add_to_log, begin_log, expect_room, has_latest_model, read_state, write_origin, write_state
 
 Record = dict[str, float]
 
@@ -75,6 +75,7 @@ class Trainer:
             if not self.step:
                 write_origin(self.out, self._identity["model"], self.recipe.model.commits)
             begin_log(self.out, self.history)
+        was_over = self.step == steps and has_latest_model(self.out)
         self.recipe.train()
         saved = start = time.monotonic()
         start -= self.history[-1]["seconds"] if self.history else 0
@@ -98,7 +99,9 @@ class Trainer:
             # A run may have been killed in its last validation.
             if validation and not (self.history and self.history[-1]["step"] == steps):
                 report(self._record(self._validate(validation), time.monotonic() - start))
-            self._save()
+                was_over = False
+            if not was_over:
+                self._save()
         accelerator.wait_for_everyone()
 
     def gradients(self, examples: Sequence[Any]) -> Record:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ..data import output
-from ..data.checkpoint import SETTINGS, WEIGHT_FILES
+from ..data.checkpoint import SETTINGS, WEIGHT_FILES, stamp
 from ..data.errors import CheckpointError, first_line
 from ..data.saving import as_json
 
@@ -19,8 +20,18 @@ _VERSION = 1
 
 def expect_room(folder: Path) -> None:
     """Of a run that has saved nothing, so that it does not learn of a file in its way hours later."""
-    log = () if (folder / ORIGIN_FILE).exists() else (LOG_FILE,)  # or else a killed run's
+    log: tuple[str, ...] = LOG_FILE, ORIGIN_FILE
+    with suppress(OSError, TypeError, ValueError):
+        if sorted(json.loads((folder / ORIGIN_FILE).read_bytes())) == ["commits", "model"]:
+            log = ()  # they are a killed run's
     output.expect_free(folder / name for name in chain(*SETTINGS, WEIGHT_FILES[:1], log))
+
+
+def has_latest_model(folder: Path) -> bool:
+    """Whether the checkpoint was saved after the state, by the run or by its user."""
+    with suppress(OSError):
+        return stamp(folder / WEIGHT_FILES[0])[1] > stamp(folder / STATE_FILE)[1]
+    return False
 
 
 def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
@@ -74,8 +85,7 @@ def begin_log(folder: Path, records: list[dict[str, float]]) -> None:
 
 
 def add_to_log(folder: Path, record: dict[str, float]) -> None:
-    with (folder / LOG_FILE).open("ab") as file:
-        file.write(_line(record))
+    output.append(folder / LOG_FILE, _line(record))
 
 
 def _line(record: dict[str, float]) -> bytes:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...data.checkpoint import Checkpoint
 from ...data.errors import first_line
-from ...data.saving import saving, write_config
+from ...data.saving import saving
 from ...engine.settings import expect_number
 from ...extras import needs_extra
 from .scorer import TokenScorer
@@ -87,7 +87,6 @@ class ViltScorer(TokenScorer):
         with saving(Path(folder).expanduser(), overwrite) as scratch:
             for part in self.model, self.tokenizer, self.processor:
                 part.save_pretrained(scratch)
-            write_config(scratch, Checkpoint(str(scratch.absolute())).config)
 
     def _tokens(self, text: str) -> list[int]:
         encoded = self.tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)

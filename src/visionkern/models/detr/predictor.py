@@ -49,7 +49,7 @@ class DetrPredictor(DetrLike):
     @property
     def classes(self) -> list[str]:
         labels, untrained = self.module.config.labels, self.module.config.untrained
-        return [*dict.fromkeys(x for i, x in enumerate(labels) if i not in untrained and x != "N/A")]
+        return [*dict.fromkeys(x for i, x in enumerate(labels) if i not in untrained)]
 
     def _save(self, folder: Path) -> None:
         images = {"image_processor_type": "DetrImageProcessor"} | asdict(self.preprocessing)
@@ -62,7 +62,7 @@ class DetrPredictor(DetrLike):
         if texts:
             known, asked = {i: folded(labels[i]) for i in ids}, [folded(text) for text in texts]
             if unknown := [text for text in texts if folded(text) not in known.values()]:
-                listed = ", ".join(self.classes)
+                listed = ", ".join(name for name in self.classes if name != "N/A")
                 raise ValueError(f"this DETR has no class {unknown[0]!r}; it has {listed}")
             ids = {i: asked.index(name) for i, name in known.items() if name in asked}
         class_ids = [ids.get(i, -1) for i in range(len(labels))]
