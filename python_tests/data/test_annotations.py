@@ -142,7 +142,7 @@ def test_fields_that_name_two_images_are_refused(read, tmp_path):
     Image.new("RGB", (2, 2)).save(tmp_path / "copy.png")
     for other in {"path": "copy.png"}, {"coco_url": "http://mscoco.org/images/8"}, {"coco_url": ""}:
         assert read(changed("images", 1, **other)) == read()
-    assert read(changed("images", 1, file_name="gone.png", path="/datasets/b.png")) == read()
+    assert read(changed("images", 1, file_name="gone/b.png", path="/datasets/b.png")) == read()
 
 
 @given(degrees=st.floats(-360, 360))

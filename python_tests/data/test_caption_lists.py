@@ -89,3 +89,19 @@ def test_faults_are_named(tmp_path, name, content, said):
 def test_any_caption_comes_back(tmp_path_factory, caption):
     path = write(tmp_path_factory.getbasetemp() / "any.csv", [("a.jpg", caption)], quoting=csv.QUOTE_ALL)
     assert read(path) == [("a.jpg", caption)]
+
+
+def test_a_quoted_tab_is_text(tmp_path):
+    (tmp_path / "c.tsv").write_text('file_name\tcaption\na.jpg\t"a\tb"\n')
+    assert [x.caption for x in read_captions(tmp_path / "c.tsv", None)] == ["a\tb"]
+
+
+@pytest.mark.parametrize("name", ["../val/a.jpg", "images/2023/a.jpg", "upload/2023/a.jpg", "b.jpg"])
+def test_no_other_image_stands_in_for_a_missing_one(tmp_path, name):
+    (tmp_path / "images").mkdir()
+    (tmp_path / "images/a.jpg").touch()
+    (tmp_path / "c.csv").write_text(f"file_name,caption\n{name},x\n")
+    assert not read_captions(tmp_path / "c.csv", None)[0].path.exists()
+    (tmp_path / "c.csv").write_text("file_name,image,caption\nb.jpg,a.jpg,x\n")
+    with pytest.raises(ValueError, match="correct one"):
+        read_captions(tmp_path / "c.csv", None)

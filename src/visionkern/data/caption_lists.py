@@ -15,7 +15,8 @@ from .folders import NamedImages
 _JSON_LINES = ".jsonl", ".ndjson"
 _NAMES, _CAPTIONS = ("file_name", "filename", "image"), ("caption", "text")
 _ABOVE_HEADER = 100  # lines, at most
-_STRAY_QUOTE = re.compile(r'\t"(?!(?:[^"\t]|"")*"(?:[\t\r\n]|$))')  # it opens a field, and does not close it
+# It opens a field, and does not close it. With both tabs and line ends inside, it is several rows.
+_STRAY_QUOTE = re.compile(r'\t"(?!(?:(?:[^"\t]|"")*|(?:[^"\r\n]|"")*)"(?:[\t\r\n]|$))')
 
 
 def read_captions(path: Path, images: Path | None) -> list[Sample]:

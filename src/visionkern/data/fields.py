@@ -121,9 +121,9 @@ def identifier(value: Any, what: str) -> int | str:
 
 def flag(value: Any, what: str) -> bool:
     word = str(value).strip().lower()
-    if word not in ("0", "0.0", "false", "none", "", "1", "1.0", "true"):
+    if word not in ("0", "0.0", "false", "no", "none", "", "1", "1.0", "true", "yes"):
         raise ValueError(f"{what} must be 0 or 1, not {value!r:.60}")
-    return word in ("1", "1.0", "true")
+    return word in ("1", "1.0", "true", "yes")
 
 
 def string(value: Any, what: str) -> str:

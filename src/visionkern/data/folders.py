@@ -12,7 +12,8 @@ Parts = tuple[str, ...]
 
 _IMAGE_FOLDERS = "images", "flickr30k-images"
 # Label Studio names an image by its place in the server's own storage, and exports it to images/.
-_STORED_ELSEWHERE = re.compile(r"\.\./|images/\d+/[^/]+$|.*\b(upload/\d+|local-files)/")
+# The number is its project's. A year is the user's own folder.
+_STORED_ELSEWHERE = re.compile(r"(images|.*\bupload)/(?!(19|20)\d\d/)\d+/[^/]+$|.*\blocal-files/")
 _QUERY = re.compile(r"(?<=local-files/)\?d=|\?[^/]*=.*")  # Label Studio's, which holds the path; any other
 
 
@@ -76,10 +77,12 @@ class NamedImages(ImageFolder):
                 continue
             if (its := self._located(other)) is None or not its.is_file():
                 continue
-            if found is None:
+            if found is None and _unquoted(name.strip())[-1:] == name_parts(its.name):
                 found, name = its, other
-            elif not filecmp.cmp(found, its, shallow=False):
-                raise ValueError(f"its file name is of {found}, but its {field} is of {its}; correct one")
+            elif found is None or not filecmp.cmp(found, its, shallow=False):
+                raise ValueError(
+                    f"its file name is of {found or name}, but its {field} is of {its}; correct one"
+                )
         if found is None:
             return self.find(name.strip())
         if (earlier := self._names.setdefault(found, name)) != name:
