@@ -111,10 +111,10 @@ def test_the_load_keeps_its_bounds_and_is_given_back(requests):
                 claims.append(claim)
                 stack.push(attempt.pop_all())
             assert len(load.places) <= 4 and sum(claim.size for claim in claims) <= 1600
-        # No address loses its last place.
-        seated = {claim.address for claim in load.places}
-        assert all(claim.address in seated for claim in claims if claim.displaced.is_set())
-    assert (load.places, load._held) == ([], 0)
+            # No address loses its last request.
+            kept = {claim.address for claim in claims if not claim.displaced.is_set()}
+            assert kept == {claim.address for claim in claims}
+    assert (load.places, load._claims, load._held) == ([], [], 0)
 
 
 def test_idle_connections_end_but_not_one_that_waits_for_its_answer(app, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from ..data.images import ImageLike, load_image, source_of
+from ..data.images import MAX_PIXELS, ImageLike, load_image, source_of
 from ..data.result import Result
 from ..data.saving import saving
 from ..engine.request import Answer
@@ -230,10 +230,10 @@ class Call:
     def detach(self, image: ImageLike | Encoded) -> ImageLike | Encoded:
         return image if isinstance(image, Encoded) else load_image(image)
 
-    def prepare(self, image: ImageLike | Encoded) -> tuple[Any, Size]:
+    def prepare(self, image: ImageLike | Encoded, max_pixels: int = MAX_PIXELS) -> tuple[Any, Size]:
         if isinstance(image, Encoded):
             return image, image.size
-        picture = load_image(image)
+        picture = load_image(image, max_pixels=max_pixels)
         return self.model._frame(picture, self.options), picture.size
 
     def start(self, image: ImageLike | Encoded, prepared: tuple[Any, Size], plan: Any) -> Work:

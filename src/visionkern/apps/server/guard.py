@@ -1,7 +1,9 @@
 """Turns requests away before they cost anything, and ends those whose client has left."""
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import Any
 
 from python_multipart.multipart import parse_options_header
 from starlette.exceptions import HTTPException
@@ -56,7 +58,8 @@ class Guard:
         with load.claim(request.client.host if request.client else None) as claim:
             load.expect_place(claim)
             try:
-                body = await asyncio.wait_for(load.read(claim, request.stream()), _UPLOAD_SECONDS)
+                reading = _first(load.read(claim, request.stream()), _displaced(claim))
+                body = await asyncio.wait_for(reading, _UPLOAD_SECONDS)
             except asyncio.TimeoutError:
                 raise HTTPException(
                     408, f"the request took over {_UPLOAD_SECONDS} seconds to arrive"
@@ -80,19 +83,26 @@ class Guard:
             await claim.displaced.wait()
             if started:  # too late to refuse
                 await asyncio.Future()
+            await _displaced(claim)
 
         # After the body, only a disconnection can come.
-        ends = self._app(request.scope, messages.get, sending), request.receive(), displaced()
-        answering, *_, refused = tasks = [asyncio.ensure_future(each) for each in ends]
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
-            elif refused.done():
-                raise busy("the queue is full, and this address has the most requests in it")
-        finally:
-            for task in tasks:
-                task.cancel()
+        await _first(self._app(request.scope, messages.get, sending), request.receive(), displaced())
+
+
+async def _displaced(claim: Claim) -> None:
+    await claim.displaced.wait()
+    raise busy("the server is full, and this address holds more than its share")
+
+
+async def _first(*ends: Awaitable[Any]) -> Any:
+    """The outcome of the first to end. The others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in ends]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _expect_cheap_parsing(content_type: str, body: bytes) -> None:

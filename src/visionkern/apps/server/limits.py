@@ -45,17 +45,17 @@ class Load:
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self._held = limits, 0
+        self._claims: list[Claim] = []
         self.places: list[Claim] = []  # oldest first
 
     @contextmanager
     def claim(self, address: str | None) -> Iterator[Claim]:
-        claim = Claim(address)
+        self._claims.append(claim := Claim(address))
         try:
             yield claim
         finally:
-            self._held -= claim.size
-            if claim in self.places:
-                self.places.remove(claim)
+            self._free(claim)
+            self._claims.remove(claim)
 
     async def read(self, claim: Claim, chunks: AsyncIterator[bytes]) -> bytes:
         with io.BytesIO() as body:  # freed even while an error holds this frame
@@ -68,24 +68,42 @@ class Load:
         """None holds more than it leaves free, so large requests leave room for small ones."""
         claim.size += size
         self._held += size
-        if self._held + claim.size > _BODIES * self.limits.body_bytes:
-            raise busy(f"requests of {self._held:,} bytes are under way")
+        while self._held + claim.size > _BODIES * self.limits.body_bytes:
+            sizes = {each: each.size for each in self._claims if each.size}
+            self._displace(_over_share(sizes, claim, 0, f"requests of {self._held:,} bytes are under way"))
 
     def expect_place(self, claim: Claim) -> Claim | None:
-        """In a full queue, that of the newest request of an address that has more than its share."""
+        """In a full queue, the request that would give up its place."""
         if len(self.places) < self.limits.queue:
             return None
-        counts = Counter(each.address for each in self.places)
-        newest = max(reversed(self.places), key=lambda each: counts[each.address])
-        if counts[newest.address] <= counts[claim.address] + 1:
-            raise busy(f"{self.limits.queue} requests are under way")
-        return newest
+        places = dict.fromkeys(self.places, 1)
+        return _over_share(places, claim, 1, f"{self.limits.queue} requests are under way")
 
     def seat(self, claim: Claim) -> None:
         if other := self.expect_place(claim):
-            self.places.remove(other)
-            other.displaced.set()
+            self._displace(other)
         self.places.append(claim)
+
+    def _displace(self, claim: Claim) -> None:
+        self._free(claim)
+        claim.displaced.set()
+
+    def _free(self, claim: Claim) -> None:
+        self._held -= claim.size
+        claim.size = 0
+        if claim in self.places:
+            self.places.remove(claim)
+
+
+def _over_share(parts: dict[Claim, int], claim: Claim, more: int, cause: str) -> Claim:
+    """The largest, then newest, of the address that holds most. That address keeps no less than `claim`'s."""
+    held: Counter[str | None] = Counter()
+    for each, part in parts.items():
+        held[each.address] += part
+    spare = [each for each, part in parts.items() if held[each.address] - part >= held[claim.address] + more]
+    if not spare:
+        raise busy(cause)
+    return max(reversed(spare), key=lambda each: (held[each.address], parts[each]))
 
 
 def busy(cause: str) -> HTTPException:

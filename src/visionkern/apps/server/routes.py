@@ -46,10 +46,12 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
 
     @app.post("/v1/predictions", dependencies=[Depends(_expect_known_fields)])
     async def predict(prediction: Prediction, request: Request) -> Response:
-        return await service.answer(prediction, image_bytes(prediction.image, load, request.state.claim))
+        claim = request.state.claim
+        return await service.answer(prediction, image_bytes(prediction.image, load, claim), claim.address)
 
     @app.post("/v1/predictions/upload", dependencies=[Depends(_expect_known_fields)])
     async def upload(
+        request: Request,
         image: UploadFile,
         query: Annotated[list[str] | None, Form()] = None,
         task: Annotated[str | None, Form()] = None,
@@ -66,7 +68,7 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
             max_image_size=max_image_size,
             options=options or Options(),
         )
-        return await service.answer(question, image.read())
+        return await service.answer(question, image.read(), request.state.claim.address)
 
     def worker() -> dict[str, int]:
         running = service.dispatcher.running
