@@ -92,8 +92,28 @@ def test_deep_transparency_is_white(channels):
 def test_a_dark_picture_that_uses_all_16_bits_stays_dark():
     assert np.array_equal(pixels(imagecodecs.png_encode(widened(COLOUR // 8, 16))), COLOUR // 8)
     file = imagecodecs.png_encode(widened(COLOUR, 12))
-    profiled = file[:33] + chunk(b"iCCPeditor\0\0" + zlib.compress(b"profile")) + file[33:]
-    assert pixels(profiled).max() == 15
+    for profile in (
+        b"iCCPeditor\0\0" + zlib.compress(b"x"),
+        b"sRGB\0",
+        b"gAMA\0\0\xb1\x8f",
+        b"cHRM" + bytes(32),
+    ):
+        assert pixels(file[:33] + chunk(profile) + file[33:]).max() == 15
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(("height", "width", "sky"), [(3, 3, 3), (2, 2, 172), (1, 40, 172)])
+def test_a_small_subject_is_no_hot_pixel(channels, height, width, sky):
+    values = np.random.default_rng(0).integers(689, 692, (120, 120, channels), np.uint16)
+    values[50 : 50 + height, 60 : 60 + width] = 40000
+    shown = pixels(imagecodecs.png_encode(values))
+    assert (shown[:50] == sky).all() and (shown[50, 60] == (156 if sky == 3 else 255)).all()
+
+
+def test_lines_between_the_sampled_rows(monkeypatch):
+    monkeypatch.setattr(conversions, "_SAMPLED_PIXELS", 100)
+    (values := np.zeros((20, 20), np.uint16))[1::2] = 4095
+    assert (pixels(Image.fromarray(values))[1::2] == 255).all()
 
 
 @settings(max_examples=40)
@@ -160,6 +180,23 @@ def test_a_cut_file_is_an_error_unless_every_pixel_is_there(options):
         except ValueError:
             continue
         assert np.array_equal(shown, whole), length
+
+
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"progressive": True}])
+def test_zeros_do_not_complete_a_cut_jpeg(options):
+    file = encoded(PHOTO, "JPEG", **options)
+    assert np.array_equal(pixels(file + bytes(9999)), pixels(file))
+    with pytest.raises(ValueError, match="truncated"):
+        load_image(file[:-100] + bytes(9999))
+
+
+def test_a_jpegs_scans_are_limited():
+    file = encoded(PHOTO, "JPEG", progressive=True, comment=b"\xff\xda\0\2" * 200)
+    assert np.array_equal(pixels(file * 20), pixels(file))
+    scans = file[file.rindex(b"\xff\xda") : -2] * 100
+    for padding in b"", b"\xff\xfe\0\2" * 2000:
+        with pytest.raises(ValueError, match="baseline JPEG"):
+            load_image(file[:-2] + padding + scans + file[-2:])
 
 
 def heic(image, quarter_turns):

@@ -67,6 +67,30 @@ def test_a_sensors_colour_in_16_bits(bits):
     assert np.array_equal(pixels(tiff(widened(COLOUR, bits), compression="lzw")), COLOUR)
 
 
+def test_a_jpeg_of_12_bits():
+    file = tiff(widened(GREY[..., 0], 12), compression="jpeg", compressionargs={"level": 99})
+    assert np.abs(pixels(file) - GREY).max() <= 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white", "no_data"), [("u2", 4095, 65535), ("i2", 4095, 32767), ("f4", 1, 3.4e38)]
+)
+def test_stated_no_data_is_black(dtype, white, no_data):
+    values = (GREY[..., 0] * (white / 255) + 0.5 * (white > 1)).astype(dtype)
+    values[:5] = no_data
+    shown = pixels(tiff(values, extratags=[(42113, "s", 0, str(no_data))]))
+    assert not shown[:5].any() and (shown[5:] == GREY[5:]).all()
+
+
+def test_bands_and_tiles_are_held_to_the_pictures_own_size(monkeypatch):
+    monkeypatch.setattr("visionkern.data.decoding.tiff._SPARE_BYTES", 0)
+    bands = widened(np.tile(COLOUR, 6), 12)
+    assert np.array_equal(pixels(tiff(bands[..., :13], planarconfig="contig")), COLOUR)
+    for file in tiff(bands, planarconfig="contig"), tiff(GREY[..., 0] / 255, tile=(64, 64)):
+        with pytest.raises(ImageTooLarge, match="bands or tiles"):
+            load_image(file)
+
+
 def test_other_kinds_of_colour():
     photo = Image.fromarray(COLOUR)
     colours = widened(np.resize(COLOUR.reshape(-1, 3), (65536, 3)), 16).T
@@ -108,9 +132,10 @@ def test_what_cannot_be_shown_is_an_error():
         ("1", (204, 98), 1, (100, 104)),
         ("1", (204, 98), 6, (104, 100)),
         ("1", (204, 391), 1, (192, 50)),
-        ("L", (200, 100), 1, (100, 100)),
+        ("L", (200, 100), 1, (100, 50)),
+        ("1", (72, 96), 1, (100, 50)),
         ("1", (204, 196), 1, (100, 50)),
-        ("RGB", (300, 72), 1, (100, 50)),
+        ("RGB", (200, 300), 1, (100, 50)),
     ],
 )
 def test_a_fax_has_square_pixels(tmp_path, mode, dpi, orientation, size):
@@ -130,7 +155,9 @@ def write_pages(path, kinds, **options):
 
 
 @pytest.mark.parametrize("compression", [None, "lzw"])
-@pytest.mark.parametrize(("kinds", "shown"), [([1, 0], [1]), ([2, 1, 2, 1], [0, 2]), ([1, 1], [0, 1])])
+@pytest.mark.parametrize(
+    ("kinds", "shown"), [([1, 0], [1]), ([2, 1, 2, 1], [0, 2]), ([1, 1], [0, 1]), ([3, 2, 1, 3], [0, 1, 3])]
+)
 def test_thumbnails_are_no_pages(tmp_path, kinds, shown, compression):
     write_pages(path := tmp_path / "scan.tif", kinds, compression=compression)
     with closing(open_pages(path, 200)) as pages:
@@ -138,6 +165,14 @@ def test_thumbnails_are_no_pages(tmp_path, kinds, shown, compression):
         for index in *reversed(range(len(shown))), 0:
             assert pages.read(index).getpixel((0, 0))[0] == 10 * shown[index]
     assert pixels(path)[0, 0, 0] == 10 * shown[0]
+
+
+def test_a_slides_levels_are_no_pages(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "slide.tif") as file:
+        for step in 1, 4, 2:
+            file.write(COLOUR[::step, ::step], description="Aperio Image Library v10", metadata=None)
+    with closing(open_pages(path, 200)) as pages:
+        assert pages.count() == 1
 
 
 @pytest.mark.parametrize("kept", [0, 1, 40, 700])

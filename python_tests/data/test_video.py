@@ -68,6 +68,14 @@ def test_hd_and_hdr_video_keep_their_colour(tmp_path):
             assert video.read(0).getpixel((9, 9)) == pytest.approx(colour, abs=error)
 
 
+def test_log_video_is_shown_as_it_is_stored(tmp_path):
+    colour, path = np.array([200, 90, 40]), tmp_path / "log.mkv"
+    write_colour(path, colour / 255, (0.2627, 0.0593), colorspace=9, color_primaries=9, color_trc=9)
+    with closing(open_pages(path, 200)) as video:
+        for _ in range(2):
+            assert video.read(0).getpixel((9, 9)) == pytest.approx(colour, abs=2)
+
+
 @pytest.mark.parametrize(
     "text",
     [

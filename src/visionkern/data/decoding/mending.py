@@ -4,6 +4,7 @@ import re
 import struct
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import IO
 
 PNG_SIGNATURE, JPEG_SIGNATURE = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff"
@@ -13,6 +14,7 @@ _NOISE = b"".join(bytes(range(0xB5 + marker, 0, -3)) + bytes([0xFF, 0xD0 + marke
 _METADATA = {*range(0xE2, 0xEE), 0xEF, 0xFE}  # not JFIF, EXIF or Adobe's, which say how to show the pixels
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xd9-\xfe])")
 _MAX_CHUNKS, _MAX_SEGMENTS = 1_000_000, 2000  # they are walked in Python
+_MAX_SCANS = 100  # as in libtiff; encoders write about 10
 
 
 def png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
@@ -40,23 +42,39 @@ def plain_png(file: IO[bytes]) -> bytes:
     return b"".join([*parts, b"\0\0\0\0IEND\xaeB`\x82"])
 
 
+def _jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each one's marker, start and end, up to the end marker."""
+    end = 2
+    for _ in range(_MAX_SEGMENTS):
+        if not (found := _SEGMENT.search(data, end)):
+            return
+        end = found.end() + int.from_bytes(data[found.end() : found.end() + 2], "big")
+        yield found[1][0], found.start(), end
+        if found[0] == _END_OF_JPEG:
+            return
+    raise ValueError(f"it has over {_MAX_SEGMENTS:,} segments; save it as a baseline JPEG")
+
+
+def expect_few_scans(data: bytes) -> None:
+    """A scan of a few bytes costs a pass over the whole picture."""
+    scans = (marker for marker, _, _ in _jpeg_segments(data) if marker == 0xDA)
+    if any(islice(scans, _MAX_SCANS, None)):
+        raise ValueError(f"it has over {_MAX_SCANS} scans; save it as a baseline JPEG")
+
+
 def plain_jpegs(data: bytes) -> list[bytes]:
     """Without profiles and comments. One that lacks its end marker gets two different ends.
 
     It is whole if both give the same pixels, since then the decoder needed neither.
     """
-    parts, place, kept, components, finished = list[bytes](), 2, 0, 0, set[tuple[int, int]]()
-    for _ in range(_MAX_SEGMENTS):
-        if not (found := _SEGMENT.search(data, place)):
-            break
-        marker, start = found[1][0], found.end() + 2
+    parts, kept, components, finished = list[bytes](), 0, 0, set[tuple[int, int]]()
+    for marker, start, end in _jpeg_segments(data):
         if marker == 0xD9:
             return [b"".join([*parts, data[kept:]])]
-        place = found.end() + int.from_bytes(data[found.end() : start], "big")
-        segment = data[start:place]
+        segment = data[start + 4 : end]
         if marker in _METADATA:
-            parts.append(data[kept : found.start()])
-            kept = place
+            parts.append(data[kept:start])
+            kept = end
         elif marker in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA):  # the frame
             components = segment[5]
         elif marker == 0xDA and not segment[-1] & 15:  # a scan that gives its coefficients' last bit

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ _TURNS = {
 _BAND_PIXELS = 1 << 18
 _SAMPLED_PIXELS = 1 << 20
 _OUTLIERS = 200  # one pixel in so many may be hot, or dead
+_PATCH = 3  # a square of this side is no hot pixel, nor a hot column
 # Files seldom say how many bits they use: 8-bit values and sensors of 10 to 14 bits all come in 16.
 _WHITES = 255, 1023, 4095, 16383, 65535
 _FLOAT_WHITES = 1, 4, 16, 64, *_WHITES
@@ -103,17 +105,25 @@ def _levels(values: NDArray[Any]) -> tuple[float, float]:
     step = math.ceil(math.sqrt(values.shape[0] * values.shape[1] / _SAMPLED_PIXELS))
     sample = values[::step, ::step].max(axis=2)
     sample = np.sort(sample[np.isfinite(sample)])
-    if not sample.size:
-        return 0, 1
+    if not sample.any():  # thin lines may lie between the samples
+        return 0, _white(float(values.max(initial=0, where=np.isfinite(values))), values.dtype)
     if values.dtype.str[1:] == "u2" and not (sample % 257).any():  # 8 bits, widened as editors do
         return 0, 65535
     # The lowest value is the background, or stands for no data.
     sample = sample[min(int(sample.searchsorted(sample[0], "right")), sample.size - 1) :]
     outliers = min(math.ceil(sample.size / _OUTLIERS), sample.size // 3)
-    low, high = float(sample[outliers]), float(sample[-1 - outliers])
+    low, high = float(sample[outliers]), _brightest_patch(values, step, sample[-1 - outliers])
     if low < min(high, -high / 4):  # signed data, such as CT or decibels
         return low, high
     return 0, _white(high, values.dtype)
+
+
+def _brightest_patch(values: NDArray[Any], step: int, at_least: Any) -> float:
+    """The level of a small subject in the dark, such as the moon or a cell."""
+    rows, columns = (max(side - _PATCH + 1, 0) for side in values.shape[:2])
+    shifted = (values[y : y + rows : step, x : x + columns : step] for y, x in np.ndindex(_PATCH, _PATCH))
+    patches = reduce(np.minimum, shifted)
+    return float(patches.max(initial=at_least, where=np.isfinite(patches)))
 
 
 def _white(peak: float, dtype: np.dtype[Any]) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageChops
 
 from .base import MAX_PIXELS, Header, Pages, decoding, expect_size, open_file
-from .mending import JPEG_SIGNATURE, PNG_SIGNATURE, plain_jpegs, plain_png, png_chunks
+from .mending import JPEG_SIGNATURE, PNG_SIGNATURE, expect_few_scans, plain_jpegs, plain_png, png_chunks
 from .pixels import from_samples, orientation_of, to_rgb, upright, upright_size
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ FORMATS = {
     "TGA": ".tga",
 }
 _TIFF_SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+_PROFILES = {"icc_profile", "srgb", "gamma", "chromaticity"}  # an editor's file, which uses all its bits
 # The start of a JPEG 2000 codestream: its width and height, its channels, and their bits less one.
 _CODESTREAM = re.compile(rb"\xff\x4f\xff\x51.{4}(.{8}).{24}(.{3})", re.DOTALL)
 
@@ -75,6 +76,8 @@ def read_header(file: IO[bytes], max_pixels: int) -> Header:
         raise ValueError("the file is empty")
     if tiff := _as_tiff(file):
         return tiff.header(0, max_pixels)
+    if _read(file, 3) == JPEG_SIGNATURE and _ends_in_zeros(file):
+        file = io.BytesIO(_read(file).rstrip(b"\0"))
     try:
         header = _header(file)
     except MemoryError:
@@ -98,6 +101,12 @@ def read_header(file: IO[bytes], max_pixels: int) -> Header:
 def _read(file: IO[bytes], count: int = -1) -> bytes:
     file.seek(0)
     return file.read(count)
+
+
+def _ends_in_zeros(file: IO[bytes]) -> bool:
+    """As a copy that broke off does. A JPEG's decoder would take them for pixels."""
+    file.seek(-2, io.SEEK_END)
+    return not any(file.read())
 
 
 def _as_tiff(file: IO[bytes]) -> "Tiff | None":
@@ -135,6 +144,8 @@ def _header(file: IO[bytes]) -> Header:
     orientation = orientation_of(image)
 
     def decode() -> Image.Image:
+        if image.format in ("JPEG", "MPO"):
+            expect_few_scans(_read(file))
         with decoding(*image.size):
             rgb = _deep_colour(image, file) or to_rgb(image)
         image.im = None  # its memory is free before the turn takes more
@@ -189,7 +200,7 @@ def _read_late_exif(image: Any, file: IO[bytes]) -> None:
 
 def _deep_colour(image: Any, file: IO[bytes]) -> Image.Image | None:
     """Pillow keeps the top 8 of 16 bits, which are nearly empty in a sensor's file."""
-    if image.mode not in ("RGB", "RGBA", "LA") or image.info.get("icc_profile"):  # an editor's fills them
+    if image.mode not in ("RGB", "RGBA", "LA") or not _PROFILES.isdisjoint(image.info):
         return None
     if image.format == "PNG" and _read(file, 25)[24] == 16:
         import imagecodecs

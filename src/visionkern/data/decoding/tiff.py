@@ -1,5 +1,6 @@
 """TIFF pages. tifffile finds them, and decodes those that Pillow would misread or refuse."""
 
+import math
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,9 +14,9 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile, TiffFileEr
 from .base import Header, ImageTooLarge, decoding, expect_size
 from .pixels import from_samples, orientation_of, to_rgb, upright, upright_size
 
-_BYTES_PER_PIXEL = 8  # of the limit, however many bands there are
+# What a page's bands, or one tile, may take: for each of its pixels, beside those, and for each of the limit.
+_OWN_BYTES, _SPARE_BYTES, _LIMIT_BYTES = 32, 128_000_000, 8
 _DAMAGE = TiffFileError, OSError, ValueError, LookupError, TypeError, OverflowError, struct.error
-_FAX_DPI = 200, 204
 _GREYS = PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK
 _JPEGS = COMPRESSION.JPEG, COMPRESSION.OJPEG
 # These are told how much to give. An image codec would take whatever memory its own header asks for.
@@ -46,10 +47,9 @@ class Tiff:
         stored = page.imagewidth, page.imagelength
         expect_size(*stored, max_pixels)
         image = self._with_pillow(page) if _is_ordinary(page) else None
-        if max(page.nbytes, page.tilewidth * page.tilelength * page.samplesperpixel) > (
-            limit := _BYTES_PER_PIXEL * max_pixels
-        ):
-            raise ImageTooLarge(f"its bands or tiles take over {limit:,} bytes")
+        limit = min(_OWN_BYTES * math.prod(stored) + _SPARE_BYTES, _LIMIT_BYTES * max_pixels)
+        if max(page.size, math.prod(page.chunks)) * (page.dtype.itemsize if page.dtype else 1) > limit:
+            raise ImageTooLarge(f"its bands or tiles take over {limit:,} bytes; save fewer or smaller ones")
         orientation = orientation_of(image) if image else page.tags.valueof("Orientation", 1)
         size = upright_size(_with_square_pixels(page), orientation)
 
@@ -70,18 +70,23 @@ class Tiff:
         return TiffPage(self._tiff, 0)
 
     def _find_pages(self) -> Iterator[int | None]:
-        layout, seen, found = self._tiff.tiff, dict[int, None](), False
+        """Scanners mark whole pages as reduced too, so the size of an unmarked one decides."""
+        layout, seen, areas, full = self._tiff.tiff, set[int](), dict[int, int](), None
         with suppress(*_DAMAGE):
             offset = self._number(8 if self._tiff.is_bigtiff else 4, layout.offsetformat)
             while offset and offset not in seen:
-                seen[offset] = None
+                seen.add(offset)
                 page = self._page(offset)
-                if not (page.is_reduced or page.is_mask or page.tags.valueof("SubfileType") == 2):
-                    found = True
-                    yield offset
+                areas[offset] = 0 if page.is_mask else page.imagewidth * page.imagelength
+                reduced = page.is_reduced or page.is_mask or page.tags.valueof("SubfileType") == 2
+                if not (reduced or (full and self._tiff.pages.first.is_svs)):  # a slide's levels are unmarked
+                    full = areas[offset]
+                if full is not None:
+                    yield from (place for place, area in areas.items() if 2 * area >= full)
+                    areas.clear()
                 tags = self._number(offset, layout.tagnoformat)
                 offset = self._number(offset + layout.tagnosize + tags * layout.tagsize, layout.offsetformat)
-            yield from () if found else seen  # some scanners mark every page
+            yield from areas
             return
         yield None
 
@@ -115,12 +120,12 @@ class _Starting:
 
 
 def _is_ordinary(page: TiffPage) -> bool:
-    if not isinstance(page.bitspersample, int) or page.bitspersample > 8 or page.sampleformat != 1:
-        return False
     if page.compression == COMPRESSION.WEBP or (page.parent.is_bigtiff and page.parent.byteorder == ">"):
         return False
     if page.compression in _JPEGS:
         return True
+    if not isinstance(page.bitspersample, int) or page.bitspersample > 8 or page.sampleformat != 1:
+        return False
     if "PhotometricInterpretation" not in page.tags:  # Pillow takes that for a negative
         return page.bitspersample == 1
     if page.planarconfig == 2 and (page.compression == COMPRESSION.NONE or page.extrasamples):
@@ -166,6 +171,10 @@ def _from_samples(page: TiffPage) -> Image.Image:
     edited = mode != "L" and "InterColorProfile" in page.tags
     white = 2**bits - 1 if stated or (values.dtype.kind == "u" and (edited or kind in _MODES)) else None
     values = values[..., : Image.getmodebands(mode)]
+    if not white and (no_data := page.tags.valueof("GDAL_NODATA")):
+        with suppress(ValueError), np.errstate(over="ignore"):
+            black = np.nan if values.dtype.kind == "f" else np.iinfo(values.dtype).min
+            values[values == float(no_data)] = black
     if mode == "LAB" and bits == 16:
         values, white = (values >> 8).astype(np.uint8), 255  # a and b are signed, so they are not rounded
     inverted = kind == PHOTOMETRIC.MINISWHITE
@@ -179,9 +188,8 @@ def _with_square_pixels(page: TiffPage) -> tuple[int, int]:
     width, height = page.imagewidth, page.imagelength
     with suppress(TypeError, ValueError, ZeroDivisionError):
         across, down = (a / b for a, b in map(page.tags.valueof, ("XResolution", "YResolution")))
-        if page.bitspersample == 1 or (round(across) in _FAX_DPI and down > 90):
-            if 1.1 < across / down < 4.5:
-                return width, round(height * across / down)
-            if 1.1 < down / across < 4.5:
-                return round(width * down / across), height
+        if page.bitspersample == 1 and 1.8 < across / down < 4.5:
+            return width, round(height * across / down)
+        if page.bitspersample == 1 and 1.8 < down / across < 4.5:
+            return round(width * down / across), height
     return width, height

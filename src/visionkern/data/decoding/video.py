@@ -4,7 +4,7 @@ import math
 import struct
 import warnings
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -93,9 +93,11 @@ class Video(Pages):
         if isinstance(frame, Exception):
             raise frame
         self.time = None if frame.time is None else round(frame.time, 6)
-        wide = frame.color_trc in _HDR_TRANSFERS or frame.color_primaries == _WIDE_PRIMARIES
-        image = (self._in_sdr(frame) if wide else frame).to_image()
-        return _as_shown(image, self._stretch, frame.side_data.get("DISPLAYMATRIX"))
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if frame.color_trc in _HDR_TRANSFERS or frame.color_primaries == _WIDE_PRIMARIES:
+            with suppress(OSError):  # FFmpeg maps no log curve, and players show those as they are
+                frame = self._in_sdr(frame)
+        return _as_shown(frame.to_image(), self._stretch, matrix)
 
     def _in_sdr(self, frame: Any) -> Any:
         """FFmpeg takes seconds to make its table of colours, so the filter is kept."""
