@@ -25,7 +25,8 @@ def draw(tmp_path):
             f"<< /Type /Catalog /Pages 2 0 R {catalog} >>",
             f"<< /Type /Pages /Kids [3 0 R] /Count 1 {tree} >>",
             f"<< /Type /Page /Parent 2 0 R /Contents 4 0 R {page} "
-            f"/Resources << /Font << /F {font} >> /XObject << /X 5 0 R >> >> >>",
+            f"/Resources << /Font << /F {font} >> /XObject << /X 5 0 R >> "
+            "/ColorSpace << /Grey [/CalGray << /WhitePoint [1 1 1] >>] >> >> >>",
             stream(contents) if isinstance(contents, str) else stream(contents, "/Filter /FlateDecode"),
             more,
         ]
@@ -53,6 +54,11 @@ def draw(tmp_path):
 def test_a_pages_attributes(draw, page, tree, size):
     shown = draw("0 0 200 100 re f", page, tree, more="3")
     assert shown.shape == size[::-1] and not shown.any()
+
+
+def test_an_ordinary_page_is_not_saved(draw, monkeypatch):
+    monkeypatch.setattr("pypdfium2.PdfDocument.save", lambda *_: pytest.fail("saved"))
+    assert not draw("0 0 612 792 re f", "/MediaBox [0 0 612 792]").any()
 
 
 @pytest.mark.parametrize("catalog", ["", "/AcroForm << /Fields [] >>"])
@@ -88,10 +94,25 @@ def test_cjk_text_needs_no_embedded_font(draw, font, letter):
     assert ink.sum() > 400 and ink.any(1).sum() > 40 and 0 < line.any(1).sum() < 15
 
 
+@pytest.mark.parametrize("glyph", ["zdotaccent", "afii10024"])
+@pytest.mark.skipif(
+    not any(Path("/usr/share/fonts").rglob("LiberationSans*")), reason="needs fonts-liberation"
+)
+def test_polish_and_cyrillic_need_no_embedded_font(draw, glyph):
+    def shown(text, kind="Type1", name="Helvetica"):
+        encoding = f"<< /BaseEncoding /WinAnsiEncoding /Differences [65 /{glyph}] >>"
+        font = f"<< /Type /Font /Subtype /{kind} /BaseFont /{name} /Encoding {encoding} >>"
+        return draw(f"BT /F 60 Tf 20 30 Td ({text}) Tj ET", font=font)
+
+    plain, letter = shown("g"), shown("AA")
+    assert (letter < 128).sum() > 200 and np.array_equal(shown("AA", "TrueType", "ArialMT"), letter)
+    assert np.array_equal(shown("g"), plain)
+
+
 def test_text_that_no_font_draws_is_an_error_unless_it_is_hidden(draw):
     font = "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding << /Differences [65 /uniA000] >> >>"
     with pytest.raises(ValueError, match="no font here draws"):
-        draw("BT /F 20 Tf 20 30 Td (AAA) Tj ET", font=font)
+        draw(f"BT /F 5 Tf 20 30 Td (A{'bcd' * 9}) Tj ET", font=font)
     assert not draw("0 0 200 100 re f BT 3 Tr /F 20 Tf 20 30 Td (AAA) Tj ET", font=font).any()
 
 
@@ -110,9 +131,14 @@ def test_a_damaged_page_is_no_blank_page(draw):
         "/Subtype /Image /Width 4 /Height 4 /BitsPerComponent 8 /ColorSpace /DeviceGray",
         "9 0 0 9 0 0 cm /X Do",
     )
+    number = "BT /F 8 Tf 99 9 Td (7) Tj ET"
     for contents, more in [
         (placed, stream("not a picture", f"{image} /Filter /DCTDecode")),
+        (f"{number} {placed}", stream("not a picture", f"{image} /Filter /DCTDecode")),
+        (placed, stream("not a picture", f"{image} /Filter /JPXDecode")),
+        (placed, stream("not a picture", f"{image} /Filter /JBIG2Decode")),
         (placed, "null"),
+        (f"3 Tr {number} {placed}", "null"),
         (b"not deflated", "null"),
     ]:
         with pytest.raises(ValueError, match="damaged"):
@@ -120,7 +146,10 @@ def test_a_damaged_page_is_no_blank_page(draw):
     for contents, more in (
         ("", "null"),
         (zlib.compress(b"q Q"), "null"),
+        ("BT /F 8 Tf () Tj [] TJ ET", "null"),
+        (placed, stream("", "/Subtype /Form /BBox [0 0 1 1]")),
         (placed, stream(b"\xff" * 16, image)),
+        (placed, stream(b"\xff" * 16, image.replace("DeviceGray", "Grey"))),
     ):
         assert (draw(contents, more=more) == 255).all()
 
