@@ -55,7 +55,7 @@ def test_results_before_an_error_are_not_lost(model, photos):
 def test_images_are_read_in_place_when_no_thread_can_start(model, photos, monkeypatch):
     wanted = list(model.predict_many(photos, threshold=0))
     monkeypatch.setattr(
-        "threading.Thread.start", mock.Mock(side_effect=RuntimeError("can't start new thread"))
+        "_thread.start_new_thread", mock.Mock(side_effect=RuntimeError("can't start new thread"))
     )
     assert list(model.predict_many(photos, threshold=0)) == wanted
 

@@ -1,6 +1,6 @@
 """Reads and resizes the images that come next, on a thread, within a bound on their bytes."""
 
-import threading
+import _thread
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -73,8 +73,8 @@ class Reader:
     def wake(self) -> None:
         if not self._started:
             self._started = True
-            with suppress(RuntimeError):
-                threading.Thread(target=self._serve, name="visionkern-reader", daemon=True).start()
+            with suppress(RuntimeError):  # Thread.start would wait for ever for one that finds no memory
+                _thread.start_new_thread(self._serve, ())
         self._calls.put(True)
 
     def close(self) -> None:

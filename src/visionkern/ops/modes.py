@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -29,14 +29,15 @@ def with_modes(work: Callable[[], T], *, grad: bool = False, no_autocast_on: tor
 
 def in_inference_mode(work: Callable[[], T], mode: bool = True) -> T:
     """Without gradients, in either mode."""
-    scope = torch._C._InferenceMode(mode)  # unlike torch.inference_mode, it may be left twice, or unentered
+    scopes: list[Any] = []  # unlike torch.inference_mode, this class may be left twice
 
     def entered() -> T:
-        scope.__enter__()
+        scopes.append(torch._C._InferenceMode(mode))
+        scopes[0].__enter__()
         torch._C._set_grad_enabled(False)
         return work()
 
-    return finishing(entered, lambda: scope.__exit__(None, None, None))
+    return finishing(entered, lambda: scopes and scopes[0].__exit__(None, None, None))
 
 
 def defaulting_to_cpu() -> AbstractContextManager[object]:
