@@ -17,7 +17,7 @@ SIDE = 400
 PAGE = SIDE * SIDE * 4  # bytes
 
 
-@pytest.mark.parametrize(("room", "most"), [(0.5, 1), (3.5, 3), (99, 8)])
+@pytest.mark.parametrize(("room", "most"), [(0.5, 1), (4.5, 3), (99, 8)])
 def test_the_pictures_under_way_are_bounded_in_bytes(florence, monkeypatch, room, most):
     alive, counts = weakref.WeakValueDictionary(), []
 

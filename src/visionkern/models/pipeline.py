@@ -129,12 +129,12 @@ class Pipeline:
         return bool(self._jobs)
 
     def _has_room(self) -> bool:
-        """For an image like the last. The answer never depends on the reader's speed."""
+        """For an image like the last, and its copy. The answer never depends on the reader's speed."""
         if not (jobs := self._jobs):
             return True
         if len(jobs) >= self._stages.batch_size * (2 if self._listed else 1):
             return False
-        wanted = self._held() + jobs[-1].held
+        wanted = self._held() + 2 * jobs[-1].held
         if not self._listed:
             jobs[-1].reading.finish()
             wanted += self._reader.bytes + pixel_bytes(jobs[-1].reading.outcome)
