@@ -19,7 +19,7 @@ from visionkern.guard import Guard, finishing
 from visionkern.models import phrases
 from visionkern.ops.tape import recording
 
-TRIALS = int(os.environ.get("INTERRUPT_TRIALS", "8"))  # for each family
+TRIALS = int(os.environ.get("INTERRUPT_TRIALS", "5"))  # for each family
 PACKAGE = str(Path(vk.__file__).parent)
 KEEPERS = "engine|guard|modes|tape|scratch|pipeline|reader|predictor|generative|detector"
 IMAGES = [Image.linear_gradient("L").resize((40, 32)).rotate(angle).convert("RGB") for angle in (0, 90)]

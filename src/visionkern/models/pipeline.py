@@ -163,26 +163,29 @@ class Pipeline:
     def _start(self, job: _Job) -> Work | Exception:
         if job.work is None:
             try:
-                job.work = self._stages.start(job.image, job.reading.take(), job.plan)
+                read = job.reading.take()
+                job.work = (
+                    read if isinstance(read, Exception) else self._stages.start(job.image, read, job.plan)
+                )
             except Exception as error:
                 job.work = error
-            else:
-                if job.work.engine:
-                    job.work.engine.queue(job.work.tickets)
+            if isinstance(job.work, Work) and job.work.engine:
+                job.work.engine.queue(job.work.tickets)
         return job.work
 
     def _finish_first(self) -> Result:
+        if isinstance(work := self._start(self._jobs[0]), Exception):
+            return self._recorded(work)
         try:
-            if isinstance(work := self._start(self._jobs[0]), Exception):
-                raise work
             answers = self._answers(work)
         except BAD_INPUT as error:
-            if (cause := out_of_memory(error)) and cause is not error:
-                raise cause from None
-            if cause or not self._record:
-                raise
-            return Result(source_of(self._jobs[0].image), error=str(error))
+            return self._recorded(error)
         return work.finish(answers)
+
+    def _recorded(self, error: Exception) -> Result:
+        if (memory := out_of_memory(error)) or not (self._record and isinstance(error, BAD_INPUT)):
+            raise memory or error
+        return Result(source_of(self._jobs[0].image), error=str(error))
 
     def _answers(self, work: Work) -> list[Answer]:
         work.renew()

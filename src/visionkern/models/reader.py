@@ -32,7 +32,7 @@ class Reading:
 
     def __init__(self, read: Callable[[], Any] | None = None) -> None:
         self._read, self._guard = read, Guard()
-        self.outcome: Any = None  # or its exception, which is raised in its turn
+        self.outcome: Any = None  # or its exception
 
     def finish(self) -> None:
         self._guard.run(self._once)
@@ -40,8 +40,6 @@ class Reading:
     def take(self) -> Any:
         self.finish()
         outcome, self.outcome = self.outcome, None
-        if isinstance(outcome, Exception):
-            raise outcome
         return outcome
 
     def _once(self) -> None:
