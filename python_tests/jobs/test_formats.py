@@ -1,5 +1,6 @@
 """What `visionkern label` writes, and who can open it."""
 
+import errno
 import json
 import os
 from contextlib import closing
@@ -146,6 +147,13 @@ def test_large_pages_are_not_read_far_ahead(folder):
             reader._decoder.submit(int).result()
             assert pages.read.call_count <= max(taken + 1, 4)
     assert taken == 20
+
+
+def test_lack_of_memory_is_no_pictures_fault(label, yolo):
+    write_video("clip.mp4", 2)
+    with mock.patch("visionkern.jobs.reader.open_pages", side_effect=OSError(errno.ENOMEM, "no memory")):
+        assert "error: out of memory" in label("clip.mp4", "--out", "out.jsonl", *yolo, status=1)
+    assert not list(Path().glob("out*"))
 
 
 def test_bad_files_are_recorded_and_skipped(label, yolo):

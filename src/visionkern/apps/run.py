@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..data import output
+from ..data.errors import out_of_memory
 from ..data.result import Result
 from ..models.load import DEFAULT_MODEL, load
 from .options import MODEL_HELP, add_options, add_overwrite, add_request, load_options, predict_options
@@ -44,9 +45,9 @@ def main(args: argparse.Namespace) -> int:
         if pictures and not error:
             try:
                 outcome += f" -> {pictures.write(result)}"
-            except output.WriteError:
-                raise
             except (OSError, ValueError) as failure:
+                if isinstance(failure, output.WriteError) or out_of_memory(failure):
+                    raise
                 error = f"its picture was not written: {failure}"
         if error:
             failed = True

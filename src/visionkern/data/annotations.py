@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .coco import read_coco
 from .dataset import Dataset, Sample
+from .errors import out_of_memory
 from .fields import Problems
 from .flickr import read_flickr
 from .folders import NamedImages
@@ -70,6 +71,8 @@ def _fault(sample: Sample, alone: threading.Lock) -> str | None:
                 + ("check its EXIF orientation" if found == size[::-1] else "use the image as labelled")
             )
     except (OSError, ValueError) as error:
+        if out_of_memory(error):
+            raise
         return f"image {sample.id}: {error}"
     return None
 

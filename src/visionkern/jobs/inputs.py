@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..data import fields
 from ..data.dataset import Sample
+from ..data.errors import out_of_memory
 from ..data.folders import ImageFolder
 from ..data.images import IMAGE_SUFFIXES
 from ..data.pages import VIDEO_SUFFIXES, has_pages, open_pages
@@ -122,6 +123,9 @@ def _is_our_dataset(folder: str | Path) -> bool:
 
 
 def cause(error: Exception) -> str:
+    """For a picture's record. What is not the picture's fault ends the job instead."""
+    if isinstance(error, ImportError) or out_of_memory(error):
+        raise error
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
@@ -138,8 +142,6 @@ def _with_pages(file: File, dpi: float) -> File:
     try:
         with closing(open_pages(path, dpi)) as pages:
             unit, count = pages.unit, pages.count()
-    except (ImportError, MemoryError):
-        raise
     except Exception as error:
         return file._replace(error=cause(error))
     if count == 1 and path.suffix.lower() in (".tif", ".tiff"):

@@ -47,15 +47,15 @@ class Reader:
                 self._close_file()
             self._open = self._open or (path, open_pages(Path(path), self._dpi))
             image = self._open[1].read(item.part)
-        except (ImportError, MemoryError):
-            raise
         except Exception as error:
             return Picture(item, None, error=cause(error))
         if self._stills:
             try:
                 content = output.encoded(image, ".jpg", quality=95)
             except (OSError, ValueError) as error:
-                return Picture(item, None, error=f"it cannot be saved as a JPEG ({error}); write .jsonl")
+                return Picture(
+                    item, None, error=f"it cannot be saved as a JPEG ({cause(error)}); write .jsonl"
+                )
             output.write_file(content, iter([still_of(item, self._stills)]), overwrite=True)
         return Picture(item, image, self._open[1].time)
 
