@@ -53,9 +53,8 @@ class Reader:
             try:
                 content = output.encoded(image, ".jpg", quality=95)
             except (OSError, ValueError) as error:
-                return Picture(
-                    item, None, error=f"it cannot be saved as a JPEG ({cause(error)}); write .jsonl"
-                )
+                reason = f"it cannot be saved as a JPEG ({cause(error)}); write .jsonl"
+                return Picture(item, None, error=reason)
             output.write_file(content, iter([still_of(item, self._stills)]), overwrite=True)
         return Picture(item, image, self._open[1].time)
 
