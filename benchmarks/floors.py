@@ -9,6 +9,7 @@ fast as float32, or on AMX twice as fast as bfloat16.
 
 import time
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import torch
@@ -27,16 +28,16 @@ def work_of(op, args, results):
     """A call's part, its arithmetic in units of its dtype's ceiling, that dtype, and its bytes."""
     x = args.get("x", args.get("q"))
     moved = sum(t.nbytes for t in (*args.values(), *results) if torch.is_tensor(t))
-    if op.startswith("convolve") or op in ("few_row_linear", "int8_linear"):
-        weight, out = args["weight"], args.get("out", args.get("into", *results))
+    if op in ("convolve", "few_row_linear", "int8_linear"):
+        weight, out = args["weight"], args["out"] if op == "convolve" else results[0]
         flops = 2 * out.numel() * weight[0].numel()
         on_amx = backend.current() == "amx"
         if args.get("round_inputs") and on_amx:
-            return "large products", flops / 2, torch.bfloat16, moved
+            return "GEMM", flops / 2, torch.bfloat16, moved
         winograd = weight.shape[1:3] == (3, 3) and args["stride"] == 1
         if args.get("round_inputs") or (winograd and not (on_amx and x.dtype == torch.bfloat16)):
-            return "large products", flops / 4, torch.float32, moved
-        return "large products" if op.startswith("convolve") else "few-row products", flops, x.dtype, moved
+            return "GEMM", flops / 4, torch.float32, moved
+        return "GEMM" if op == "convolve" else "GEMV", flops, x.dtype, moved
     if op == "paged_attention":
         keys = int(args["cache_seqlens"].sum())
         if len(x) >= 64:  # the prefill of one image, whose tokens all see each other
@@ -64,7 +65,7 @@ def work_of(op, args, results):
 
 def profile(make, dtype, rounds):
     """Each part's seconds and floor in one prediction."""
-    machine, launch = measure_machine(torch.device("cpu"), ["float32", dtype]), Kernel.launch
+    machine, bind = measure_machine(torch.device("cpu"), ["float32", dtype]), Kernel.bind
     taken, floors = Counter(), Counter()
 
     def timed(kernel, processor, args, results):
@@ -79,11 +80,12 @@ def profile(make, dtype, rounds):
             taken[OUTSIDE] -= time.perf_counter() - start  # with this bookkeeping
             return outcome
 
-        again, read = count(lambda: launch(kernel, processor, args, results))
-        return lambda: count(again), read
+        return partial(count, bind(kernel, processor, args, results))
 
-    with mock.patch.object(Kernel, "launch", timed):
-        (predict := make())()
+    with mock.patch.object(Kernel, "bind", timed):
+        predict = make()
+        for _ in range(3):  # a detector is recorded at its second call
+            predict()
         taken.clear(), floors.clear()
         whole = sum(seconds(predict) for _ in range(rounds))
     taken[OUTSIDE] += whole

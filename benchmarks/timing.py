@@ -57,9 +57,9 @@ def mebibytes(field):
 
 def added_mebibytes(call):
     """How far a call raises the process's memory at its peak, with no freed block kept from before."""
-    from visionkern import _C
+    from visionkern.ops import memory
 
-    _C.release_memory()
+    memory.release()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = mebibytes("VmRSS")
     call()

@@ -1,5 +1,4 @@
 #include "cuda/binding.h"
-#include "cuda/graph.h"
 
 namespace vk::cuda {
 namespace {
@@ -31,15 +30,8 @@ class Gpu {
 }  // namespace vk::cuda
 
 PYBIND11_MODULE(_cuda, module) {
-  namespace py = pybind11;
   using namespace vk::cuda;
   module.attr("architectures") = VK_ARCHITECTURES;
   module.attr("toolkit") = CUDART_VERSION;
   bind_exports<Gpu>(module);
-  py::class_<Graph>(module, "Graph")
-      .def(py::init([](int device, const py::function& record) {
-        const Gpu selected(device);
-        return Graph(record);
-      }))
-      .def("launch", &Graph::launch, py::call_guard<py::gil_scoped_release>());
 }

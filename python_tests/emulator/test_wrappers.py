@@ -42,9 +42,9 @@ def probe(wrapper, words, device):
     given[:, : words.shape[1]] = words
     given, out = given.to(device), torch.empty_like(given, device=device)
     with backend.use("emulated_sm86"):
-        backend.processor_for(given.device).launch(
+        backend.processor_for(given.device).bind(
             "probe", [out], [to_dlpack(given), WRAPPERS.index(wrapper)]
-        )
+        )()
     return out.cpu()
 
 

@@ -5,13 +5,10 @@ from unittest import mock
 
 import pytest
 import torch
-from PIL import Image
 
-import visionkern as vk
 from visionkern.engine import budget, loop
 from visionkern.engine.request import Context, Request
 from visionkern.engine.stepper import Stepper
-from visionkern.models.yolo_world import detector
 
 
 def queued(engine, model, beams, tokens, batch_size=8):
@@ -80,14 +77,3 @@ def test_a_small_device_stretches_for_one_beam_and_only_meanwhile(florence):
     while not short.search.steps:
         engine.step()
     assert len(long.answer().best.tokens) == 65 and engine._contexts.pool.pages <= 3
-
-
-def test_yolo_world_sheds_the_buffers_of_a_far_larger_image(yolo_files, monkeypatch):
-    model, image = vk.load(yolo_files[2]), Image.new("RGB", (64, 64))
-
-    def held(side):
-        model.predict(image, image_size=side)
-        return model._detector._scratch.nbytes
-
-    monkeypatch.setattr(detector, "_KEPT_BYTES", small := held(64))
-    assert held(160) == held(96) > small == held(64)

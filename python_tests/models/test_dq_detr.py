@@ -98,7 +98,7 @@ def test_a_noised_group_is_hidden_from_all_others(model):
     features, noised = [model.module.backbone(image[None])[0]], torch.rand(3, 2, 4)
     moved = torch.cat([noised[:1], torch.rand(1, 2, 4), noised[2:]])
     (plain,), (first,), (second,) = (
-        model.module.ground(features, [ids], x) for x in (None, [noised], [moved])
+        model.module(None, [ids], features=features, noised=x) for x in (None, [noised], [moved])
     )
     torch.testing.assert_close(Prediction(*(x[:, :40] for x in first)), plain, rtol=1e-4, atol=1e-4)
     changed = (first.boxes - second.boxes).abs().amax((0, 2)) > 1e-5

@@ -18,7 +18,7 @@ from python_tests.peers import falcon as peer
 from visionkern.engine.request import Answer
 from visionkern.engine.search import Hypothesis
 from visionkern.models.falcon.decoder import FalconDecoder
-from visionkern.nn import glue
+from visionkern.nn import fusion
 from visionkern.nn.upsampler import Upsampler
 
 SMALL = {"image_size": 64, "max_new_tokens": 14}
@@ -56,7 +56,7 @@ def test_an_image_is_prefilled_and_upsampled_once_for_all_its_queries(model, pho
 
 def test_a_step_is_replayed_with_its_heads_and_only_steps_have_logits(falcon_peers, photos, dtype):
     model = vk.load(falcon_peers["perception"][0], dtype=dtype)
-    with mock.patch.object(glue, "linear", wraps=glue.linear) as linear:
+    with mock.patch.object(fusion, "linear", wraps=fusion.linear) as linear:
         result = model.predict(photos[0], "cat", min_new_tokens=14, **SMALL)
     for head in model.module.output, model.module.coord_decoder.w2, model.module.proj_segm.pixel_layer:
         assert [len(call.args[1]) for call in linear.call_args_list if call.args[0] is head] == [1]

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 import visionkern as vk
+from visionkern.runtime import recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 IMAGE = Image.linear_gradient("L").convert("RGB")
@@ -43,14 +44,14 @@ def test_while_another_thread_is_inside_a_prediction(request, monkeypatch, famil
     model.module.train()
     model.clear_cache()
 
-    def add(*args, real=vk.ops.tape.Tape.add):
+    def add(*args, real=recorder._Recorder._add):
         if threading.current_thread() is other:  # with a recording half made
             inside.set()
             go_on.wait()
         real(*args)
 
-    monkeypatch.setattr(vk.ops.tape.Tape, "add", add)
-    other = threading.Thread(target=lambda: model.predict(IMAGE, **options))
+    monkeypatch.setattr(recorder._Recorder, "_add", add)
+    other = threading.Thread(target=lambda: [model.predict(IMAGE, **options) for _ in range(2)])
     other.start()
     try:
         assert inside.wait(60)

@@ -17,11 +17,10 @@ from PIL import Image
 import visionkern as vk
 from visionkern.guard import Guard, finishing
 from visionkern.models import phrases
-from visionkern.ops.tape import recording
 
 TRIALS = int(os.environ.get("INTERRUPT_TRIALS", "5"))  # for each family
 PACKAGE = str(Path(vk.__file__).parent)
-KEEPERS = "engine|guard|modes|tape|scratch|pipeline|reader|predictor|generative|detector"
+KEEPERS = "engine|guard|runtime|memory|pipeline|reader|predictor|generative|detector"
 IMAGES = [Image.linear_gradient("L").resize((40, 32)).rotate(angle).convert("RGB") for angle in (0, 90)]
 
 
@@ -56,7 +55,12 @@ def traced(work, stop=None):
 def modes():
     torch.autocast_increment_nesting()
     autocast = torch.autocast_decrement_nesting(), torch.is_autocast_enabled("cpu")
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, recording()
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        autocast,
+        torch._C._len_torch_dispatch_stack(),
+    )
 
 
 def elsewhere(work):
@@ -106,7 +110,7 @@ def test_any_line_may_be_interrupted(family):
 
     def work():
         model.clear_cache()
-        list(model.predict_many(iter(IMAGES), prompt, **options))
+        list(model.predict_many(iter(IMAGES * (1 + (model.family == "YOLO-World"))), prompt, **options))
 
     def interrupt(stop):
         """Another caller's request is under way meanwhile."""

@@ -121,10 +121,11 @@ def test_reparameterised_equals_plain(yolo_files, clip_folder, photos, tmp_path,
 def test_the_cuda_kernels_replay_the_cpus_detections(gpu, yolo_files, photos, version, multi_label):
     options = {"image_size": 64, "threshold": 0.01, "max_detections": 20, "multi_label": multi_label}
     model = vk.load(yolo_files[version], device=gpu, dtype="float32")
-    model.predict(photos[2], **options)
+    for _ in range(2):
+        model.predict(photos[2], **options)
     got = model.predict(photos[1], **options)
-    (program,) = model._detector._programs.values()
-    assert program.run._tape.complete
+    (graph,) = model._graphs._graphs.values()
+    assert graph.replays
     with vk.ops.backend.use("reference"):
         assert_same_detections(got, *parts(vk.load(yolo_files[version]).predict(photos[1], **options)))
 

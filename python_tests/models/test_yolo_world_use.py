@@ -118,9 +118,9 @@ def test_any_order_of_requests_gives_what_each_would_alone(yolo_files, photos, v
     @given(st.lists(requests, min_size=2, max_size=4))
     def check(asked):
         with ThreadPoolExecutor(2) as pool:
-            results = list(pool.map(lambda request: ask(shared, *request), asked * 2))
+            results = list(pool.map(lambda request: ask(shared, *request), asked * 3))
         alone = [fresh.clear_cache() or ask(fresh, *request[:-1], False) for request in asked]
-        assert results == alone * 2 and len(shared._detector._programs) <= 3
+        assert results == alone * 3
 
     check()
 
@@ -268,10 +268,12 @@ def test_a_files_blank_last_name_is_the_background(ultralytics, tmp_path, photos
     assert_same_detections(found, *(x[every.class_ids < 2] for x in parts(every)))
 
 
-def test_outgrown_buffers_are_not_kept(model, photos):
-    for size in 64, 96, 128, 64, 96:
-        model.predict(photos[0], image_size=size)
-    assert [key[0] for key in model._detector._programs] == [128, 64, 96]
+def test_graphs_of_many_sizes_share_one_scratch(yolo_files, photos):
+    model, held = vk.load(yolo_files[2]), []
+    for size in 128, 64, 96:
+        assert len({str(model.predict(photos[0], image_size=size).to_dict()) for _ in range(3)}) == 1
+        held.append(model._graphs._scratch.nbytes)
+    assert len(set(held)) == 1 and [x.replays for x in model._graphs._graphs.values()] == [True] * 3
 
 
 @versions

@@ -6,7 +6,7 @@ from torch import nn
 
 import visionkern as vk
 from visionkern.ops import backend
-from visionkern.ops.tape import Tape
+from visionkern.runtime.graph import Graph
 
 
 def plain(layer, coords):
@@ -34,14 +34,13 @@ def test_bfloat16_weights_keep_every_bin_apart():
 
 @pytest.mark.parametrize("name", [backend.current(), "emulated_sm86"])
 @torch.no_grad()
-def test_a_tape_repeats_it(name, dtype):
+def test_a_graph_replays_it(name, dtype):
     layer, boxes = vk.nn.FourierEncoder(2, 16, 8).to(dtype), torch.rand(3, 4)
     with backend.use(name):
-        tape = Tape(lambda: (layer(boxes[:, 2:]),), [boxes])
-        boxes.uniform_()
-        tape.play()
-        assert tape.complete and torch.equal(tape.outputs[0], layer(boxes[:, 2:]))
-    assert tape.outputs[0].dtype == dtype
+        (graph := Graph()).run(lambda x: (layer(x[:, 2:]),), boxes)
+        (replayed,) = graph.run(None, boxes.uniform_())
+        assert torch.equal(replayed, layer(boxes[:, 2:]))
+    assert replayed.dtype == dtype
 
 
 def test_a_hooked_or_replaced_embed_is_called():

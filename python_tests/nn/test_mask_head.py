@@ -3,7 +3,7 @@ import torch
 
 import visionkern as vk
 from visionkern.ops import backend
-from visionkern.ops.tape import Tape
+from visionkern.runtime.graph import Graph
 
 
 def plain(head, hidden):
@@ -39,10 +39,8 @@ def test_inference_equals_plain_torch(count):
 
 @pytest.mark.parametrize("name", [backend.current(), "emulated_sm86"])
 @torch.no_grad()
-def test_a_tape_repeats_it(name, dtype):
+def test_a_graph_replays_it(name, dtype):
     head, hidden = vk.nn.MaskHead(16, 8).to(dtype), torch.randn(3, 16).to(dtype)
     with backend.use(name):
-        tape = Tape(lambda: (head(hidden),), [hidden])
-        hidden.normal_()
-        tape.play()
-        assert tape.complete and torch.equal(tape.outputs[0], head(hidden))
+        (graph := Graph()).run(lambda x: (head(x),), hidden)
+        assert torch.equal(graph.run(None, hidden.normal_())[0], head(hidden))

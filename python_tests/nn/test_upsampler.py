@@ -10,7 +10,7 @@ from falcon_perception import anyup as upstream
 from torch.nn.attention.flex_attention import flex_attention
 
 from python_tests.peers import anyup
-from visionkern.nn import upsampler_fused
+from visionkern.nn import pixel_encoder
 from visionkern.nn.upsampler import Upsampler
 from visionkern.reference.upsampler import windows
 
@@ -102,16 +102,18 @@ def test_hooks_replacements_autocast_and_compilers_get_the_plain_modules():
         guide = module.guide(image, features, 4, (3, 4))
         return module(guide, features, 4).float(), module.logits(guide, features, 4, features[0])
 
-    with mock.patch.object(upsampler_fused, "guide", wraps=upsampler_fused.guide) as fused:
+    with mock.patch.object(pixel_encoder, "_layers", wraps=pixel_encoder._layers) as fused:
         wanted = run()
+        assert fused.call_count == 5
         with module.key_encoder[2].block[4].register_forward_hook(lambda *_: None):
             torch.testing.assert_close(run(), wanted)
+        assert fused.call_count == 9
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(run(), wanted, rtol=0.1, atol=0.1)
-        torch.testing.assert_close(torch.compile(run, fullgraph=True, backend="eager")(), wanted)
         module.aggregation[1].block[1] = torch.nn.ReLU()
         run()
-    assert fused.call_count == 1
+        assert fused.call_count == 13
+    torch.testing.assert_close(torch.compile(run, fullgraph=True, backend="eager")(), run())
 
 
 @torch.inference_mode()

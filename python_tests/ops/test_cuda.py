@@ -92,6 +92,11 @@ def test_offsets_past_32_bits(gpu):
     pages, ranges = torch.tensor([[2, 0, 1]], device=gpu), masks.full([0, 3], [0, 3]).to(gpu)
     starts, gains = torch.tensor([0, 3], device=gpu), near[0].flatten()
 
+    def convolved(rows):
+        out = rows.new_empty(1, len(rows), 1, len(rows))
+        fused.convolve(out, rows[None, :, None], rows[:, None, None], *[None] * 4, 1, 0, "none")
+        return out
+
     def everything(x):
         rows, cache = x.flatten(1), x[:, None]
         return [
@@ -105,7 +110,7 @@ def test_offsets_past_32_bits(gpu):
                 rows[None, :, None], gains.repeat(9).view(64, 1, 3, 3), gains, gains, gains, 1e-5
             ),
             fused.few_row_linear(rows, rows, None, "none"),
-            fused.convolve(rows[None, :, None], rows[:, None, None], None, None, None, 1, 0, "none"),
+            convolved(rows),
             fused.top_tokens(rows, pages.T, 2),
         ]
 

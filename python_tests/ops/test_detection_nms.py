@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from python_tests.peers import nms as peer
 from visionkern import ops, reference
 from visionkern.nn.nms import BatchedNMS
-from visionkern.ops.tape import Tape
+from visionkern.runtime.graph import Graph
 
 INF, NAN = math.inf, math.nan
 
@@ -178,19 +178,17 @@ def test_it_is_one_op():
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_a_tape_replays_it(gpu, multi_label):
+def test_a_graph_replays_it(gpu, multi_label):
     given, options = (
         [x.to(gpu) for x in inputs(2, 60, 30)],
         {"multi_label": multi_label, "max_candidates": 50},
     )
-    tape = Tape(lambda: tuple(vars(ops.detection_nms(*given, **options)).values()), given)
+    graph = Graph()
+    graph.run(lambda *given: tuple(vars(ops.detection_nms(*given, **options)).values()), *given)
     fresh = inputs(2, 60, 30)
     fresh[1][0, 5:] = 0
-    for x, values in zip(given, fresh, strict=True):
-        x.copy_(values)
-    tape.play()
-    assert tape.complete
-    assert_same(ops.Detections(*(x.cpu() for x in tape.outputs)), reference.detection_nms(*fresh, **options))
+    outputs = graph.run(None, *(x.to(gpu) for x in fresh))
+    assert_same(ops.Detections(*(x.cpu() for x in outputs)), reference.detection_nms(*fresh, **options))
 
 
 def test_the_layer_holds_the_options_and_compiles():

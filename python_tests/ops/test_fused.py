@@ -51,6 +51,21 @@ def test_wide_rows(kernels, dtype, rows, channels, aligned):
     assert_accurate(fused.conv_norm, reference.conv_norm, x.expand(2, 2, -1, -1), kernel, *weight[:3], 1e-5)
 
 
+def returning(op):
+    def call(x, weight, scale, bias, residual, *settings):
+        op(out := x.new_full(residual.shape, torch.nan), x, weight, scale, bias, residual, None, *settings)
+        return out
+
+    return call
+
+
+convolve = returning(fused.convolve)
+
+
+def convolve_into(residual, x, weight, scale, bias, *settings):
+    fused.convolve(residual, x, weight, scale, bias, residual, None, *settings)
+
+
 def convolution(shape, outputs, taps, stride, padding, dtype, dense):
     x, weight = randn(*shape, dtype=dtype), randn(outputs, *taps, shape[3], dtype=dtype)
     if dense:
@@ -78,7 +93,7 @@ def convolution(shape, outputs, taps, stride, padding, dtype, dense):
 )
 @pytest.mark.parametrize("dense", [False, True])
 def test_convolve(kernels, dtype, case, dense):
-    assert_accurate(fused.convolve, reference.convolve, *convolution(*case, dtype, dense), "relu")
+    assert_accurate(convolve, returning(reference.convolve), *convolution(*case, dtype, dense), "relu")
 
 
 @given(st.data(), st.integers(1, 5), st.integers(1, 5), st.integers(1, 3), st.booleans(), activations)
@@ -88,7 +103,7 @@ def test_convolve_any_shape(kernels, data, down, across, stride, dense, activati
     )
     padding, outputs = data.draw(st.integers(0, min(down, across) - 1)), data.draw(st.integers(1, 40))
     args = convolution(shape, outputs, (down, across), stride, padding, torch.float32, dense)
-    assert_accurate(fused.convolve, reference.convolve, *args, activation)
+    assert_accurate(convolve, returning(reference.convolve), *args, activation)
 
 
 @settings(max_examples=25)
@@ -97,9 +112,9 @@ def test_convolve_as_a_linear_layer(cpu_backend, rows, inputs, outputs, activati
     *operands, residual, stride, padding = convolution(
         (1, 1, rows, inputs), outputs, (1, 1), 1, 0, torch.float32, False
     )
-    assert_accurate(fused.convolve, reference.convolve, *operands, residual, stride, padding, activation)
-    wanted, into = fused.convolve(*operands, residual, stride, padding, activation), residual.clone()
-    fused.convolve_into(into, *operands, stride, padding, activation)
+    assert_accurate(convolve, returning(reference.convolve), *operands, residual, stride, padding, activation)
+    wanted, into = convolve(*operands, residual, stride, padding, activation), residual.clone()
+    convolve_into(into, *operands, stride, padding, activation)
     torch.testing.assert_close(into, wanted)
 
 
@@ -119,18 +134,18 @@ def test_convolve_long_lines_of_bfloat16(cpu_backend, shape, outputs, taps, stri
         shape, outputs, (taps, taps), stride, taps // 2, torch.bfloat16, dense
     )
     args, into = (*operands, residual, stride, padding, "silu"), residual.clone()
-    assert_accurate(fused.convolve, reference.convolve, *args)
-    fused.convolve_into(into, *operands, stride, padding, "silu")
-    assert torch.equal(into, fused.convolve(*args))
+    assert_accurate(convolve, returning(reference.convolve), *args)
+    convolve_into(into, *operands, stride, padding, "silu")
+    assert torch.equal(into, convolve(*args))
 
 
 @pytest.mark.parametrize("taps", [1, 3])
-def test_convolve_into_overwrites_the_residual_with_the_same_result(backend, taps):
+def test_convolve_overwrites_the_residual_with_the_same_result(backend, taps):
     *operands, into, stride, padding = convolution(
         (2, 12, 11, 64), 150, (taps, taps), 1, taps // 2, torch.float32, True
     )
-    wanted, into = fused.convolve(*operands, into, stride, padding, "relu"), into.contiguous()
-    fused.convolve_into(into, *operands, stride, padding, "relu")
+    wanted, into = convolve(*operands, into, stride, padding, "relu"), into.contiguous()
+    convolve_into(into, *operands, stride, padding, "relu")
     assert torch.equal(into, wanted)
 
 
@@ -144,7 +159,7 @@ def test_convolve_into_overwrites_the_residual_with_the_same_result(backend, tap
     ],
 )
 @pytest.mark.parametrize("extras", [False, True])
-def test_convolve_to_writes_its_view_alone(kernels, dtype, case, extras):
+def test_convolve_writes_its_view_alone(kernels, dtype, case, extras):
     *operands, shortcut, stride, padding = convolution(*case, dtype, False)
     batch, height, width, outputs = shortcut.shape
     added = (
@@ -161,7 +176,7 @@ def test_convolve_to_writes_its_view_alone(kernels, dtype, case, extras):
         return call
 
     args = *operands, *added, stride, padding, "silu"
-    assert_accurate(written(fused.convolve_to), written(reference.convolve_to), *args)
+    assert_accurate(written(fused.convolve), written(reference.convolve), *args)
 
 
 @pytest.mark.parametrize("kernels", backend._C.instruction_sets(), indirect=True)
@@ -178,9 +193,11 @@ def test_convolve_by_winograd(kernels, batch, height, width, inputs, outputs, pa
     x, weight, scale, bias, residual, *settings = convolution(
         (batch, height, width, inputs), outputs, (3, 3), 1, padding, torch.float32, False
     )
-    assert_accurate(fused.convolve, reference.convolve, x, weight, scale, bias, residual, *settings, "none")
-    whole = fused.convolve(x, weight, scale, bias, residual, *settings, "none")
-    alone = fused.convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none")
+    assert_accurate(
+        convolve, returning(reference.convolve), x, weight, scale, bias, residual, *settings, "none"
+    )
+    whole = convolve(x, weight, scale, bias, residual, *settings, "none")
+    alone = convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none")
     assert torch.equal(whole[-1:], alone)
 
 
@@ -229,6 +246,5 @@ def test_gradients():
         "add_norm": (x[0, 0], x[0, 1], *vectors[:2], 1e-5),
         "conv_norm": (x, torch.randn(8, 1, 3, 3), *vectors, 1e-5),
         "few_row_linear": (x[0, 0], torch.randn(8, 8), vectors[0], "gelu"),
-        "convolve": (x, torch.randn(8, 3, 3, 8), *vectors[:2], x, 1, 1, "gelu"),
     }.items():
         assert_same_gradients(getattr(fused, name), getattr(reference, name), *args)

@@ -4,16 +4,17 @@ import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from visionkern import _C
-from visionkern.ops.processors import recycled
+from visionkern import ops
+from visionkern.ops.memory import recycled, release
 
 
 def test_a_block_comes_back_only_after_its_last_view():
-    _C.release_memory()
+    release()
     first = recycled(torch.empty(1 << 18)).fill_(1)
     address, view = first.data_ptr(), first[5:]
     del first
@@ -40,3 +41,26 @@ def test_the_layout_is_kept():
     fresh = torch.empty(64, 32, 16, 16, dtype=torch.bfloat16, memory_format=torch.channels_last)
     made = recycled(fresh)
     assert (made.shape, made.stride(), made.dtype) == (fresh.shape, fresh.stride(), fresh.dtype)
+
+
+def test_an_ops_output_can_be_resized():
+    x = torch.randn(1, 64, 64, 2, 32)
+    for _ in range(2):  # the second is recycled
+        out = ops.window_attention(x, x, x, 8)
+        values = out.flatten().clone()
+        assert torch.equal(out.resize_(2 * len(values))[: len(values)], values)
+        assert out.untyped_storage().resize_(0).nbytes() == 0
+        ops.window_attention(x, x, x, 8)
+
+
+@pytest.mark.parametrize("keep", [torch.Tensor.untyped_storage, torch.Tensor.numpy, torch.Tensor.__dlpack__])
+def test_a_block_that_is_held_in_any_way_is_not_used_again(keep):
+    first = recycled(torch.empty(1 << 18))
+    address, kept = first.data_ptr(), keep(first)
+    del first
+    assert kept is not None and recycled(torch.empty(1 << 18)).data_ptr() != address
+
+
+def test_a_block_that_another_process_may_have_is_not_used_again():
+    recycled(torch.empty(1 << 18)).share_memory_()
+    assert not recycled(torch.empty(1 << 18)).is_shared()

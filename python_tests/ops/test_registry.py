@@ -43,7 +43,6 @@ def samples():
     def detached(args):
         return [arg.detach() if torch.is_tensor(arg) else arg for arg in args]
 
-    convolution = x(1, 4, 5, 3), x(6, 3, 3, 3), x(6), x(6)
     plain = {name: next(getattr(Samples(dtypes_of(name)[0]), name)()) for name in KERNELS}
     return plain | {
         "window_attention": (*(x(1, 3, 5, 2, 8) for _ in range(3)), 2, None, x(2, 8), x(2, 8)),
@@ -62,8 +61,6 @@ def samples():
         "add_norm": (x(3, 8), x(3, 8), x(8), x(8), 1e-5),
         "conv_norm": (x(1, 3, 4, 8), x(8, 1, 3, 3), x(8), x(8), x(8), 1e-5),
         "few_row_linear": (x(3, 8), x(5, 8), x(5), "gelu"),
-        "convolve": (*convolution, x(1, 4, 5, 6), 1, 1, "relu"),
-        "convolve_into": (torch.randn(1, 4, 5, 6), *detached(convolution), 1, 1, "relu"),
         "max_sigmoid_attention": (x(2, 3, 4, 2, 8), x(1, 5, 2, 8), x(2)),
         "top_tokens": (torch.randn(2, 30), ints([1], [2]), 3),
     }

@@ -12,7 +12,7 @@ from visionkern import _emulator, ops, reference
 from visionkern.ops import backend, processors, selfcheck
 from visionkern.ops.registry import KERNELS
 from visionkern.ops.samples import dtypes_of
-from visionkern.ops.tape import Tape
+from visionkern.runtime.recorder import record
 
 X = torch.randn(3, 1, 9, 2, 32).half()
 
@@ -72,7 +72,7 @@ def test_a_failed_check_warns_once_and_gives_the_references_answer(calls, monkey
         assert torch.equal(ops.channel_attention(*X), reference.channel_attention(*X))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert not Tape(lambda: (ops.channel_attention(*X),), [X]).complete
+        assert record(lambda x: (ops.channel_attention(*x),), [X], False)[1] is None
 
 
 def test_running_out_of_memory_is_no_verdict(calls):
@@ -108,7 +108,8 @@ def test_each_launch_goes_to_the_tensors_device_and_its_current_stream(monkeypat
     monkeypatch.setattr(
         torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=(index, next(streams)))
     )
-    processors.Gpu(kernels, torch.device("cuda", 3)).launch("op", [], ["x"])()
+    launch = processors.Gpu(kernels, torch.device("cuda", 3)).bind("op", [], ["x"])
+    launch(), launch()
     assert kernels.op.mock_calls == [mock.call(3, (3, stream), None, "x") for stream in (11, 22)]
     assert guard.call_args_list == [mock.call(3)] * 3
 
@@ -120,5 +121,3 @@ def test_the_real_module_has_every_kernel_and_names_a_missing_device():
     assert all(hasattr(_cuda, name) for name in KERNELS)
     with pytest.raises(RuntimeError, match="CUDA could not select the device"):
         _cuda.describe(100)
-    with pytest.raises(RuntimeError, match="CUDA could not select the device"):
-        _cuda.Graph(100, print)

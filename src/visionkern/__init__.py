@@ -28,17 +28,17 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import cpt, metrics
-    from .acceleration import accelerate
     from .data.errors import CheckpointError
     from .data.images import load_image
     from .data.result import Generation, Result
     from .data.rle import Masks
+    from .hosts import accelerate
     from .models.load import load
     from .models.predictor import Encoded, Predictor
 else:
     # Imported on first use, so that whoever wants only the ops does not wait for the models.
     _HOMES = {
-        "accelerate": "acceleration",
+        "accelerate": "hosts",
         "CheckpointError": "data.errors",
         "load_image": "data.images",
         "Generation": "data.result",

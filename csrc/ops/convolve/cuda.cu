@@ -131,8 +131,8 @@ VK_KERNEL(kPlainThreads, 2) plain_convolve_kernel(const Params p) {
   finish(p, kPlainThreads);
 }
 
-void run(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias, Tensor residual,
-         int residual_shift, Tensor shortcut, int64_t stride, int64_t padding, std::string activation) {
+void convolve(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
+              Tensor residual, Tensor shortcut, int64_t stride, int64_t padding, std::string activation) {
   const int64_t pixels = out.shape[0] * out.shape[1] * out.shape[2], tiles = ceil_div(out.shape[3], kSide);
   if (max(pixels, weight.shape[1] * weight.shape[2] * weight.shape[3]) > INT32_MAX - kSide)
     fail("convolve takes fewer than 2^31 pixels and weights of an output on a GPU; split the batch");
@@ -146,7 +146,7 @@ void run(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Te
                  static_cast<int>(stride),
                  static_cast<int>(padding),
                  static_cast<int>(pixels),
-                 residual_shift,
+                 residual.ndim && residual.shape[1] != out.shape[1],
                  activation_named(activation),
                  Divisor(tiles),
                  Divisor(out.shape[2]),
@@ -162,23 +162,7 @@ void run(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Te
   });
 }
 
-void convolve(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
-              Tensor residual, int64_t stride, int64_t padding, std::string activation) {
-  run(context, out, x, weight, scale, bias, residual, 0, {}, stride, padding, activation);
-}
-
-void convolve_to(Context& context, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
-                 Tensor coarse, Tensor shortcut, int64_t stride, int64_t padding, std::string activation) {
-  run(context, out, x, weight, scale, bias, coarse, 1, shortcut, stride, padding, activation);
-}
-
-void convolve_into(Context& context, Tensor into, Tensor x, Tensor weight, Tensor scale, Tensor bias,
-                   int64_t stride, int64_t padding, std::string activation) {
-  convolve(context, into, x, weight, scale, bias, into, stride, padding, activation);
-}
-
-const Export exported("convolve", convolve), exported_into("convolve_into", convolve_into),
-    exported_to("convolve_to", convolve_to);
+const Export exported("convolve", convolve);
 
 }  // namespace
 }  // namespace vk::cuda

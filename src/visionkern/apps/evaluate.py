@@ -13,8 +13,7 @@ from ..data.dataset import Dataset
 from ..data.fields import AnnotationError
 from ..data.predictions import as_line
 from ..data.result import Result
-from ..models.load import load
-from .options import MODEL_HELP, add_options, add_overwrite, load_options, predict_options, refuse
+from .options import MODEL_HELP, add_options, add_overwrite, load_model, load_options, predict_options, refuse
 from .report import report
 
 _SECONDS_BETWEEN_REPORTS = 5
@@ -76,7 +75,7 @@ def _from_model(args: argparse.Namespace, dataset: Dataset) -> Iterator[Result]:
     if not args.keep_going:
         metrics.check_images(dataset)
     results = metrics.predict(
-        load(args.model, **load_options(args)),
+        load_model(args),
         dataset,
         args.metric,
         labelled_only=args.labelled_only,

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..models.falcon.config import KINDS
 from ..models.families import SHORT_NAMES
-from ..models.load import DTYPES, QUANTIZE
+from ..models.load import DTYPES, QUANTIZE, load
+from ..models.predictor import Predictor
 
 MODEL_HELP = f"a folder, a file, a hub id, or one of {', '.join(SHORT_NAMES)}"
 
@@ -105,6 +106,12 @@ def build_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
     return source_options(args) | build_options(args)
+
+
+def load_model(args: argparse.Namespace) -> Predictor:
+    model = load(args.model, **load_options(args))
+    model._frozen = True
+    return model
 
 
 def predict_options(args: argparse.Namespace) -> dict[str, Any]:

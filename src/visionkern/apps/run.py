@@ -10,8 +10,8 @@ from pathlib import Path
 from ..data import output
 from ..data.errors import out_of_memory
 from ..data.result import Result
-from ..models.load import DEFAULT_MODEL, load
-from .options import MODEL_HELP, add_options, add_overwrite, add_request, load_options, predict_options
+from ..models.load import DEFAULT_MODEL
+from .options import MODEL_HELP, add_options, add_overwrite, add_request, load_model, predict_options
 from .report import report
 
 # How Pillow is to write each suffix.
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     options = predict_options(args) | ({} if args.region is None else {"region": args.region})
-    model = load(args.model, **load_options(args))
+    model = load_model(args)
     results = model.predict_many(args.images, args.prompt, task=args.task, on_error="record", **options)
     pictures = _Pictures(args.out, args.images, args.overwrite) if args.out else None
     failed, start = False, time.perf_counter()

@@ -9,8 +9,8 @@ import socket
 from ..data.images import MAX_PIXELS
 from ..engine.settings import expect_number
 from ..extras import needs_extra
-from ..models.load import DEFAULT_MODEL, load
-from .options import MODEL_HELP, add_options, load_options, predict_options, public_name
+from ..models.load import DEFAULT_MODEL
+from .options import MODEL_HELP, add_options, load_model, predict_options, public_name
 from .report import report
 
 _KEY_VARIABLE = "VISIONKERN_API_KEY"
@@ -65,7 +65,7 @@ def main(args: argparse.Namespace) -> int:
             hosts=None if "*" in hosts else [host_name(host) for host in (*hosts, args.host)],
             pixels=round(args.max_megapixels * 1e6),
         )
-        model = load(args.model, **load_options(args))
+        model = load_model(args)
         app = make_app(model, public_name(args.model), predict_options(args), limits)
         if key is None and not local:
             report("warning: anyone who can reach this machine can use the server; consider --api-key")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import masks, ops
-from ..ops import fused, int8
+from ..ops import fused, gemm, int8
 from . import detection_cases, falcon_cases, mask_cases, nms_cases, upsampler_cases
 from .case import Case, Work, with_backward
 
@@ -207,7 +207,7 @@ def _convolve(height: int, width: int, inputs: int, outputs: int, taps: int, dty
     weight = (torch.randn(outputs, taps, taps, inputs) / taps * inputs**-0.5).to(dtype)
     bias = torch.randn(outputs).to(dtype)
     return Work(
-        lambda: fused.convolve(x, weight, None, bias.float(), None, 1, taps // 2, "gelu"),
+        lambda: gemm.conv(x, weight, None, bias, 1, taps // 2, "gelu"),
         lambda: F.gelu(F.conv2d(x.movedim(3, 1), weight.movedim(3, 1), bias, 1, taps // 2)).movedim(1, 3),
         2 * height * width * weight.numel(),  # of the direct way, which Winograd's can outrun
         x.nbytes + weight.nbytes + x.nbytes // inputs * outputs,

@@ -145,7 +145,7 @@ class Batch:
         if not stepper or (stepper.places, stepper.sampling) != (places, sampling) or stepper.pages < pages:
             self._stepper = stepper = None  # its buffers go before the next one's come
             state, pool = self._state.first(places), self._contexts.pool
-            self._stepper = stepper = Stepper(self._decoder.decode, pool, state, pages, sampling)
+            self._stepper = stepper = Stepper(self._decoder, pool, state, pages, sampling)
             self._grouped = []
         if contexts != self._grouped:
             self._grouped = contexts

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ..runtime.cache import LRU
 from .features import FeatureCache, Features, to_host
 from .pages import CacheLayout, PagePool, pages_for
 from .request import Context, Decoder
@@ -26,13 +27,13 @@ class Resident:
 class Contexts:
     def __init__(self, layout: CacheLayout, pages: int) -> None:
         self.pool, self._page_bytes = PagePool(layout, pages), layout.page_bytes
-        self.kept: dict[Hashable, Resident] = {}  # the least recently used comes first
+        self.kept = LRU[Hashable, Resident]()  # the prefix cache, which the pool bounds
         self._empty: list[tuple[Resident, Context]] = []
 
     def room(self, beside: Context | None = None) -> int:
         """The pages that are free or could be made so, once `beside` is in the pool."""
         idle = sum(len(each.pages) for each in self.kept.values() if not each.users)
-        found = self.kept.get(beside.key) if beside else None
+        found = self.kept.peek(beside.key) if beside else None
         wanted = 0 if beside is None or (found and found.users) else pages_for(beside.tokens)
         return self.pool.free_pages + idle - wanted
 
@@ -45,12 +46,12 @@ class Contexts:
     def _evict(self, old: Resident, cache: FeatureCache) -> None:
         size = len(old.pages) * self._page_bytes
         cache.spill(old.key, size, lambda: (*self.pool.to_host(old.pages), *to_host(old.features)))
-        del self.kept[old.key]
+        self.kept.pop(old.key)
         self.pool.release(old.pages)
 
     def hold(self, context: Context, cache: FeatureCache) -> Resident:
         """A context that is new to the pool is empty until `fill`."""
-        resident = self.kept.get(context.key)
+        resident = self.kept.peek(context.key)
         if resident is None:
             stored = context.stored or cache.take_spilled(context.key)
             resident = Resident(context.key, context.tokens, self.take(pages_for(context.tokens), cache))
@@ -60,7 +61,7 @@ class Contexts:
             else:
                 self._empty.append((resident, context))
             if context.key is not None:
-                self.kept[context.key] = resident
+                self.kept.put(context.key, resident)
         resident.users += 1
         return resident
 
@@ -74,8 +75,8 @@ class Contexts:
 
     def release(self, resident: Resident) -> None:
         resident.users -= 1
-        if self.kept.get(resident.key) is resident:
-            self.kept[resident.key] = self.kept.pop(resident.key)
+        if self.kept.peek(resident.key) is resident:
+            self.kept.get(resident.key)  # which counts as its last use
         elif not resident.users:
             self.pool.release(resident.pages)
 

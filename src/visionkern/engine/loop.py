@@ -10,7 +10,7 @@ import torch
 
 from ..guard import Guard, finishing
 from ..ops import backend
-from ..ops.modes import in_inference_mode
+from ..runtime.modes import in_inference_mode
 from .batch import Run
 from .budget import Budget
 from .contexts import Contexts

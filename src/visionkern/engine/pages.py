@@ -1,4 +1,4 @@
-"""The pages of the key-value cache."""
+"""The pages of the KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..ops.processors import discard, prefer_huge_pages
+from ..ops.memory import discard, on_huge_pages
 
 PAGE_SIZE = 16
 
@@ -49,7 +49,7 @@ class PagePool:
             for heads in (layout.key_heads, layout.value_heads)
         ]
         for part in self.memory:
-            prefer_huge_pages(part)
+            on_huge_pages(part)
         self.layers = list(zip(*self.memory, strict=True))
         self.by_slot = [(k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None]) for k, v in self.layers]
         # Released pages are reused first, so that a CPU never has to back the rest with memory.
@@ -62,9 +62,7 @@ class PagePool:
 
     def take(self, count: int) -> list[int]:
         if count > self.free_pages:
-            raise MemoryError(
-                f"{count} pages of the key-value cache are needed, and {self.free_pages} are free"
-            )
+            raise MemoryError(f"{count} pages of the KV cache are needed, and {self.free_pages} are free")
         taken, self._released = self._released[:count], self._released[count:]
         first, self._touched = self._touched, self._touched + count - len(taken)
         return [*taken, *range(first, self._touched)]

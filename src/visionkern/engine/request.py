@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .features import Features
 from .pages import CacheLayout, pages_for
@@ -16,6 +16,10 @@ from .step import Prefill, Step
 class Decoder(Protocol):
     """What the engine needs of a model."""
 
+    @property
+    def module(self) -> nn.Module:
+        """All that `decode` runs. It is replayed from a recording unless this has hooks or foreign layers."""
+
     def cache_layout(self) -> CacheLayout: ...
 
     def prefill(self, inputs: Sequence[Any], prefill: Prefill) -> Sequence[Features]:
@@ -25,7 +29,7 @@ class Decoder(Protocol):
         """Writes the keys and values of tokens that are known already."""
 
     def decode(self, step: Step) -> Tensor:
-        """The same, and gives the logits [beams, vocabulary] of the next. It is replayed if a tape can."""
+        """The same, and gives the logits [beams, vocabulary] of the next."""
 
 
 @dataclass(frozen=True, eq=False)

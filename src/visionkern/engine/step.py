@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..ops.tape import repeat, repeatable
+from ..ops.falcon import merge_attention
 from .pages import PagePool, slots_of
 
 
@@ -47,20 +47,43 @@ class Table(NamedTuple):
         )
 
 
+class LayerCache(NamedTuple):
+    """One layer's KV cache, as `nn.attention` uses it. A prefill has no context apart from its own tokens."""
+
+    pages: tuple[Tensor, Tensor]
+    slots: Tensor
+    own: Table
+    context: tuple[Table, tuple[Tensor, Tensor]] | None
+
+    def attend_own(self, q: Tensor) -> Tensor:
+        return self._own(q)[0]
+
+    def attend_context(self, q: Tensor) -> Tensor:
+        return self._context(q)[0]
+
+    def attend(self, q: Tensor, sinks: Tensor) -> Tensor:
+        own = self._own(q, sinks)
+        return own[0] if self.context is None else merge_attention(*self._context(q), *own)
+
+    def _own(self, q: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self.own.attend(q, self.pages, self.context is not None, sinks)
+
+    def _context(self, q: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.context is not None
+        table, pages = self.context
+        return table.attend(q, pages, False)
+
+
 class Prefill:
-    """Packed contexts, each given by its pages and its length. Their keys and values go to `slots`."""
+    """Packed contexts, each given by its pages and its length. Each token sees all of its own context."""
 
     def __init__(self, pool: PagePool, contexts: Sequence[tuple[list[int], int]]) -> None:
         self._pool = pool
         self._table = Table.of([(pages, tokens, tokens) for pages, tokens in contexts], pool.device)
-        self.slots = integers([slot for pages, n in contexts for slot in slots_of(pages)[:n]], pool.device)
+        self._slots = integers([slot for pages, n in contexts for slot in slots_of(pages)[:n]], pool.device)
 
-    def caches(self, layer: int) -> tuple[Tensor, Tensor]:
-        return self._pool.layers[layer]
-
-    def attend(self, layer: int, q: Tensor, sinks: Tensor | None = None) -> Tensor:
-        """Each token sees all of its context."""
-        return self._table.attend(q, self.caches(layer), False, sinks)[0]
+    def layer(self, index: int) -> LayerCache:
+        return LayerCache(self._pool.layers[index], self._slots, self._table, None)
 
 
 @dataclass(frozen=True)
@@ -81,22 +104,15 @@ class Step:
     paths: Tensor  # [places, positions]: the tokens of each request's first beam
     dials: Tensor  # [places]
 
-    def caches(self, layer: int) -> tuple[Tensor, Tensor]:
-        return self.pool.by_slot[layer]
-
-    def attend_own(self, layer: int, q: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Causal attention over the request's own tokens, and its log-sum-exp."""
-        return self.own.attend(q, self.caches(layer), True, sinks)
-
-    def attend_context(self, layer: int, q: Tensor) -> tuple[Tensor, Tensor]:
-        return self.contexts.attend(q, self.pool.layers[layer], False)
+    def layer(self, index: int) -> LayerCache:
+        return LayerCache(
+            self.pool.by_slot[index], self.slots, self.own, (self.contexts, self.pool.layers[index])
+        )
 
     def read_notes(self) -> Tensor:
         """What was noted for each token by the step that predicted it."""
-        rows = repeatable(torch.add, self.first_notes, self.positions)
-        return repeatable(torch.index_select, self.notes.flatten(0, 1), 0, rows)
+        return self.notes.flatten(0, 1).index_select(0, self.first_notes + self.positions)
 
     def write_notes(self, notes: Tensor) -> None:
         """For the tokens that a decode step predicts. A request that has ended writes to its unused first."""
-        rows = repeatable(torch.add, self.first_notes, self.own.lengths)
-        repeat(Tensor.index_copy_, self.notes.flatten(0, 1), 0, rows, notes)
+        self.notes.flatten(0, 1).index_copy_(0, self.first_notes + self.own.lengths, notes)

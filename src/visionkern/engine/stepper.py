@@ -6,9 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..ops import beams, fused
+from ..ops import backend, beams, fused
+from ..runtime import gate
+from ..runtime.graph import Graph
 from .pages import PagePool
-from .replay import Replay
+from .request import Decoder
 from .sampling import Sampler
 from .state import State
 from .step import Step, Table
@@ -17,9 +19,7 @@ from .step import Step, Table
 class Stepper:
     """Steps every place of a state. Its shapes are fixed, so requests come and go without a new recording."""
 
-    def __init__(
-        self, decode: Callable[[Step], Tensor], pool: PagePool, state: State, pages: int, sampling: bool
-    ) -> None:
+    def __init__(self, decoder: Decoder, pool: PagePool, state: State, pages: int, sampling: bool) -> None:
         """`pages` is the most that a context can have."""
         places, width, positions = state.shape
         self.places, self.pages, self.sampling, self._state = places, pages, sampling, state
@@ -31,8 +31,8 @@ class Stepper:
         rest = state.notes, first_notes, state.paths[:, 0, 0], state.dials
         step = Step(pool, tokens, at, slots, *tables, *rest)
         # Drawing takes torch's generators, so a step that samples is replayed only up to there.
-        function = partial(_score if sampling else _search, decode, step, state)
-        self._replay = Replay(function, [*state, *self._contexts, first_notes, *pool.memory])
+        self._step = partial(_score if sampling else _search, decoder.decode, step, state)
+        self.graph = Graph() if backend.processor_for(pool.device) and gate.is_plain(decoder.module) else None
 
     def set_contexts(self, sequences: list[tuple[list[int], int, int]]) -> None:
         """As `Table.of` takes them. The vacant places follow, and see nothing."""
@@ -44,7 +44,7 @@ class Stepper:
 
     def __call__(self, samplers: dict[int, Sampler]) -> None:
         """`samplers` are by place."""
-        outputs = self._replay()
+        outputs = self.graph.run(self._step) if self.graph else self._step()
         if not self.sampling:
             return
         logits, banned, log_probs, tokens = outputs

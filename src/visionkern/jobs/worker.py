@@ -33,6 +33,7 @@ class Worker:
         self._job, self._models = job, []
         for source in job.sources():
             self._models.append(model := (build_any_family if job.rules else build)(source, **job.loading))
+            model._frozen = True
             if job.of_first_release:
                 model._continue_first_release()
             if job.rules:

@@ -3,6 +3,7 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -11,7 +12,7 @@ from ..data.result import Result
 from ..engine.loop import Engine
 from ..engine.request import Answer, Decoder, Request
 from ..guard import Guard
-from .fingerprint import Fingerprint
+from ..runtime.state import Checksum, ModuleState
 from .pipeline import Work
 from .predictor import Predictor
 
@@ -20,7 +21,7 @@ SAMPLING_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "seed")
 
 class Generative(Predictor):
     _engine: Engine | None = None
-    _fingerprint: Fingerprint | None = None  # of the weights that the engine has
+    _followed: tuple[ModuleState, Checksum | None] | None = None  # what the engine's caches came from
 
     @abstractmethod
     def _decoder(self) -> Decoder: ...
@@ -36,26 +37,29 @@ class Generative(Predictor):
             self._engine.forget()
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "_engine", "_fingerprint"
+        own = "_engine", "_followed"
         return {name: value for name, value in vars(self).items() if name not in own}
 
     def _submit(self, requests: Sequence[Request], finish: Callable[[list[Answer]], Result]) -> Work:
         return Work(finish, self.engine, self.engine.tickets(requests))
 
-    def _follow_weights(self) -> None:
-        vars(self).setdefault("_engine_guard", Guard()).run(self._renew_engine)
+    def _follow_module(self, state: ModuleState) -> None:
+        vars(self).setdefault("_engine_guard", Guard()).run(partial(self._renew_engine, state))
 
-    def _renew_engine(self) -> None:
-        if self._fingerprint and self._fingerprint.matches(self.module):
-            if not self._fingerprint.foreseeable:
+    def _renew_engine(self, state: ModuleState) -> None:
+        (before, weights), self._followed = self._followed or (None, None), None  # until the engine is ready
+        if before is not state or (weights is None and not state.frozen):
+            weights = None if state.frozen else state.checksum()
+        elif weights is None or not weights.has_changed():
+            if not state.plain:
                 self.engine.forget()
+            self._followed = state, weights
             return
-        self._fingerprint = None  # until the engine is ready
         if self._engine:
             self._engine.use(self._decoder())
         else:
             self._engine = Engine(self._decoder(), self.memory)
-        self._fingerprint = Fingerprint(self.module)
+        self._followed = state, weights
 
 
 def content_key(image: Image.Image) -> Hashable:

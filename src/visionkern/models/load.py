@@ -11,7 +11,7 @@ from ..data.errors import CheckpointError, first_line
 from ..engine.settings import expect_number
 from ..nn import int8
 from ..ops.checks import FLOATS
-from ..ops.modes import defaulting_to_cpu
+from ..runtime.modes import defaulting_to_cpu
 from .families import FAMILIES, YOLO_WORLD, Family
 from .predictor import Predictor
 from .source import Source, folder_or_id, identify

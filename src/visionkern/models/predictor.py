@@ -4,7 +4,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import repeat
 from pathlib import Path
 from types import MappingProxyType
@@ -19,8 +18,8 @@ from ..data.result import Result
 from ..data.saving import saving
 from ..engine.request import Answer
 from ..engine.settings import expect_number
-from ..guard import Guard, finishing
-from ..ops.modes import defaulting_to_cpu, with_modes
+from ..runtime.modes import defaulting_to_cpu, in_eval_mode, with_modes
+from ..runtime.state import ModuleState
 from .pipeline import Pipeline, Work
 
 Prompt = str | Sequence[str] | None
@@ -31,8 +30,6 @@ Options = Mapping[str, Any]  # with image_size as a Size, and nothing that is No
 DEFAULT_BATCH_SIZE = 8
 MAX_BATCH_SIZE = 4096
 MAX_IMAGE_SIDE = 8192  # of what a model sees
-
-_MODES = Guard()  # over `_predicting` and `_paused`
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,8 +55,8 @@ class Predictor(ABC):
     memory: int | None = None  # the budget that `load` was given
     commits: Mapping[str, str] = MappingProxyType({})  # of what was loaded from the hub, by hub id
     _loaded_from: Mapping[Path, object] | None = None  # files that `save` may replace, with their stamps
-    _predicting: tuple[tuple[int, object], ...] = ()  # calls under way on any thread, each with its process
-    _paused: tuple[nn.Module, ...] = ()  # taken out of training mode until the last of them ends
+    _state: ModuleState | None = None  # as the last prediction found the module
+    _frozen = False  # set by an owner who will not change the module, to spare the checks
 
     @abstractmethod
     def _plan(self, task: str, texts: list[str], options: Options) -> Any:
@@ -163,35 +160,21 @@ class Predictor(ABC):
     def clear_cache(self) -> None:  # noqa: B027 (not every model has one)
         """Frees what is kept of recent images."""
 
-    def _follow_weights(self) -> None:  # noqa: B027 (not every model keeps anything)
-        """Drops what was computed from earlier weights."""
+    def _follow_module(self, state: ModuleState) -> None:  # noqa: B027 (not every model keeps anything)
+        """Drops what was computed from earlier weights or layers."""
 
     def _infer(self, work: Callable[[], T]) -> T:
-        """Predictions ignore the caller's autocast and a module left in training mode."""
-        call = os.getpid(), object()
+        """Predictions ignore the caller's autocast and default device, and a module left in training mode."""
 
-        def pause() -> None:
-            self._predicting += (call,)
-            self._paused += tuple(module for module in self.module.modules() if module.training)
-            for module in self._paused:
-                module.training = False
-
-        def resume() -> None:
-            # A fork leaves other threads' calls behind.
-            self._predicting = tuple(x for x in self._predicting if x != call and x[0] == os.getpid())
-            if not self._predicting:
-                for module in self._paused:
-                    module.training = True
-                self._paused = ()
-
-        def paused() -> T:
-            _MODES.run(pause)
+        def infer() -> T:
+            if (state := self._state) is None or not state.matches(self.module):
+                state = self._state = ModuleState(self.module)
+            state.frozen = self._frozen
             with defaulting_to_cpu():
-                self._follow_weights()
-                return work()
+                self._follow_module(state)
+                return in_eval_mode(state.modules, work)
 
-        inferring = partial(with_modes, paused, no_autocast_on=self.device)
-        return finishing(inferring, partial(_MODES.run, resume))
+        return with_modes(infer, no_autocast_on=self.device)
 
 
 class Call:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.checkpoint import Checkpoint
-from ..ops.modes import with_modes
+from ..runtime.modes import with_modes
 from .borrowed import borrowing
 
 DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"

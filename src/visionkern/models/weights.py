@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..data.checkpoint import Checkpoint
-from ..ops.processors import recycled
+from ..ops.memory import on_huge_pages
 from .adapter import Adapter
 
 Rules = Sequence[tuple[str, str]]  # regular expressions and their replacements, applied in order
@@ -83,7 +83,7 @@ def placed(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A copy. Convolutions read their weights as their activations lie, channels last."""
     layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
     fresh = torch.empty(tensor.shape, dtype=dtype, device=device, memory_format=layout)
-    return recycled(fresh).copy_(tensor)  # on huge pages, which are filled and streamed sooner
+    return on_huge_pages(fresh).copy_(tensor)  # which are filled and streamed sooner
 
 
 def assign(module: nn.Module, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:

@@ -1,12 +1,49 @@
 """Attention layers: the projections around each attention op."""
 
+from typing import Any, Protocol
+
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops import products
-from ..ops.processors import recycled
-from . import glue
+from ..ops.channel import projected_channel_attention
+from ..ops.falcon import rotate_qkv
+from ..reference.falcon import rotated
+from ..runtime import gate
+from . import fusion, kinds
+
+
+class LayerCache(Protocol):
+    """One layer's paged KV cache, in a pass over some new tokens."""
+
+    @property
+    def pages(self) -> tuple[Tensor, Tensor]: ...
+
+    @property
+    def slots(self) -> Tensor:
+        """Where the new tokens' keys and values go."""
+
+    def attend_own(self, q: Tensor) -> Tensor:
+        """Over the tokens of each query's own sequence."""
+
+    def attend_context(self, q: Tensor) -> Tensor:
+        """Over its context, such as an encoder's output."""
+
+    def attend(self, q: Tensor, sinks: Tensor) -> Tensor:
+        """Over both at once, where the context is a prefix that sequences share."""
+
+
+class KVCache(Protocol):
+    def layer(self, index: int) -> LayerCache: ...
+
+
+class DecodeCache(KVCache, Protocol):
+    @property
+    def positions(self) -> Tensor:
+        """Of the new tokens, in their own sequences."""
+
+
+_BIASED = gate.Kind(nn.Linear, free=kinds.LINEAR.free, check=lambda layer: layer.bias is not None)
 
 
 def _head_size(dim: int, heads: int) -> int:
@@ -24,15 +61,15 @@ def attend_windows(
     qkv: nn.Linear, proj: nn.Linear, x: Tensor, heads: int, window_size: int, residual: Tensor | None
 ) -> Tensor:
     parts = 3, heads, x.shape[3] // heads
-    q, k, v = ops.split_qkv(glue.linear(qkv, x).unflatten(3, parts))
+    q, k, v = ops.split_qkv(fusion.linear(qkv, x).unflatten(3, parts))
     pad_key = pad_value = None
     if x.shape[1] % window_size or x.shape[2] % window_size:
         # An adapter or a hook may add to what a zero gives.
-        plain = torch.compiler.is_compiling() or glue.is_plain(qkv, nn.Linear)
+        plain = torch.compiler.is_compiling() or gate.matches(qkv, kinds.LINEAR)
         blank = qkv.bias if plain else qkv(x.new_zeros(1, 1, x.shape[3]))
         _, pad_key, pad_value = q.new_zeros(parts) if blank is None else blank.view(parts)
     out = ops.window_attention(q, k, v, window_size, pad_key=pad_key, pad_value=pad_value)
-    return glue.linear(proj, out.flatten(3), residual=residual)
+    return fusion.linear(proj, out.flatten(3), residual=residual)
 
 
 def attend_channels(
@@ -46,55 +83,48 @@ def attend_channels(
 ) -> Tensor:
     """`roles` says which thirds of `qkv` are the queries, the keys and the values."""
     parts = 3, groups, x.shape[2] // groups
-    if (
-        x.shape[0] == 1
-        and x.shape[1] >= 2 * x.shape[2]
-        and x.dtype == torch.float32
-        and glue.inferring_on_cpu(x)
-        and all(glue.is_plain(fc, nn.Linear) and fc.bias is not None for fc in (qkv, proj))
-    ):
-        return _folded(qkv, proj, x, parts, x.shape[1] ** -0.5 if scale is None else scale, residual, roles)
-    thirds = ops.split_qkv(glue.linear(qkv, x).unflatten(2, parts))
+    long = gate.allows(x, (qkv, _BIASED), (proj, _BIASED), cpu=True) and x.shape[1] >= 2 * x.shape[2]
+    if long and x.shape[0] == 1 and x.dtype == torch.float32:
+        weights: Any = [(layer.weight, layer.bias) for layer in (qkv, proj)]
+        scale = x.shape[1] ** -0.5 if scale is None else scale
+        return projected_channel_attention(x, weights[0], weights[1], groups, scale, roles, residual)
+    thirds = ops.split_qkv(fusion.linear(qkv, x).unflatten(2, parts))
     q, k, v = (thirds[i] for i in roles)
     out = ops.channel_attention(q, k, v, softmax_scale=scale)
-    return glue.linear(proj, out.flatten(2), residual=residual)
+    return fusion.linear(proj, out.flatten(2), residual=residual)
 
 
-def _folded(
-    qkv: nn.Linear,
-    proj: nn.Linear,
-    x: Tensor,
-    parts: tuple[int, int, int],
-    scale: float,
-    residual: Tensor | None,
-    roles: tuple[int, int, int],
+def attend_rotated(
+    qkv: Tensor,
+    turns: Tensor,
+    heads: int,
+    eps: float,
+    sinks: Tensor,
+    key_ranges: Tensor | None,
+    cache: LayerCache | None,
 ) -> Tensor:
-    """Channel attention as one linear map, for a single image.
+    """Falcon's grouped-query attention, whose queries and keys get a weightless RMS norm and then RoPE.
 
-    QᵀK follows from XᵀX, and its softmax folds into the projections: two long products in place of four.
+    qkv is [tokens, heads + 2 * KV heads, dim]. The tokens see each other by `key_ranges`, or else the cache.
     """
-
-    def times(a: Tensor, transposed: Tensor) -> Tensor:
-        return products.linear(a, transposed, None, "none", None)
-
-    tokens, mean = x.shape[1], x[0].mean(0, keepdim=True)
-    centred = torch.sub(x, mean, out=recycled(x.new_empty(x.shape)))  # a large mean would drown the variance
-    channels = recycled(x.new_empty(x.shape[2], tokens)).copy_(centred[0].T)
-    wq, wk, wv = (qkv.weight.view(*parts, -1)[i] for i in roles)
-    mean_q, mean_k, mean_v = (glue.linear(qkv, mean).view(*parts, 1)[i] for i in roles)
-    logits = times(wq, times(channels, channels)) @ wk.mT + tokens * mean_q * mean_k.mT
-    mixing = (logits * scale).softmax(2)
-    weight = times(proj.weight, (mixing @ wv).flatten(0, 1).T)
-    return products.linear(
-        centred, weight, glue.linear(proj, (mixing @ mean_v).view(1, -1))[0], "none", residual
-    )
+    if cache is not None:
+        return cache.attend(cache_rotated(qkv, turns, eps, cache), sinks)
+    assert key_ranges is not None
+    return ops.hybrid_attention(*rotated(qkv, turns, heads, eps), key_ranges, sinks=sinks)
 
 
-class WindowAttention(nn.Module):
+def cache_rotated(qkv: Tensor, turns: Tensor, eps: float, cache: LayerCache) -> Tensor:
+    """Appends the keys and values of `attend_rotated`, and gives its queries."""
+    return rotate_qkv(qkv, turns, *cache.pages, cache.slots, eps)
+
+
+class WindowAttention(fusion.Fusing):
     """DaViT's attention inside square windows of x [batch, height, width, dim].
 
     DaViT pads the image with zeros and attends to the padding, whose keys and values are the bias of `qkv`.
     """
+
+    fuses = ("residual",)
 
     def __init__(self, dim: int, num_heads: int, window_size: int, *, qkv_bias: bool = True) -> None:
         super().__init__()
@@ -110,11 +140,13 @@ class WindowAttention(nn.Module):
         return attend_windows(self.qkv, self.proj, x, self.parts[1], self.window_size, residual)
 
 
-class ChannelAttention(nn.Module):
+class ChannelAttention(fusion.Fusing):
     """DaViT's attention between the channels of x [batch, tokens, dim].
 
     The scale defaults to Florence-2's, `tokens ** -0.5`.
     """
+
+    fuses = ("residual",)
 
     def __init__(
         self, dim: int, num_groups: int, *, qkv_bias: bool = True, softmax_scale: float | None = None
@@ -156,13 +188,19 @@ class HybridAttention(nn.Module):
 
     def split(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The queries, keys and values of x, each [tokens, heads, head_dim]."""
-        heads = glue.linear(self.qkv, x).view(x.shape[0], sum(self.heads), self.head_dim)
+        heads = fusion.linear(self.qkv, x).view(x.shape[0], sum(self.heads), self.head_dim)
         q, k, v = heads.split_with_sizes(self.heads, 1)
         return q, k, v
 
-    def forward(self, x: Tensor, key_ranges: Tensor) -> Tensor:
+    def forward(self, x: Tensor, key_ranges: Tensor | None, cache: LayerCache | None = None) -> Tensor:
         _expect_input(x, ("tokens",), self.dim)
-        return glue.linear(self.proj, ops.hybrid_attention(*self.split(x), key_ranges).flatten(1))
+        q, k, v = self.split(x)
+        if cache is None:
+            out = ops.hybrid_attention(q, k, v, key_ranges)  # type: ignore[arg-type]
+        else:
+            ops.append_kv(k, v, *cache.pages, cache.slots)
+            out = cache.attend_own(q)
+        return fusion.linear(self.proj, out.flatten(1))
 
 
 class CrossAttention(nn.Module):
@@ -174,12 +212,24 @@ class CrossAttention(nn.Module):
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(dim, dim) for _ in range(4))
 
     def queries(self, x: Tensor) -> Tensor:
-        return glue.linear(self.q_proj, x).view(x.shape[0], *self.parts)
+        return fusion.linear(self.q_proj, x).view(x.shape[0], *self.parts)
 
     def keys_values(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         shape = keys.shape[0], *self.parts
-        return glue.linear(self.k_proj, keys).view(shape), glue.linear(self.v_proj, values).view(shape)
+        return fusion.linear(self.k_proj, keys).view(shape), fusion.linear(self.v_proj, values).view(shape)
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, key_ranges: Tensor) -> Tensor:
-        out = ops.hybrid_attention(self.queries(queries), *self.keys_values(keys, values), key_ranges)
-        return glue.linear(self.out_proj, out.flatten(1))
+    def fill(self, context: Tensor, cache: LayerCache) -> None:
+        """Writes the keys and values that later calls with a cache attend to."""
+        ops.append_kv(*self.keys_values(context, context), *cache.pages, cache.slots)
+
+    def forward(
+        self, queries: Tensor, keys: Any, values: Any, key_ranges: Any, cache: LayerCache | None = None
+    ) -> Tensor:
+        """With a cache, the keys, the values and their ranges are None."""
+        q = self.queries(queries)
+        out = (
+            cache.attend_context(q)
+            if cache
+            else ops.hybrid_attention(q, *self.keys_values(keys, values), key_ranges)
+        )
+        return fusion.linear(self.out_proj, out.flatten(1))

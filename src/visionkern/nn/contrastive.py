@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..reference.precision import einsum, widen
-from .csp import affine, batch_norm, channels_last
+from .fusion import channels_last
+from .norms import affine, batch_norm
 from .text_guided import batched_texts, expect_map
 
 

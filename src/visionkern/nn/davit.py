@@ -5,15 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from . import glue
+from . import fusion
 from .attention import ChannelAttention, WindowAttention
 
 
 def mlp(fc1: nn.Linear, fc2: nn.Linear, x: Tensor, residual: Tensor | None) -> Tensor:
-    return glue.linear(fc2, glue.linear(fc1, x, "gelu"), residual=residual)
+    return fusion.linear(fc2, fusion.linear(fc1, x, "gelu"), residual=residual)
 
 
-class Mlp(nn.Module):
+class Mlp(fusion.Fusing):
+    fuses = ("residual",)
+
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
         self.fc1, self.fc2 = nn.Linear(dim, hidden), nn.Linear(hidden, dim)
@@ -38,13 +40,13 @@ class _HalfBlock(nn.Module):
     def add(self, x: Tensor, branch: nn.Module, normed: Tensor) -> Tensor:
         """`x + branch(normed)`. In training, each image skips the branch with probability `drop_path`."""
         if not (self.training and self.drop_path):
-            return branch(normed, residual=x)
+            return fusion.call(branch, normed, residual=x)
         kept = x.new_empty(x.shape[0], *[1] * (x.ndim - 1)).bernoulli_(1 - self.drop_path)
         return x + branch(normed) * (kept / (1 - self.drop_path))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.attend(*glue.conv_norm(self.conv1, self.norm1, x))
-        x, normed = glue.conv_norm(self.conv2, self.norm2, x)
+        x = self.attend(*fusion.conv_norm(self.conv1, self.norm1, x))
+        x, normed = fusion.conv_norm(self.conv2, self.norm2, x)
         return self.add(x, self.ffn, normed)
 
 
@@ -101,9 +103,9 @@ class _Downsample(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.first:
-            x = glue.norm(self.norm, x)
-        x = glue.conv(self.conv, x.movedim(3, 1)).movedim(1, 3)
-        return glue.norm(self.norm, x) if self.first else x
+            x = fusion.norm(self.norm, x)
+        x = fusion.conv(self.conv, x)
+        return fusion.norm(self.norm, x) if self.first else x
 
 
 class DaViT(nn.Module):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.tape import repeatable
-from . import glue
+from ..runtime import gate
+from . import fusion, kinds
 
 
 class FourierEncoder(nn.Module):
@@ -24,14 +24,12 @@ class FourierEncoder(nn.Module):
         self.transform = nn.Linear(features, out_dim, bias=False)
 
     def forward(self, coords: Tensor) -> Tensor:
-        if glue.is_plain(self.embed, nn.Linear) and self.embed.bias is None:
+        if gate.matches(self.embed, kinds.LINEAR) and self.embed.bias is None:
             encoded = ops.fourier_encode(coords, self.embed.weight)
         else:
             angles = 2 * math.pi * self.embed(coords.to(_dtype_of(self.embed))).float()
             encoded = torch.cat([angles.cos(), angles.sin()], -1)
-        if encoded.dtype != (dtype := _dtype_of(self.transform)):
-            encoded = repeatable(_cast, encoded, dtype)
-        return glue.linear(self.transform, encoded)
+        return fusion.linear(self.transform, encoded.to(_dtype_of(self.transform)))
 
 
 def _dtype_of(module: nn.Module) -> torch.dtype:
@@ -40,7 +38,3 @@ def _dtype_of(module: nn.Module) -> torch.dtype:
         if parameter.is_floating_point():
             return parameter.dtype
     return torch.float32
-
-
-def _cast(x: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    return x.to(dtype) if out is None else out.copy_(x)

@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from ..ops import backend, int8
 from ..ops.fused import FEW_ROWS
-from ..ops.processors import recycled
-from ..ops.tape import constant, recording
+from ..ops.memory import empty
 from ..reference.fused import activate
 
 _PIECE = 1 << 16  # values that are rounded at once, inside the cache
@@ -22,7 +21,7 @@ class Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear | nn.Conv2d) -> None:
         super().__init__()
         given = layer.weight.flatten(1)
-        weight = recycled(given.new_empty(given.shape, dtype=torch.int8))
+        weight = empty(given.shape, torch.int8, given.device, lasting=True)
         scale = given.new_empty(len(given), dtype=torch.float32)
         rows = max(1, _PIECE // given.shape[1]) if given.is_cpu else len(given)
         for source, steps, step in zip(*(x.split(rows) for x in (given, weight, scale)), strict=True):
@@ -55,12 +54,12 @@ class Int8Linear(nn.Module):
             scale, bias = scale * affine[0], affine[1] if bias is None else bias * affine[0] + affine[1]
         bias = None if bias is None else bias.to(x.dtype)
         added = None if residual is None else residual.reshape(len(rows), len(scale)).to(x.dtype)
-        large = len(rows) > FEW_ROWS and not recording()  # a replayed step never rounds its inputs
+        large = len(rows) > FEW_ROWS
         if large and backend.on_gpu(x.device):
             y = F.linear(rows, (self.weight * scale[:, None]).to(x.dtype), bias)
             y = activate(y if added is None else y.add_(added), activation)
         else:
-            weights = constant(self.weight), constant(scale), constant(bias)
+            weights = self.weight, scale, bias
             y = int8.int8_linear(rows, *weights, added, activation, large and int8.can_round_inputs(x.device))
         return y.view(*x.shape[:-1], len(scale))
 

@@ -1,11 +1,7 @@
-from typing import cast
-
-import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.tape import repeatable
-from . import glue
+from . import fusion
 
 
 class MaskHead(nn.Module):
@@ -21,7 +17,6 @@ class MaskHead(nn.Module):
     def forward(self, hidden: Tensor, features: Tensor | None = None) -> Tensor:
         """Tokens [n, mask_dim] of hidden [n, dim]; or with features [h, w, mask_dim], logits [n, h, w]."""
         for layer in self.layers:
-            hidden = glue.linear(cast(nn.Linear, layer), hidden, "relu")
-            hidden = repeatable(torch.mul, hidden, hidden)
-        tokens = glue.linear(self.pixel_layer, hidden)
+            hidden = fusion.linear(layer, hidden, "relu").square()
+        tokens = fusion.linear(self.pixel_layer, hidden)
         return tokens if features is None else ops.mask_logits(tokens, features)

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import detection, hybrid_attention
-from ..ops.tape import constant, repeat
-from . import glue
-from .csp import ConvNorm, SplitLayer, channels_last, is_writable, write_linear
-from .scratch import Scratch
+from ..ops import hybrid_attention, max_sigmoid_attention
+from . import fusion
+from .concat import Concat
+from .csp import ConvNorm, SplitLayer
 
 HEAD_SIZE = 32
 _GRID = 3  # a map is pooled to this many tokens a side
@@ -32,9 +30,10 @@ def expect_map(x: Tensor, channels: int) -> None:
         raise ValueError(f"a map must have shape [batch, height, width, {channels}], not {list(x.shape)}")
 
 
-class MaxSigmoidAttention(nn.Module):
+class MaxSigmoidAttention(fusion.Fusing):
     """A 3x3 convolution, with each head of each pixel gated by how well it matches its best text."""
 
+    fuses = ("out",)
     guide: Tensor | None  # of a fixed vocabulary, in place of `gl`
 
     def __init__(self, channels: int, num_heads: int, text_dim: int) -> None:
@@ -45,25 +44,25 @@ class MaxSigmoidAttention(nn.Module):
         self.proj_conv = ConvNorm(channels, channels, 3, activation="none")
         self.register_buffer("guide", None)
 
-    def forward(self, x: Tensor, texts: Tensor) -> Tensor:
-        gate = self._gate(x, self.guide_for(texts))
-        return (self._heads(self.proj_conv(x)) * gate).flatten(3)
-
-    def guide_for(self, texts: Tensor) -> Tensor:
-        return self.gl(texts) if self.guide is None else self.guide
-
-    def write(self, x: Tensor, guide: Tensor, out: Tensor) -> None:
-        repeat(Tensor.mul_, self._heads(self.proj_conv.write(x, out)), self._gate(x, guide))
+    def forward(self, x: Tensor, texts: Tensor, *, out: Concat | None = None) -> Tensor:
+        guide = fusion.linear(self.gl, texts) if self.guide is None else self.guide
+        gates = max_sigmoid_attention(
+            *(each.unflatten(-1, (self.num_heads, -1)) for each in (x, guide)), self.bias
+        )
+        return gated(fusion.call(self.proj_conv, x, out=out), gates, out)
 
     def fix(self, texts: Tensor) -> None:
         self.guide = self.gl(texts)
         del self.gl
 
-    def _heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.num_heads, -1))
 
-    def _gate(self, x: Tensor, guide: Tensor) -> Tensor:
-        return detection.max_sigmoid_attention(self._heads(x), self._heads(guide), self.bias)[..., None]
+def gated(x: Tensor, gates: Tensor, out: Concat | None) -> Tensor:
+    """Each head of x times its gate, of [batch, height, width, heads]."""
+    heads = x.unflatten(3, (gates.shape[3], -1))
+    if out is None or not out.holds(x):
+        return (heads * gates[..., None]).flatten(3)
+    heads.mul_(gates[..., None])
+    return x
 
 
 class TextGuidedCSPLayer(SplitLayer):
@@ -71,6 +70,8 @@ class TextGuidedCSPLayer(SplitLayer):
 
     Called with x [batch, height, width, in_channels] and texts. Heads have 32 channels by default.
     """
+
+    fuses = ("coarse",)
 
     def __init__(
         self,
@@ -88,22 +89,14 @@ class TextGuidedCSPLayer(SplitLayer):
         self.in_channels, self.text_dim = in_channels, text_dim
         self.attn = MaxSigmoidAttention(self.half_width, num_heads, text_dim)
 
-    def forward(self, x: Tensor, texts: Tensor) -> Tensor:
-        expect_map(x, self.in_channels)
-        texts = batched_texts(texts, len(x), self.text_dim)
-        if glue.inferring_on_cpu(x) and is_writable(self):
-            return self.write(x, self.attn.guide_for(texts), x.new_empty(self.shape_for(x)), Scratch(x))
-        parts = self.parts(x)
-        return self.cv2(torch.cat([*parts, self.attn(parts[-1], texts)], 3))
+    def forward(self, x: Tensor, texts: Tensor, *, coarse: Tensor | None = None) -> Tensor:
+        expect_map(x, self.in_channels - (0 if coarse is None else coarse.shape[3]))
+        return self.attended(x, batched_texts(texts, len(x), self.text_dim), coarse)
 
-    def write(
-        self, x: Tensor, guide: Tensor, out: Tensor, scratch: Scratch, coarse: Tensor | None = None
-    ) -> Tensor:
-        """With `coarse`, the input is that map at twice its size, and then x."""
-        joined = self.write_parts(x, scratch, coarse)
-        *_, last, attended = joined.split(self.half_width, 3)
-        self.attn.write(last, guide, attended)
-        return self.cv2.write(joined, out)
+    def attended(self, x: Tensor, texts: Tensor, coarse: Tensor | None = None) -> Tensor:
+        parts, last = self.chain(x, 1, coarse)
+        parts.add(fusion.call(self.attn, last, texts, out=parts))
+        return fusion.call(self.cv2, parts.joined())
 
 
 class ImagePoolingAttention(nn.Module):
@@ -129,32 +122,14 @@ class ImagePoolingAttention(nn.Module):
         if len(maps) != len(self.projections):
             raise ValueError(f"this layer takes {len(self.projections)} maps, not {len(maps)}")
         pooled = [
-            F.adaptive_max_pool2d(channels_last(project, x).movedim(3, 1), _GRID).flatten(2)
+            fusion.adaptive_max_pool(fusion.conv(project, x), _GRID).flatten(1, 2)
             for project, x in zip(self.projections, maps, strict=True)
         ]
-        tokens = torch.cat(pooled, 2).mT
-        texts = batched_texts(texts, len(tokens), self.text_dim)
-        return texts + self.proj(self._attend(texts, self.key(tokens), self.value(tokens)))
-
-    def write(self, maps: Sequence[Tensor], texts: Tensor, scratch: Scratch) -> Tensor:
-        batch = len(maps[0])
-        tokens = scratch("tokens", batch, len(maps), _GRID, _GRID, self.dim)
-        for project, x, out in zip(self.projections, maps, tokens.unbind(1), strict=True):
-            projected = scratch("joined", *x.shape[:3], self.dim)
-            detection.max_pool(out, write_linear(project.weight, project.bias, x, projected), 0, 1)  # type: ignore[arg-type]
-        rows = tokens.view(batch, 1, -1, self.dim)
-        keys, values = (
-            write_linear(linear.weight, linear.bias, glue.norm(norm, rows), scratch(name, *rows.shape))[:, 0]  # type: ignore[arg-type]
-            for name, (norm, linear) in (("keys", self.key), ("values", self.value))
-        )
-        attended, plus = self._attend(texts, keys, values)[:, None], texts[:, None].expand(batch, -1, -1, -1)
-        out = scratch("texts", *plus.shape)
-        return write_linear(self.proj.weight, self.proj.bias, attended, out, plus)[:, 0]
-
-    def _attend(self, texts: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        batch, count = len(keys), texts.shape[1]
-        starts = torch.arange(batch + 1, dtype=torch.int32, device=keys.device) * keys.shape[1]
-        ranges = constant(torch.stack([starts[:-1], starts[1:]], 1).repeat_interleave(count, 0)[:, None])
-        queries = constant(self.query(texts).expand(batch, -1, -1).contiguous())
-        q, k, v = (x.flatten(0, 1).unflatten(1, (self.num_heads, -1)) for x in (queries, keys, values))
-        return hybrid_attention(q, k, v, ranges).view(batch, count, self.dim)
+        tokens = torch.cat(pooled, 1)
+        texts = batched_texts(texts, batch := len(tokens), self.text_dim)
+        parts = self.query(texts).expand(batch, -1, -1), self.key(tokens), self.value(tokens)
+        q, k, v = (x.flatten(0, 1).unflatten(1, (self.num_heads, -1)) for x in parts)
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=tokens.device) * tokens.shape[1]
+        ranges = torch.stack([starts[:-1], starts[1:]], 1).repeat_interleave(texts.shape[1], 0)[:, None]
+        attended = hybrid_attention(q, k, v, ranges).view(batch, -1, self.dim)
+        return fusion.linear(self.proj, attended, residual=texts.expand(batch, -1, -1))

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops.fused import ACTIVATIONS
-from . import glue
+from . import fusion
 
 
 class PostNormLayer(nn.Module):
@@ -21,10 +21,10 @@ class PostNormLayer(nn.Module):
         self.final_layer_norm = nn.LayerNorm(dim)
 
     def add_norm(self, norm: nn.LayerNorm, x: Tensor, update: Tensor) -> Tensor:
-        return glue.norm(norm, F.dropout(update, self.dropout) if self.training else update, x)
+        return fusion.norm(norm, F.dropout(update, self.dropout) if self.training else update, x)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        hidden = glue.linear(self.fc1, x, self.activation)
+        hidden = fusion.linear(self.fc1, x, self.activation)
         if self.training:
             hidden = F.dropout(hidden, self.activation_dropout)
-        return self.add_norm(self.final_layer_norm, x, glue.linear(self.fc2, hidden))
+        return self.add_norm(self.final_layer_norm, x, fusion.linear(self.fc2, hidden))

@@ -7,26 +7,16 @@ from torch import Tensor, nn
 from ..ops import backend
 from ..ops import upsampler as ops
 from ..ops.checks import FLOATS, expect
-from ..reference import upsampler as reference
 from ..reference.precision import einsum, widen
-from ..reference.upsampler import CHANNELS, GROUPS, TAPS
-from . import glue, upsampler_fused
+from ..reference.upsampler import CHANNELS, TAPS
+from ..runtime import gate
+from . import fusion
+from .pixel_encoder import Rope, as_map, conv, encode, encode_colours, encoder, planes
 
 HEADS = 4
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 Guide = tuple[Tensor, Tensor]
-
-
-class Residual(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.block = nn.Sequential()
-        for _ in range(2):
-            self.block.extend([nn.GroupNorm(GROUPS, CHANNELS), nn.SiLU(), _conv(CHANNELS, 1)])
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.block(x)
 
 
 class Unification(nn.Module):
@@ -37,21 +27,7 @@ class Unification(nn.Module):
         self.basis = nn.Parameter(torch.randn(CHANNELS, 1, TAPS, TAPS))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _planes(ops.unify_features(_map(x), self.basis[:, 0].to(x.dtype)))
-
-
-class Rope(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.freqs = nn.Parameter(torch.randn(2, CHANNELS))
-
-    def turns(self, side: int) -> Tensor:
-        freqs = widen(self.freqs)
-        angles = torch.linspace(0, 1, side, dtype=freqs.dtype, device=freqs.device)[:, None, None] * freqs
-        return torch.stack([angles.cos(), angles.sin()], 2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return _planes(reference.rotate(_map(x), self.turns(x.shape[2])))
+        return planes(ops.unify_features(as_map(x), self.basis[:, 0].to(x.dtype)))
 
 
 class Projections(nn.Module):
@@ -66,7 +42,7 @@ class Projections(nn.Module):
         return self.in_proj_weight.chunk(3)[index], self.in_proj_bias.chunk(3)[index]
 
     def forward(self, queries: Tensor, keys: Tensor) -> Guide:
-        return F.linear(queries, *self.third(0)), F.linear(keys, *self.third(1))
+        return fusion.matmul(queries, *self.third(0)), fusion.matmul(keys, *self.third(1))
 
 
 class CrossAttention(nn.Module):
@@ -76,18 +52,21 @@ class CrossAttention(nn.Module):
         self.attention = Projections()
 
     def forward(self, queries: Tensor, keys: Tensor) -> Guide:
-        dtype = self.attention.in_proj_weight.dtype  # autocast leaves the norms' weights as they are
-        return self.attention(self.norm_q(queries.to(dtype)), self.norm_k(keys.to(dtype)))
+        dtype = next(self.parameters()).dtype  # autocast leaves the norms' weights as they are
+        pairs = (self.norm_q, queries), (self.norm_k, keys)
+        return self.attention(
+            *(fusion.add_rms_norm(norm, x.to(dtype).flatten(0, 1))[1].view(x.shape) for norm, x in pairs)
+        )
 
 
 class CrossDecode(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.cross_attn = CrossAttention()
-        self.conv2d = _conv(CHANNELS, 3)
+        self.conv2d = conv(CHANNELS, 3)
 
     def forward(self, queries: Tensor, keys: Tensor) -> Guide:
-        return self.cross_attn(_map(self.conv2d(_planes(queries))), keys)
+        return self.cross_attn(fusion.conv(self.conv2d, queries[None])[0], keys)
 
 
 class Upsampler(nn.Module):
@@ -95,14 +74,13 @@ class Upsampler(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.image_encoder = _encoder(_conv(3, 1))
-        self.key_encoder = _encoder(_conv(CHANNELS, 1))
-        self.query_encoder = _encoder(_conv(CHANNELS, 1))
-        self.key_features_encoder = _encoder(Unification())
+        self.image_encoder = encoder(conv(3, 1))
+        self.key_encoder = encoder(conv(CHANNELS, 1))
+        self.query_encoder = encoder(conv(CHANNELS, 1))
+        self.key_features_encoder = encoder(Unification())
         self.cross_decode = CrossDecode()
-        self.aggregation = _encoder(_conv(2 * CHANNELS, 3, reflect=True))
+        self.aggregation = encoder(conv(2 * CHANNELS, 3, reflect=True))
         self.rope = Rope()
-        self._kinds = [type(part) for part in self.modules()][1:]
 
     def guide(self, image: Tensor, features: Tensor, side: int, crop: tuple[int, int]) -> Guide:
         """Queries [height, width, heads, dim] for the top left `crop`, and keys [cells, cells, heads, dim].
@@ -113,24 +91,29 @@ class Upsampler(nn.Module):
         _expect_sizes(image, features, side, crop)
         mean, std = image.new_tensor((_MEAN, _STD))
         image = (image * 0.5 + 0.5 - mean) / std
-        unit = F.normalize(widen(features), dim=2).to(features.dtype)
+        dtype, spares = next(self.parameters()).dtype, list[Tensor]()
+        encoded = encode_colours(self.image_encoder, self.rope, image, dtype, spares)
+        keys = encode(self.key_encoder, encoded, len(image) // len(features), spares=spares)
         # The queries' 3x3 convolution reads one pixel past the crop.
         width, height = (min(length + 1, side) for length in crop)
-        if glue.inferring(features) and self._is_as_built():
-            queries, keys = upsampler_fused.guide(self, image, unit, side, width, height)
-        else:
-            queries, keys = self._plain(image, unit, side, width, height)
+        queries = encode(self.query_encoder, encoded, len(image) // side, (width, height), spares)
+        del encoded, spares  # each of these maps may take half a gigabyte
+        unified = encode(self.key_features_encoder, F.normalize(widen(features), dim=2).to(features.dtype))
+        queries, keys = self.cross_decode(queries, encode(self.aggregation, torch.cat([keys, unified], 2)))
         return queries[: crop[1], : crop[0]].unflatten(2, (HEADS, -1)), keys.unflatten(2, (HEADS, -1))
 
     def forward(self, guide: Guide, features: Tensor, side: int) -> Tensor:
         """The features at each of the guide's pixels, as [height, width, channels]."""
         return ops.local_attention(*guide, _split_heads(features).to(guide[0].dtype), side).flatten(2)
 
-    def logits(self, guide: Guide, features: Tensor, side: int, seg_tokens: Tensor) -> Tensor:
-        """The products of `seg_tokens` [count, channels] with `forward`, as float32 [count, height, width].
+    def prefers_logits(self, features: Tensor, count: int) -> bool:
+        """Whether `logits` may stand in for `forward`, and is less work for so many seg tokens."""
+        return count < features.shape[2] // HEADS and gate.is_builtin(self)
 
-        Attention is linear in its values, so the products are taken first, on the coarse grid. That is less
-        work for fewer tokens than a head has channels.
+    def logits(self, guide: Guide, features: Tensor, side: int, seg_tokens: Tensor) -> Tensor:
+        """The dot products of `seg_tokens` [count, channels] with `forward`, as [count, height, width].
+
+        Attention is linear in its values, so they are taken first, on the coarse grid. They are float32.
         """
         values = _split_heads(features)
         expect("seg_tokens", seg_tokens, ("count", features.shape[2]), FLOATS)
@@ -139,35 +122,6 @@ class Upsampler(nn.Module):
         if backend.on_gpu(shares.device):
             shares = F.pad(shares, (0, -count % 32))
         return ops.local_logits(*guide, shares.to(guide[0].dtype), side, count)
-
-    def _is_as_built(self) -> bool:
-        _, *parts = self.modules()
-        return len(parts) == len(self._kinds) and all(map(glue.is_plain, parts, self._kinds))
-
-    def _plain(self, image: Tensor, unit: Tensor, side: int, width: int, height: int) -> Guide:
-        encoded = self.rope(self.image_encoder(_planes(image.to(self.rope.freqs.dtype))))
-        queries = reference.pool(_map(self.query_encoder(encoded)), len(image) // side)[:height, :width]
-        keys = reference.pool(_map(self.key_encoder(encoded)), len(image) // len(unit))
-        unified = _map(self.key_features_encoder(_planes(unit)))
-        return self.cross_decode(queries, _map(self.aggregation(_planes(torch.cat([keys, unified], 2)))))
-
-
-def _conv(inputs: int, taps: int, reflect: bool = False) -> nn.Conv2d:
-    return nn.Conv2d(
-        inputs, CHANNELS, taps, padding=taps // 2, padding_mode="reflect" if reflect else "zeros", bias=False
-    )
-
-
-def _encoder(first: nn.Module) -> nn.Sequential:
-    return nn.Sequential(first, Residual(), Residual())
-
-
-def _planes(x: Tensor) -> Tensor:
-    return x[None].movedim(3, 1)
-
-
-def _map(planes: Tensor) -> Tensor:
-    return planes[0].movedim(0, 2)
 
 
 def _split_heads(features: Tensor) -> Tensor:

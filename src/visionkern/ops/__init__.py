@@ -1,7 +1,7 @@
 """The ops. `visionkern.reference` defines each in plain PyTorch."""
 
 from ..reference.nms import Detections
-from . import beams, falcon, fused, int8, upsampler  # noqa: F401 (so that every op is registered)
+from . import beams, checksum, falcon, fused, int8, upsampler  # noqa: F401 (so that every op is registered)
 from .box_nms import batched_nms, detection_nms, nms
 from .cache import append_kv, copy_pages
 from .channel import channel_attention

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from .. import reference
 from ..reference import attention_backward
+from . import gemm
 from .checks import autocast, expect, expect_same_qkv
+from .memory import empty
 from .registry import define, recomputed
 
 
@@ -16,6 +18,33 @@ def channel_attention(q: Tensor, k: Tensor, v: Tensor, *, softmax_scale: float |
     q, k, v and the result are [batch, tokens, groups, dim]. The scale defaults to `tokens ** -0.5`.
     """
     return _op(*autocast(q, k, v), softmax_scale)
+
+
+def projected_channel_attention(
+    x: Tensor,
+    qkv: tuple[Tensor, Tensor],
+    proj: tuple[Tensor, Tensor],
+    groups: int,
+    scale: float,
+    roles: tuple[int, int, int],
+    residual: Tensor | None,
+) -> Tensor:
+    """Channel attention fused with the linear layers around it, for one float32 image [1, tokens, dim].
+
+    QᵀK follows from XᵀX, and its softmax folds into the weights: two long GEMMs in place of four. `roles`
+    says which thirds of `qkv` make the queries, the keys and the values. It has no gradient.
+    """
+    tokens, parts, mean = x.shape[1], (3, groups, x.shape[2] // groups), x[0].mean(0, keepdim=True)
+    centred = torch.sub(x, mean, out=empty(x.shape, x.dtype, x.device))  # a large mean drowns the variance
+    channels = empty((x.shape[2], tokens), x.dtype, x.device).copy_(centred[0].T)
+    weights, means = qkv[0].view(*parts, -1), gemm.linear(mean, *qkv).view(*parts, 1)
+    (wq, wk, wv), (mean_q, mean_k, mean_v) = ([whole[i] for i in roles] for whole in (weights, means))
+    logits = gemm.linear(wq, gemm.linear(channels, channels)) @ wk.mT + tokens * mean_q * mean_k.mT
+    mixing = (logits * scale).softmax(2)
+    weight = gemm.linear(proj[0], (mixing @ wv).flatten(0, 1).T)
+    return gemm.linear(
+        centred, weight, gemm.linear((mixing @ mean_v).view(1, -1), *proj)[0], residual=residual
+    )
 
 
 def _outputs(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> tuple[Tensor]:

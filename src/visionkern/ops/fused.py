@@ -1,6 +1,4 @@
-"""Private ops that fuse the work between a model's large products. Tensors of one call share a dtype."""
-
-from typing import Any
+"""Private ops: GEMMs with their epilogues, and the work between them. Tensors of one call share a dtype."""
 
 import torch
 from torch import Tensor
@@ -10,7 +8,7 @@ from .checks import FLOATS, INDICES, expect, expect_writable
 from .registry import define, recomputed
 
 ACTIVATIONS = ("none", "relu", "gelu", "silu")
-FEW_ROWS = 32  # up to here, streaming the weight beats a blocked product
+FEW_ROWS = 32  # up to here, streaming the weight beats a blocked GEMM
 
 
 def _expect_channels(x: Tensor, **vectors: Tensor) -> None:
@@ -80,84 +78,51 @@ few_row_linear = define(
 )
 
 
-def _convolved_shape(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    stride: int,
-    padding: int,
-    activation: str,
-) -> tuple[int, ...]:
-    expect("x", x, ("batch", "height", "width", "inputs"), FLOATS)
-    expect("weight", weight, ("outputs", "height", "width", x.shape[3]), (x.dtype,))
-    if not (1 <= stride < 2**16 and 0 <= padding < min(weight.shape[1], weight.shape[2]) and x.shape[3]):
-        raise ValueError(
-            f"a weight of {list(weight.shape)} cannot take stride {stride} and padding {padding}"
-        )
-    height, width = ((x.shape[axis] + 2 * padding - weight.shape[axis]) // stride + 1 for axis in (1, 2))
-    if height < 1 or width < 1:
-        raise ValueError(f"x of {list(x.shape)} is smaller than the weight of {list(weight.shape)}")
-    shape = x.shape[0], height, width, weight.shape[0]
-    expect("scale", scale, shape[3:], (torch.float32,))
-    expect("bias", bias, shape[3:], (torch.float32,))
-    expect("residual", residual, shape, (x.dtype,))
-    expect_activation(activation)
-    return shape
-
-
-def _convolve_into_outputs(
-    into: Tensor, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, *settings: Any
-) -> tuple[()]:
-    _convolved_shape(x, weight, scale, bias, into, *settings)
-    if not into.is_contiguous():
-        raise ValueError("into is written in place, so it must be contiguous")
-    return ()
-
-
-# activation(conv(x) * scale + bias + residual), channels last. A linear layer is its 1x1 case.
-convolve = define(
-    "convolve(Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? residual, int stride, "
-    "int padding, str activation) -> Tensor",
-    lambda x, *rest: (x.new_empty(_convolved_shape(x, *rest)),),
-    reference.convolve,
-    recomputed(reference.convolve),
-)
-# The same, over its residual. Where the layer is narrow, writing fresh memory is most of the cost.
-convolve_into = define(
-    "convolve_into(Tensor(a!) into, Tensor x, Tensor weight, Tensor? scale, Tensor? bias, int stride, "
-    "int padding, str activation) -> ()",
-    _convolve_into_outputs,
-    reference.convolve_into,
-)
-
-
-def _convolve_to_outputs(
+def _convolve_outputs(
     out: Tensor,
     x: Tensor,
     weight: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
-    coarse: Tensor | None,
+    residual: Tensor | None,
     shortcut: Tensor | None,
-    *settings: Any,
+    stride: int,
+    padding: int,
+    activation: str,
 ) -> tuple[()]:
-    batch, height, width, outputs = shape = _convolved_shape(x, weight, scale, bias, shortcut, *settings)
+    expect("x", x, ("batch", "height", "width", "inputs"), FLOATS)
+    expect("weight", weight, ("outputs", "height", "width", x.shape[3]), (x.dtype,))
+    batch, height, width, outputs = shape = convolved_shape(x, weight, stride, padding)
     expect("out", out, shape, (x.dtype,))
     expect_writable(out=out)
-    if coarse is not None and (height % 2 or width % 2):
-        raise ValueError(f"coarse is doubled, so the sides of out must be even, not {height} and {width}")
-    expect("coarse", coarse, (batch, height // 2, width // 2, outputs), (x.dtype,))
+    expect("scale", scale, (outputs,), (torch.float32,))
+    expect("bias", bias, (outputs,), (torch.float32,))
+    halved = residual is not None and tuple(2 * side for side in residual.shape[1:3]) == (height, width)
+    expect("residual", residual, (batch, height // 2, width // 2, outputs) if halved else shape, (x.dtype,))
+    expect("shortcut", shortcut, shape, (x.dtype,))
+    expect_activation(activation)
     return ()
 
 
-# activation(conv(x) * scale + bias + coarse at twice its size) + shortcut, into a view apart from its inputs.
-convolve_to = define(
-    "convolve_to(Tensor(a!) out, Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? coarse, "
+def convolved_shape(x: Tensor, weight: Tensor, stride: int, padding: int) -> tuple[int, int, int, int]:
+    (batch, height, width, inputs), (outputs, down, across, _) = x.shape, weight.shape
+    if not (1 <= stride < 2**16 and 0 <= padding < min(down, across) and inputs):
+        raise ValueError(
+            f"a weight of {list(weight.shape)} cannot take stride {stride} and padding {padding}"
+        )
+    height, width = (height + 2 * padding - down) // stride + 1, (width + 2 * padding - across) // stride + 1
+    if height < 1 or width < 1:
+        raise ValueError(f"x of {list(x.shape)} is smaller than the weight of {list(weight.shape)}")
+    return batch, height, width, outputs
+
+
+# out = activation(conv(x) * scale + bias + residual) + shortcut, channels last. A GEMM is its 1x1 case.
+# `out` may be a view, or the residual itself. A residual of half the height and width is upsampled.
+convolve = define(
+    "convolve(Tensor(a!) out, Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? residual, "
     "Tensor? shortcut, int stride, int padding, str activation) -> ()",
-    _convolve_to_outputs,
-    reference.convolve_to,
+    _convolve_outputs,
+    reference.convolve,
 )
 
 

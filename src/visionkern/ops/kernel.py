@@ -34,19 +34,31 @@ class Kernel:
     def reference(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         return as_tuple(self._reference(**dict(zip(self.names, args, strict=True))))
 
-    def launch(
-        self, processor: Cpu | Gpu, args: Sequence[Any], results: Sequence[Tensor]
-    ) -> tuple[Callable[[], object], list[Tensor]]:
-        """Returns a call that launches it again, and the tensors that it reads."""
-        passed, read = list(args), []
+    def launch(self, processor: Cpu | Gpu, args: Sequence[Any], results: Sequence[Tensor]) -> None:
+        dense = list(args)
         for i in self.tensors:
-            if (t := args[i]) is not None:
-                read.append(t if t.stride(-1) == 1 or t.shape[-1] == 1 else t.contiguous())
-                passed[i] = to_dlpack(read[-1])
-        again = processor.launch(self.name, results, passed)
+            if (x := args[i]) is not None and not _has_dense_rows(x):
+                dense[i] = x.contiguous()
+        self.bind(processor, dense, results)()
         for i in self.mutated:
             torch.autograd.graph.increment_version(args[i])
-        return again, read
+
+    def can_bind(self, args: Sequence[Any]) -> bool:
+        return all(args[i] is None or _has_dense_rows(args[i]) for i in self.tensors)
+
+    def bind(
+        self, processor: Cpu | Gpu, args: Sequence[Any], results: Sequence[Tensor]
+    ) -> Callable[[], object]:
+        """A call that runs the kernel on whatever these tensors then hold."""
+        passed = list(args)
+        for i in self.tensors:
+            if args[i] is not None:
+                passed[i] = to_dlpack(args[i])
+        return processor.bind(self.name, results, passed)
+
+
+def _has_dense_rows(x: Tensor) -> bool:
+    return x.stride(-1) == 1 or x.shape[-1] == 1
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from . import backend
 from .kernel import Kernel, as_tuple
-from .processors import Gpu, recycled
+from .memory import recycled
+from .processors import Cpu, Gpu
 from .selfcheck import trusted
-from .tape import recording
 
 # Gradients of the tensor arguments by name, from the outputs' gradients and the arguments in order.
 Gradient = Callable[[Sequence[Tensor], dict[str, Any]], dict[str, Tensor | None]]
@@ -41,21 +41,14 @@ def define(
         KERNELS[name] = kernel
 
     def run(*args: Any) -> Any:
-        results, tape = kernel.allocate(args), recording()
-        processor = backend.processor_for(args[0].device) if native else None
-        if processor is None or (
-            isinstance(processor, Gpu) and not trusted(kernel, processor, args[0].dtype)
-        ):
+        results = kernel.allocate(args)
+        if not native or (processor := processor_of(kernel, args)) is None:
             for result, value in zip(results, kernel.reference(args), strict=True):
                 result.copy_(value)
-            if tape:
-                tape.complete = False
         elif not results or results[0].numel():
             if not isinstance(processor, Gpu):
                 results = tuple(map(recycled, results))
-            again, read = kernel.launch(processor, args, results)
-            if tape:
-                tape.add(again, read, results)
+            kernel.launch(processor, args, results)
         return _unwrap(results)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
@@ -63,6 +56,28 @@ def define(
     if gradient is not None:
         _register_gradient(op, kernel.names, kernel.tensors, gradient)
     return op
+
+
+def processor_of(kernel: Kernel, args: Sequence[Any]) -> Cpu | Gpu | None:
+    """Who runs this call. None leaves it to the reference."""
+    processor = backend.processor_for(args[0].device)
+    return None if isinstance(processor, Gpu) and not trusted(kernel, processor, args[0].dtype) else processor
+
+
+def lacks_kernel(op: Any, args: Sequence[Any]) -> bool:
+    """Whether it is an op of ours that its reference would run."""
+    if op.namespace != "visionkern":
+        return False
+    return op._opname not in KERNELS or processor_of(KERNELS[op._opname], args) is None
+
+
+def bound_kernel(op: Any, args: Sequence[Any], results: Sequence[Tensor]) -> Callable[[], object] | None:
+    """The bare kernel of a call that was checked before, if it is one of ours and needs no copy."""
+    kernel = KERNELS.get(op._opname) if op.namespace == "visionkern" else None
+    if kernel is None or not kernel.can_bind(args) or (results and not results[0].numel()):
+        return None
+    processor = processor_of(kernel, args)
+    return processor and kernel.bind(processor, args, results)
 
 
 def recomputed(reference: Callable[..., Any]) -> Gradient:

@@ -1,4 +1,4 @@
-"""A linear layer with gradients, whose products on a CPU are those of inference."""
+"""A linear layer with gradients, whose GEMMs on a CPU are those of inference."""
 
 from typing import Any
 
@@ -6,18 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from . import products
-from .checks import transforming
+from . import gemm
+from .checks import autocasting
 
 _LONG = 1024  # from this many rows, oneDNN's weight gradient and a transposed weight's copy repay themselves
 
 
-def suits(x: Tensor) -> bool:
+def suits(x: Tensor, weight: Tensor) -> bool:
     return (
-        x.numel() >= _LONG * x.shape[-1] > 0
-        and x.dtype == torch.float32
-        and type(x) is Tensor
-        and not transforming()
+        x.numel() >= _LONG * x.shape[-1] and x.dtype == weight.dtype == torch.float32 and not autocasting(x)
     )
 
 
@@ -25,7 +22,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return products.linear(x, weight, bias, "none", None).detach()  # a view could not be changed in place
+        return gemm.linear(x, weight, bias).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -35,7 +32,7 @@ class _Linear(torch.autograd.Function):
         if for_x and torch.is_grad_enabled():  # for a second derivative
             of_x = grad @ weight
         elif for_x:
-            of_x = products.linear(grad, weight.T.contiguous(), None, "none", None)
+            of_x = gemm.linear(grad, weight.T.contiguous(), None)
         if for_weight:
             inputs, outputs = (each.reshape(1, 1, -1, each.shape[-1]).movedim(3, 1) for each in (x, grad))
             of_weight = conv2d_weight(inputs, (*weight.shape, 1, 1), outputs).reshape(weight.shape)

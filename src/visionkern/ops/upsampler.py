@@ -6,20 +6,12 @@ from torch import Tensor
 from ..reference import upsampler as reference
 from ..reference.upsampler import CHANNELS, GROUPS, TAPS
 from .checks import FLOATS, expect, expect_head_size, expect_writable
-from .processors import prefer_huge_pages
 from .registry import define, recomputed
 
 MAX_CELLS = 256  # on a side. A GPU keeps a row of a tile's cells in one 64-bit mask
 MAX_SIDE = 2**16
 
 _FLOAT32 = (torch.float32,)
-
-
-def new_map(like: Tensor, side: int) -> Tensor:
-    """An unwritten square map for `pixel_linear`, which allocates none."""
-    x = like.new_empty((side, side, CHANNELS))
-    prefer_huge_pages(x)
-    return x
 
 
 def _expect_map(name: str, x: Tensor, *channels: int | str) -> None:

@@ -33,53 +33,30 @@ def few_row_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: s
     return activate(out if bias is None else out + bias, activation).to(x.dtype)
 
 
+def upsample(x: Tensor) -> Tensor:
+    """[batch, height, width, channels] at twice the size, by the nearest pixel."""
+    return x.repeat_interleave(2, 1).repeat_interleave(2, 2)
+
+
 def convolve(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    stride: int,
-    padding: int,
-    activation: str,
-) -> Tensor:
-    with torch.autocast(x.device.type, enabled=False):
-        out = F.conv2d(widen(x).movedim(3, 1), widen(weight).movedim(3, 1), None, stride, padding).movedim(
-            1, 3
-        )
-    out = out if scale is None else out * scale
-    for term in bias, residual:
-        out = out if term is None else out + term
-    return activate(out, activation).to(x.dtype)
-
-
-def convolve_into(
-    into: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    stride: int,
-    padding: int,
-    activation: str,
-) -> None:
-    into.copy_(convolve(x, weight, scale, bias, into, stride, padding, activation))
-
-
-def convolve_to(
     out: Tensor,
     x: Tensor,
     weight: Tensor,
     scale: Tensor | None,
     bias: Tensor | None,
-    coarse: Tensor | None,
+    residual: Tensor | None,
     shortcut: Tensor | None,
     stride: int,
     padding: int,
     activation: str,
 ) -> None:
-    doubled = None if coarse is None else coarse.repeat_interleave(2, 1).repeat_interleave(2, 2)
-    y = convolve(widen(x), weight, scale, bias, doubled, stride, padding, activation)
+    with torch.autocast(x.device.type, enabled=False):
+        y = F.conv2d(widen(x).movedim(3, 1), widen(weight).movedim(3, 1), None, stride, padding).movedim(1, 3)
+    y = y if scale is None else y * scale
+    y = y if bias is None else y + bias
+    if residual is not None:
+        y = y + (residual if residual.shape == y.shape else upsample(residual))
+    y = activate(y, activation)
     out.copy_(y if shortcut is None else y + shortcut)
 
 

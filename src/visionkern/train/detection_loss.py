@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models.yolo_world.config import BINS, STRIDES
-from ..models.yolo_world.modules import Level
+from ..nn.detection_head import Level
 from ..reference.detection import boxes_from_bins
 
 WEIGHTS = {"region_text": 0.5, "ciou": 7.5, "dfl": 1.5}

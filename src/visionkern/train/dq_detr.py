@@ -123,10 +123,11 @@ class DqDetrRecipe(Recipe):
 
     def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         module, device = self.model.module, self.model.device
-        predictions = module.ground(
-            [self._backbone(example) for example in examples],
+        predictions = module(
+            None,
             [example.token_ids for example in examples],
-            [example.noised.to(device) for example in examples],
+            features=[self._backbone(example) for example in examples],
+            noised=[example.noised.to(device) for example in examples],
         )
         targets = [Targets(*(x.to(device) for x in example.targets)) for example in examples]
         with torch.autocast(device.type, enabled=False):

@@ -18,7 +18,7 @@ from ..models.falcon.config import PATCH
 from ..models.falcon.decoder import normalised
 from ..models.falcon.modules import Falcon
 from ..models.falcon.predictor import FalconPredictor
-from ..nn import glue
+from ..nn import fusion
 from .falcon_losses import gram_loss
 from .falcon_sequences import UNTAUGHT, Document, key_ranges
 from .flips import Flip
@@ -122,7 +122,7 @@ class FalconRecipe(Recipe):
         module, device = self.model.module, self.model.device
         packed = _states(module, examples)
         labels = torch.tensor([label for each in examples for label in each.document.labels], device=device)
-        logits = glue.linear(module.output, packed[taught := labels != UNTAUGHT])
+        logits = fusion.linear(module.output, packed[taught := labels != UNTAUGHT])
         losses = {"text": F.cross_entropy(logits.float(), labels[taught], reduction="sum")}
         states = packed.split([len(each.document.ids) for each in examples])
         pairs = [(each, self.patch_states(each, its)) for each, its in zip(examples, states, strict=True)]

@@ -102,7 +102,7 @@ class YoloWorldRecipe(Recipe):
         module, device = self.model.module, self.model.device
         texts = self.model.embed([text for example in examples for text in example.texts]).to(device)
         pixels = torch.stack([example.pixels for example in examples]).to(device)
-        levels = module.levels(module.features(pixels), texts.unflatten(0, (len(examples), -1)))
+        levels = module(pixels, texts.unflatten(0, (len(examples), -1)), raw=True)
         with torch.autocast(device.type, enabled=False):
             return losses(levels, [Truths(*(x.to(device) for x in each.truths)) for each in examples])
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...data.images import ImageLike, load_image
 from ...engine.search import not_finite
 from ...guard import finishing
-from ...ops.modes import with_modes
+from ...runtime.modes import with_modes
 from .settings import Cloze, expect_words
 
 # Gives logits [images, words] for each word in the text's blank.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import masks
-from ...nn import glue
+from ...nn import fusion
 from ...nn.attention import CrossAttention
 from ...nn.resnet import ResNet
 from ...nn.transformer import PostNormLayer
@@ -78,12 +78,12 @@ class Detr(nn.Module):
         x, centre y, width and height, as fractions of the image. `unpadded` is the width and height of
         images that are padded right and below.
         """
-        grid = glue.conv(self.input_projection, self.backbone(pixel_values))
+        grid = fusion.conv(self.input_projection, self.backbone(pixel_values).movedim(1, 3))
         if unpadded is not None:  # to mask the padding's cells is to leave them out
-            rows, columns = map(_unpadded_cells, unpadded[::-1], pixel_values.shape[2:], grid.shape[2:])
-            grid = grid[:, :, :rows, :columns]
-        batch, dim, height, width = grid.shape
-        image = grid.movedim(1, 3).reshape(-1, dim)
+            rows, columns = map(_unpadded_cells, unpadded[::-1], pixel_values.shape[2:], grid.shape[1:3])
+            grid = grid[:, :rows, :columns]
+        batch, height, width, dim = grid.shape
+        image = grid.reshape(-1, dim)
         images = torch.arange(batch + 1)  # on the CPU, as building a mask reads it
         tokens, queries = images * (height * width), images * self.config.num_queries
 
@@ -93,11 +93,12 @@ class Detr(nn.Module):
             image = layer(image, positions, key_ranges)
 
         context = image + positions, image, masks.full(queries, tokens).to(grid.device)
-        positions = self.query_position_embeddings.weight.repeat(batch, 1)
+        positions = self.query_position_embeddings(torch.arange(self.config.num_queries, device=grid.device))
+        positions = positions.repeat(batch, 1)
         x, key_ranges = torch.zeros_like(positions), masks.full(queries, queries).to(grid.device)
         for layer in self.decoder:
             x = layer(x, positions, key_ranges, *context)
-        x = glue.norm(self.decoder_norm, x).view(batch, -1, dim)
+        x = fusion.norm(self.decoder_norm, x).view(batch, -1, dim)
         return self.class_labels_classifier(x), self.bbox_predictor(x).float().sigmoid()
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import ops
-from ...nn import glue
+from ...nn import fusion
 from ...nn.attention import CrossAttention
 from ...nn.transformer import PostNormLayer
 from .anchors import look_around_anchors
@@ -57,23 +57,23 @@ class DecoderLayer(PostNormLayer):
 
     def _attend_self(self, x: Tensor, position: Tensor, key_ranges: Tensor) -> Tensor:
         attn = self.self_attn
-        q = glue.linear(attn.q_proj, x) + glue.linear(self.self_q_position, position)[:, None]
-        k = glue.linear(attn.k_proj, x) + glue.linear(self.self_k_position, position)[:, None]
-        q, k, v = map(self._heads, (q, k, glue.linear(attn.v_proj, x)))
+        q = fusion.linear(attn.q_proj, x) + fusion.linear(self.self_q_position, position)[:, None]
+        k = fusion.linear(attn.k_proj, x) + fusion.linear(self.self_k_position, position)[:, None]
+        q, k, v = map(self._heads, (q, k, fusion.linear(attn.v_proj, x)))
         out = ops.hybrid_attention(q, k, v, key_ranges)
-        return glue.linear(attn.out_proj, out.view(x.shape))
+        return fusion.linear(attn.out_proj, out.view(x.shape))
 
     def _attend_memory(
         self, x: Tensor, position: Tensor, waves: Tensor, memory: Memory, text_mask: Tensor | None
     ) -> Tensor:
         """Content and position lie side by side in a head, so keys are twice as wide as values."""
         attn = self.encoder_attn
-        q, q_place = glue.linear(attn.q_proj, x), glue.linear(self.q_waves, waves)
+        q, q_place = fusion.linear(attn.q_proj, x), fusion.linear(self.q_waves, waves)
         k, v = attn.keys_values(memory.tokens, memory.tokens)
-        k_place = self._heads(glue.linear(self.k_waves, memory.waves))
+        k_place = self._heads(fusion.linear(self.k_waves, memory.waves))
         if self.first_q_position is not None:
-            q, k = q + glue.linear(self.first_q_position, position)[:, None], k + k_place
+            q, k = q + fusion.linear(self.first_q_position, position)[:, None], k + k_place
         q, k = torch.cat([self._heads(q), self._heads(q_place)], 2), torch.cat([k, k_place], 2)
         key_mask = None if text_mask is None else text_mask.repeat_interleave(2, 0)
         out = ops.hybrid_attention(q, k, v, memory.key_ranges, key_mask=key_mask)
-        return glue.linear(attn.out_proj, out.view(x.shape))
+        return fusion.linear(attn.out_proj, out.view(x.shape))

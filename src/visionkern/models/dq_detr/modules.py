@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import masks
-from ...nn import glue
+from ...nn import fusion
 from ...nn.resnet import ResNet
 from ...reference.precision import einsum, widen
 from ..detr.config import DetrConfig
@@ -79,19 +79,25 @@ class DqDetr(nn.Module):
             nn.init.constant_(head[-1].bias, value)  # type: ignore[arg-type]
 
     def forward(
-        self, images: Sequence[Tensor] | Tensor, token_ids: Sequence[Tensor] | Tensor
+        self,
+        images: Sequence[Tensor] | Tensor | None,
+        token_ids: Sequence[Tensor] | Tensor,
+        *,
+        features: Sequence[Tensor] | None = None,
+        noised: Sequence[Tensor] | None = None,
     ) -> list[Prediction]:
-        """Takes normalised images [3, height, width] of any sizes, and each one's caption, unpadded."""
-        if len(images) != len(token_ids) or not len(images):
-            raise ValueError(
-                f"each image needs one caption, but there are {len(images)} and {len(token_ids)}"
-            )
-        return self.ground([self.backbone(image[None])[0] for image in images], list(token_ids))
+        """Takes normalised images [3, height, width] of any sizes, and each one's caption, unpadded.
 
-    def ground(
-        self, features: Sequence[Tensor], token_ids: Sequence[Tensor], noised: Sequence[Tensor] | None = None
-    ) -> list[Prediction]:
-        """From the backbone's maps on. `noised` has each sample's extra anchors, [groups, targets, 4]."""
+        The backbone's `features` of the images may stand for them. `noised` has each sample's extra anchors
+        for denoising, [groups, targets, 4].
+        """
+        if features is None:
+            features = [self.backbone(image[None])[0] for image in (() if images is None else images)]
+        if len(features) != len(token_ids) or not features:
+            raise ValueError(
+                f"each image needs one caption, but there are {len(features)} and {len(token_ids)}"
+            )
+        token_ids = list(token_ids)
         noised = [self.anchors.new_empty(0, 0, 4)] * len(features) if noised is None else noised
         count, lengths = self.config.num_queries, [len(ids) for ids in token_ids]
         pairs = [count + boxes.shape[0] * boxes.shape[1] for boxes in noised]
@@ -105,7 +111,7 @@ class DqDetr(nn.Module):
         boxes, logits = [], []
         for index, layer in enumerate(self.decoder):
             x = layer(x, *self._positions(x, anchors, scaled=index > 0), key_ranges, memory, text_mask)
-            image_queries, text_queries = glue.norm(self.decoder_norm, x).unbind(1)
+            image_queries, text_queries = fusion.norm(self.decoder_norm, x).unbind(1)
             boxes.append((anchors.logit(_EPS) + self.bbox_predictor(image_queries)).sigmoid())
             logits.append(self.phrase_head(text_queries, keys, pairs))
             anchors = boxes[-1].detach()
@@ -118,12 +124,12 @@ class DqDetr(nn.Module):
         self, features: Sequence[Tensor], token_ids: Sequence[Tensor], pairs: list[int]
     ) -> tuple[Memory, Sequence[Tensor]]:
         """Also returns each sample's text tokens."""
-        words = glue.norm(self.text_norm, glue.linear(self.text_projection, self.text_encoder(token_ids)))
+        words = fusion.norm(self.text_norm, fusion.linear(self.text_projection, self.text_encoder(token_ids)))
         words = F.dropout(words, self.config.dropout, self.training) + self.modalities[1]
         dim, device = self.config.d_model, words.device
         tokens, positions, centres = [], [], []
         for grid, text in zip(features, words.split([len(ids) for ids in token_ids]), strict=True):
-            image = glue.conv(self.input_projection, grid[None])[0].flatten(1).T
+            image = fusion.conv(self.input_projection, grid.movedim(0, 2)[None]).flatten(0, 2)
             tokens += [image + self.modalities[0], text]
             positions += [sine_positions(grid.shape[1], grid.shape[2], dim, device), torch.zeros_like(text)]
             centres += [waves(cell_centres(grid.shape[1], grid.shape[2], device), dim // 2), positions[-1]]

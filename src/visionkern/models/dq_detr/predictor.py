@@ -103,7 +103,7 @@ class DqDetrPredictor(DetrLike):
         found = []
         for first in range(0, len(plan.captions), plan.batch_size):
             ids = [caption.ids for caption in plan.captions[first : first + plan.batch_size]]
-            predictions = self.module.ground([features] * len(ids), ids)
+            predictions = self.module(None, ids, features=[features] * len(ids))
             found += [Prediction(each.boxes[-1].cpu(), each.logits[-1].cpu()) for each in predictions]
         return Work(lambda _: _result(found, size, plan))
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ... import masks
 from ...data.checkpoint import Checkpoint
 from ...data.dataset import Spans
-from ...nn import glue
+from ...nn import fusion
 from ...nn.attention import CrossAttention
 from ...nn.transformer import PostNormLayer
 from ..tokens import expect_unicode, keep_literal
@@ -45,10 +45,10 @@ class Roberta(nn.Module):
 
     def forward(self, token_ids: Sequence[Tensor]) -> Tensor:
         """The states [tokens, dim] of all the captions, end to end."""
-        device, first = self.word_embeddings.weight.device, self.config.pad_token_id + 1
+        device, first = next(self.parameters()).device, self.config.pad_token_id + 1
         places = torch.cat([torch.arange(first, first + len(ids)) for ids in token_ids]).to(device)
         x = self.word_embeddings(torch.cat(list(token_ids)).to(device)) + self.position_embeddings(places)
-        x = glue.norm(self.embedding_norm, x + self.token_type_embeddings.weight)
+        x = fusion.norm(self.embedding_norm, x + self.token_type_embeddings(places.new_zeros(1)))
         x = F.dropout(x, self.config.hidden_dropout_prob, self.training)
         starts = [0, *accumulate(map(len, token_ids))]
         key_ranges = masks.full(starts, starts).to(device)

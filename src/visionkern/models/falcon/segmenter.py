@@ -12,7 +12,7 @@ from ...data.rle import Masks
 from ...engine.features import FeatureCache, Features
 from ...engine.request import Context
 from ...engine.settings import expect_number
-from ...nn import glue
+from ...nn import fusion
 from ..predictor import Options, Size
 from .config import PATCH
 from .decoder import normalised
@@ -100,7 +100,7 @@ class Segmenter:
         rule = {"threshold": masking.threshold, "packed": True}
         if not guide:
             features = features[: self._crop[1], : self._crop[0]]
-        elif len(tokens) < features.shape[2] // guide[0].shape[2]:  # fewer products than a head has channels
+        elif upsampler.prefers_logits(features, len(tokens)):
             logits = upsampler.logits((guide[0], guide[1]), features, self._side, tokens)
             return lambda some, size: ops.binarize_masks(logits[some], size, **rule)  # type: ignore[arg-type]
         else:
@@ -120,7 +120,7 @@ class Segmenter:
 
 def canvas_features(module: Falcon, states: Tensor) -> Tensor:
     """From patch states [rows, columns, dim] to what seg tokens are multiplied with."""
-    return glue.conv(module.conv_segm, states[None].movedim(3, 1))[0].movedim(0, 2).contiguous()
+    return fusion.conv(module.conv_segm, states[None])[0].contiguous()
 
 
 def on_canvas(x: Tensor, side: int) -> Tensor:

@@ -1,20 +1,17 @@
-"""The language half: BART on packed tokens, and the decoder that the engine steps."""
+"""The language half: BART on packed tokens."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import masks, ops
-from ...engine.features import Features
-from ...engine.pages import CacheLayout
-from ...engine.step import Prefill, Step
-from ...nn import HybridAttention, glue
-from ...nn.attention import CrossAttention
+from ... import masks
+from ...nn import HybridAttention, fusion
+from ...nn.attention import CrossAttention, DecodeCache, LayerCache
 from ...nn.transformer import PostNormLayer
-from ...ops.tape import constant, repeat, repeatable
 from .config import TextConfig
 
 _POSITION_OFFSET = 2
@@ -37,21 +34,18 @@ class DecoderLayer(PostNormLayer):
         self.self_attn, self.self_attn_layer_norm = HybridAttention(dim, heads), nn.LayerNorm(dim)
         self.encoder_attn, self.encoder_attn_layer_norm = CrossAttention(dim, heads), nn.LayerNorm(dim)
 
-    def forward(self, x: Tensor, key_ranges: Tensor, context: Tensor, context_ranges: Tensor) -> Tensor:
-        x = self.add_norm(self.self_attn_layer_norm, x, self.self_attn(x, key_ranges))
-        seen = self.encoder_attn(x, context, context, context_ranges)
+    def forward(
+        self,
+        x: Tensor,
+        key_ranges: Tensor | None = None,
+        context: Tensor | None = None,
+        context_ranges: Tensor | None = None,
+        cache: LayerCache | None = None,
+    ) -> Tensor:
+        """A cache stands for the other three."""
+        x = self.add_norm(self.self_attn_layer_norm, x, self.self_attn(x, key_ranges, cache))
+        seen = self.encoder_attn(x, context, context, context_ranges, cache)
         return self.feed_forward(self.add_norm(self.encoder_attn_layer_norm, x, seen))
-
-    def decode(self, x: Tensor, step: Step, layer: int) -> Tensor:
-        """As `forward`, with keys and values from the cache."""
-        own, cross = self.self_attn, self.encoder_attn
-        q, k, v = own.split(x)
-        ops.append_kv(k, v, *step.caches(layer), step.slots)
-        seen, _ = step.attend_own(layer, q)
-        x = self.add_norm(self.self_attn_layer_norm, x, glue.linear(own.proj, seen.flatten(1)))
-        seen, _ = step.attend_context(layer, cross.queries(x))
-        x = self.add_norm(self.encoder_attn_layer_norm, x, glue.linear(cross.out_proj, seen.flatten(1)))
-        return self.feed_forward(x)
 
 
 class Stack(nn.Module):
@@ -62,21 +56,23 @@ class Stack(nn.Module):
         self.layernorm_embedding = nn.LayerNorm(config.d_model)
         self.layers = nn.ModuleList(layers)
 
-    def start(self, x: Tensor, positions: Tensor) -> Tensor:
-        placed = glue.embed(self.embed_positions, positions, _POSITION_OFFSET)
-        return F.dropout(glue.norm(self.layernorm_embedding, x, placed), self.dropout, self.training)
-
-    def forward(self, sequences: Sequence[Tensor], *attending: Tensor) -> Tensor:
-        """Packs sequences of [tokens, dim] and runs the layers, which take `attending` too."""
-        longest = max(x.shape[0] for x in sequences)
-        most = self.embed_positions.num_embeddings - _POSITION_OFFSET
-        if longest > most:
-            raise ValueError(f"a sequence has {longest} tokens, but this model has {most} positions")
-        positions = torch.cat([torch.arange(x.shape[0], device=x.device) for x in sequences])
-        x = self.start(torch.cat(list(sequences)), positions)
-        for layer in self.layers:
-            x = layer(x, *attending)
+    def forward(
+        self, sequences: Sequence[Tensor], *attending: Tensor, cache: DecodeCache | None = None
+    ) -> Tensor:
+        """Packs sequences of [tokens, dim] and runs the layers, which take `attending` or the cache."""
+        x = sequences[0] if len(sequences) == 1 else torch.cat(list(sequences))
+        positions = self._positions(sequences) if cache is None else cache.positions
+        x = fusion.norm(self.layernorm_embedding, x, self.embed_positions(positions + _POSITION_OFFSET))
+        x = F.dropout(x, self.dropout, self.training)
+        for index, layer in enumerate(self.layers):
+            x = layer(x, *attending) if cache is None else layer(x, cache=cache.layer(index))
         return x
+
+    def _positions(self, sequences: Sequence[Tensor]) -> Tensor:
+        most = getattr(self.embed_positions, "num_embeddings", math.inf) - _POSITION_OFFSET
+        if (longest := max(x.shape[0] for x in sequences)) > most:
+            raise ValueError(f"a sequence has {longest} tokens, but this model has {most} positions")
+        return torch.cat([torch.arange(x.shape[0], device=x.device) for x in sequences])
 
 
 class Bart(nn.Module):
@@ -98,8 +94,8 @@ class Bart(nn.Module):
         self.register_buffer("final_logits_bias", torch.zeros(1, config.vocab_size))
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        x = glue.embed(self.shared, token_ids)
-        return repeatable(torch.mul, x, self.config.d_model**0.5) if self.config.scale_embedding else x
+        x = self.shared(token_ids)
+        return x * self.config.d_model**0.5 if self.config.scale_embedding else x
 
     def prompt(self, image_tokens: Tensor, token_ids: Tensor) -> Tensor:
         return torch.cat([image_tokens, self.embed(token_ids)])
@@ -109,7 +105,7 @@ class Bart(nn.Module):
         return self.encoder(prompts, masks.full(starts, starts).to(prompts[0].device))
 
     def logits(self, x: Tensor) -> Tensor:
-        return repeatable(torch.add, glue.linear(self.lm_head, x), constant(self.final_logits_bias))
+        return fusion.linear(self.lm_head, x) + self.final_logits_bias
 
     def states(self, answers: Sequence[Tensor], context: Tensor, context_starts: list[int]) -> Tensor:
         """The decoder's, packed. Each answer sees its own part of the encoder's output."""
@@ -117,47 +113,16 @@ class Bart(nn.Module):
         causal = masks.hybrid(torch.zeros(starts[-1], dtype=torch.bool, device=device), starts)
         return self.decoder(answers, causal, context, masks.full(starts, context_starts).to(device))
 
-    def forward(self, prompts: Sequence[Tensor], answers: Sequence[Tensor]) -> Tensor:
-        """The packed logits [tokens, vocabulary] that follow each token of the answers."""
+    def forward(
+        self, prompts: Sequence[Tensor], answers: Sequence[Tensor], cache: DecodeCache | None = None
+    ) -> Tensor:
+        """The packed logits [tokens, vocabulary] that follow each token of the answers.
+
+        A cache holds the encoded prompts and the answers' earlier tokens.
+        """
+        if cache is not None:
+            return self.logits(self.decoder(answers, cache=cache))
         return self.logits(self.states(answers, self.encode(prompts), _starts(prompts)))
-
-
-class BartDecoder:
-    """The engine's view of a `Bart`, which never chooses a token from `vocabulary` on.
-
-    A context's inputs are a call that gives the image's tokens [tokens, dim], and the ids that follow them.
-    """
-
-    def __init__(self, bart: Bart, vocabulary: int) -> None:
-        self.bart, self.vocabulary = bart, vocabulary
-        self.layers = [layer for layer in bart.decoder.layers if isinstance(layer, DecoderLayer)]
-
-    def cache_layout(self) -> CacheLayout:
-        weight, (heads, dim) = self.bart.shared.weight, self.layers[0].encoder_attn.parts
-        return CacheLayout(len(self.layers), heads, heads, dim, weight.dtype, weight.device)
-
-    def prefill(
-        self, inputs: Sequence[tuple[Callable[[], Tensor], Tensor]], prefill: Prefill
-    ) -> list[Features]:
-        weight = self.bart.shared.weight
-        prompts = [self.bart.prompt(image().to(weight), ids.to(weight.device)) for image, ids in inputs]
-        context = self.bart.encode(prompts)
-        for index, layer in enumerate(self.layers):
-            k, v = layer.encoder_attn.keys_values(context, context)
-            ops.append_kv(k, v, *prefill.caches(index), prefill.slots)
-        return [()] * len(inputs)
-
-    def catch_up(self, step: Step) -> Tensor:
-        x = self.bart.decoder.start(self.bart.embed(step.tokens), step.positions)
-        for index, layer in enumerate(self.layers):
-            x = layer.decode(x, step, index)
-        return x
-
-    def decode(self, step: Step) -> Tensor:
-        logits = self.bart.logits(self.catch_up(step))
-        # Cutting them off would change what a seed draws.
-        repeat(Tensor.fill_, logits[:, self.vocabulary :], -torch.inf)
-        return logits
 
 
 def _starts(sequences: Sequence[Tensor]) -> list[int]:

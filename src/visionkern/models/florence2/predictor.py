@@ -15,13 +15,13 @@ from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.request import Answer, Context, Request
 from ...engine.settings import SearchSettings
-from ...ops.modes import in_inference_mode
+from ...runtime.modes import in_inference_mode
 from ..config import Preprocessing, read_preprocessing
 from ..generative import SAMPLING_OPTIONS, Generative, content_key
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Predictor, Size
 from ..region import Box, expect_inside, read_region
-from .bart import BartDecoder
+from .decoder import Florence2Decoder
 from .generation import read_search
 from .modules import Florence2
 from .processor import image_token, processor_files
@@ -158,13 +158,13 @@ class Florence2Predictor(Generative):
         pixels = self.preprocessing.apply(framed.image, framed.image.size)
         return self.module.image_tokens(pixels.to(self.device, self.dtype))[0]
 
-    def _decoder(self) -> BartDecoder:
-        return BartDecoder(self.module.language_model, self.vocabulary.size)
+    def _decoder(self) -> Florence2Decoder:
+        return Florence2Decoder(self.module, self.vocabulary.size)
 
     def _image(self, source: Encoded | _Framed) -> Tensor:
         if isinstance(source, Encoded):
             return source.features
-        weight = self.module.language_model.shared.weight
+        weight = next(self.module.parameters())
         key = source.key, repr(self.preprocessing)
         # What a hook takes from the tower can be trained on.
         encode = partial(in_inference_mode, lambda: (self._encode(source),), False)

@@ -12,12 +12,14 @@ from torch import Tensor
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.settings import expect_number
-from ...nn.csp import is_writable
-from ...ops.modes import defaulting_to_cpu
+from ...runtime import gate
+from ...runtime.graph import Graphs
+from ...runtime.modes import defaulting_to_cpu
 from ..phrases import noun_phrases, one_sentence
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Predictor, Size, read_prompt
-from .detector import Detector, Found, Source, Suppression
+from . import detector
+from .detector import Found, Source, Suppression
 from .framing import CANVASES, Letterbox
 from .modules import YoloWorld
 from .text import TextEncoder
@@ -47,7 +49,7 @@ class YoloWorldPredictor(Predictor):
     module: YoloWorld
 
     def __init__(self, loaded: Loaded, text_encoder: str | None = None) -> None:
-        self.module, self._detector = loaded.module, Detector()
+        self.module, self._graphs = loaded.module, Graphs()
         self._text_encoder, dim = text_encoder or loaded.text_encoder, loaded.module.config.text_dim
         encoder = TextEncoder(self._text_encoder, dim, loaded.tower, self.device)
         self._vocabularies = Vocabularies(encoder, dim, loaded.vocabulary)
@@ -97,7 +99,7 @@ class YoloWorldPredictor(Predictor):
 
         def fold() -> Loaded:
             vocabulary = self._vocabulary(read_prompt(names), text_embeddings, background)
-            if not is_writable(self.module):
+            if not gate.is_plain(self.module):
                 raise ValueError("a module with hooks or adapters cannot be folded; merge or remove them")
             module = copy.deepcopy(self.module).eval()
             if module.texts is None:
@@ -107,7 +109,7 @@ class YoloWorldPredictor(Predictor):
         return type(self)(self._infer(fold))
 
     def clear_cache(self) -> None:
-        self._detector.clear()
+        self._graphs.clear()
 
     def _save(self, folder: Path) -> None:
         known = self._vocabularies
@@ -154,11 +156,14 @@ class YoloWorldPredictor(Predictor):
         return Source(Letterbox.around(image.size, used["image_size"], used["canvas"]), np.array(image))
 
     def _encode(self, framed: Source) -> Source:
-        return self._detector.encode(self.module, framed)
+        return detector.encode(self.module, framed)
 
     def _start(self, source: Encoded | Source, size: Size, plan: _Plan) -> Work:
         given = source.features if isinstance(source, Encoded) else source
-        found = self._detector.detect(self.module, given, plan.vocabulary, plan.rule, plan.embeddings)
+        assert self._state is not None
+        found = detector.detect(
+            self.module, self._state, self._graphs, given, plan.vocabulary, plan.rule, plan.embeddings
+        )
         return Work(lambda _: _result(found, given.letterbox, plan))
 
 

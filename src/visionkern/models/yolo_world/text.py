@@ -1,7 +1,6 @@
 """Class names as embeddings of CLIP or a sentence encoder. transformers is imported at the first name."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,14 +12,15 @@ from ...data.checkpoint import Checkpoint
 from ...data.errors import CheckpointError, first_line, out_of_memory
 from ...extras import needs_extra
 from ...guard import Guard
-from ...ops.modes import with_modes
+from ...runtime.cache import LRU
+from ...runtime.modes import with_modes
 from ..sentences import SentenceEncoder, is_sentence_encoder
 from .clip import ClipEncoder
 
 DEFAULT_SOURCES = {512: "openai/clip-vit-base-patch32", 768: "openai/clip-vit-large-patch14-336"}
 
 _ADVICE = "pass a CLIP folder to vk.load as text_encoder=, or give predict the names' text_embeddings="
-_CACHED_NAMES = 8192
+_CACHED_BYTES = 16 << 20
 
 
 class TextEncoder:
@@ -36,7 +36,7 @@ class TextEncoder:
         self.source = DEFAULT_SOURCES.get(dim) if source is None else source
         self.dim, self.tower, self.device = dim, tower, torch.device(device)
         self._embed: Callable[[list[str]], Tensor] | None = None
-        self._cache: OrderedDict[str, Tensor] = OrderedDict()
+        self._cache = LRU[str, Tensor](_CACHED_BYTES)
         self._guard = Guard()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,18 +51,15 @@ class TextEncoder:
         return self._guard.run(partial(with_modes, partial(self._rows, names), no_autocast_on=self.device))
 
     def _rows(self, names: Sequence[str]) -> Tensor:
-        if new := [name for name in dict.fromkeys(names) if name not in self._cache]:
+        rows = {name: row for name in names if (row := self._cache.get(name)) is not None}
+        if new := [name for name in dict.fromkeys(names) if name not in rows]:
             if broken := [name for name in new if re.search(r"[\ud800-\udfff]", name)]:
                 raise ValueError(f"the name {broken[0]!r:.60} is not valid Unicode")
             self._embed = self._embed or self._load()
-            # Copies, so that one cached row does not keep its batch alive.
-            self._cache.update(zip(new, map(Tensor.clone, self._embed(new)), strict=True))
-        rows = torch.stack([self._cache[name] for name in names])
-        for name in names:
-            self._cache.move_to_end(name)
-        while len(self._cache) > _CACHED_NAMES:
-            self._cache.popitem(last=False)
-        return rows
+            for name, row in zip(new, self._embed(new), strict=True):
+                rows[name] = row.clone()  # or one cached row would keep its batch alive
+                self._cache.put(name, rows[name], row.nbytes)
+        return torch.stack([rows[name] for name in names])
 
     def move_to(self, device: torch.device) -> None:
         def move() -> None:

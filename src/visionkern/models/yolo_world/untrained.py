@@ -5,9 +5,10 @@ import math
 import torch
 
 from ...data.checkpoint import Checkpoint
+from ...nn.detection_head import DetectionHead
 from ..sentences import is_sentence_encoder
 from .config import BINS, STRIDES, YoloWorldConfig
-from .modules import Head, YoloWorld
+from .modules import YoloWorld
 from .predictor import YoloWorldPredictor
 from .weights import Loaded
 
@@ -31,7 +32,7 @@ def untrained(name: str, text_encoder: str | None) -> YoloWorldPredictor:
     box_width, class_width = max(64, widths[2] // 4), max(80, widths[2])
     module = YoloWorld(YoloWorldConfig(widths, depth, 2, dim, box_width, class_width))
     for head, stride in zip(module.heads, STRIDES, strict=True):
-        assert isinstance(head, Head) and head.contrast is not None
+        assert isinstance(head, DetectionHead) and head.contrast is not None
         # Scores start at an object's chance of being at an anchor, and can reach 1 in a short run.
         torch.nn.init.constant_(head.contrast.bias, 2 * math.log(stride / 640))
         torch.nn.init.zeros_(head.contrast.logit_scale)

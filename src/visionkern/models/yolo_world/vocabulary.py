@@ -1,25 +1,27 @@
 """Class names with their embeddings, from the checkpoint, the caller or the text encoder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...runtime.cache import LRU
 from .text import TextEncoder
 
 MAX_NAMES = 1 << 17
 BACKGROUND = ""  # the text that padded the vocabularies in training
 
-_CACHED = 16
+_CACHED_BYTES = 128 << 20
 
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
     names: tuple[str, ...]
     embeddings: Tensor  # float32 on the CPU: the background's row if there is one, and then a row a name
+    key: object = field(default_factory=object)  # of its graphs, which need not keep it alive
 
     @property
     def background(self) -> bool:
@@ -34,7 +36,7 @@ class Vocabularies:
 
     def __init__(self, encoder: TextEncoder, dim: int, stored: Vocabulary | None) -> None:
         self.encoder, self.stored, self._dim = encoder, stored, dim
-        self._recent: list[tuple[Any, Tensor | None, Vocabulary]] = []  # replaced whole, so needs no lock
+        self._recent = LRU[Any, tuple[Tensor | None, Vocabulary]](_CACHED_BYTES)
 
     def get(self, names: Sequence[str], embeddings: Any, background: bool | None) -> Vocabulary:
         """Without names, it is the stored one."""
@@ -50,15 +52,16 @@ class Vocabularies:
             return stored
         if len(names) > MAX_NAMES:
             raise ValueError(f"a vocabulary has up to {MAX_NAMES:,} names, not {len(names):,}")
-        key, given = (tuple(names), bool(background)), self._read(embeddings, names)
-        for asked, rows, vocabulary in self._recent:
-            if asked == key and (rows is given if rows is None or given is None else rows.equal(given)):
-                return vocabulary
+        given = self._read(embeddings, names)
+        key = tuple(names), bool(background), None if given is None else given[:, 0].numpy().tobytes()
+        if (recent := self._recent.get(key)) and (given is None or given.equal(recent[0])):  # type: ignore[arg-type]
+            return recent[1]
         known = None if given is None else _unit(given)
         if stored and own:
             known = stored.embeddings[-len(names) :]  # by position, since a stored name may come twice
         vocabulary = Vocabulary(key[0], self.embed(names, known, key[1]))
-        self._recent = [(key, None if given is None else given.clone(), vocabulary), *self._recent][:_CACHED]
+        size = min(2 * vocabulary.embeddings.nbytes, _CACHED_BYTES)
+        self._recent.put(key, (None if given is None else given.clone(), vocabulary), size)
         return vocabulary
 
     def _read(self, embeddings: Any, names: Sequence[str]) -> Tensor | None:

@@ -15,6 +15,7 @@ class CoreSamples(Source):
     dtypes: ClassVar = {
         "quantize_coords": (torch.float32,),
         "dequantize_coords": (torch.int64,),
+        "checksum": (torch.uint8,),
         "banned_tokens": (torch.int32,),
         "advance_beams": (torch.float32,),
     }
@@ -86,18 +87,14 @@ class CoreSamples(Source):
 
     def convolve(self) -> Cases:
         for inputs in 72, 3:
-            operands = self._x(1, 9, 8, inputs), self._x(20, 3, 3, inputs)
-            yield *operands, *self._floats(2, 20), self._x(1, 9, 8, 20), 1, 1, "relu"
+            for residual in self._x(1, 10, 8, 20), self._x(1, 5, 4, 20):
+                out, shortcut = self._x(2, 1, 10, 8, 20)
+                operands = self._x(1, 10, 8, inputs), self._x(20, 3, 3, inputs), *self._floats(2, 20)
+                yield out, *operands, residual, shortcut, 1, 1, "silu"
 
-    def convolve_into(self) -> Cases:
-        for x, weight, scale, bias, residual, *settings in self.convolve():
-            yield residual, x, weight, scale, bias, *settings
-
-    def convolve_to(self) -> Cases:
-        for inputs in 72, 3:
-            out, shortcut = self._x(2, 1, 10, 8, 20)
-            operands = self._x(1, 10, 8, inputs), self._x(20, 3, 3, inputs), *self._floats(2, 20)
-            yield out, *operands, self._x(1, 5, 4, 20), shortcut, 1, 1, "silu"
+    def checksum(self) -> Cases:
+        data = (self._floats(70_003).sigmoid() * 256).byte()
+        yield from ((data,), (data[1:30],))
 
     def top_tokens(self) -> Cases:
         logits = self._x(2, 2500)

@@ -1,0 +1,111 @@
+"""GEMMs and convolutions with fused epilogues, for inference, on weights as modules store them.
+
+With AVX2 or AVX-512 they go to our `convolve`. oneDNN takes them on other processors, and cuBLAS and
+cuDNN on a GPU. This is the only module that names torch's private oneDNN ops.
+"""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..reference.fused import activate, upsample
+from . import backend, fused
+from .checks import as_float32
+from .memory import empty
+
+_ONEDNN_OPS = ("_linear_pointwise", "_convolution_pointwise", "_convolution_pointwise_")
+
+
+@functools.cache
+def provider(instruction_set: str, dtype: torch.dtype) -> str:
+    """Who computes: "onednn", "ours" or "torch"."""
+    if instruction_set.startswith(("avx", "amx")):
+        return "ours"
+    if torch.backends.mkldnn.is_available() and all(hasattr(torch.ops.mkldnn, op) for op in _ONEDNN_OPS):
+        if dtype == torch.float32:
+            return "onednn"
+        name = "bf16" if dtype == torch.bfloat16 else "fp16"
+        if getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")():
+            return "onednn"
+    # Without hardware for a narrow dtype, torch's own GEMM is many times slower than widening it.
+    return "torch" if dtype == torch.float32 else "ours"
+
+
+def _provider_for(x: Tensor) -> str:
+    return "torch" if backend.on_gpu(x.device) else provider(backend.current(), x.dtype)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """A linear layer, followed by either an activation or the addition of `residual`."""
+    *rows, inputs = x.shape
+    if x.numel() <= fused.FEW_ROWS * inputs:
+        y = fused.few_row_linear(x if x.ndim == 2 else x.reshape(-1, inputs), weight, bias, activation)
+        y = y if x.ndim == 2 else y.view(*rows, -1)
+        return y if residual is None else y + residual
+    chosen, outputs = _provider_for(x), len(weight)
+    if chosen == "ours":
+        y = empty((*rows, outputs), x.dtype, x.device)
+        operands = x.reshape(1, 1, -1, inputs), weight[:, None, None], None, as_float32(bias)
+        residual = None if residual is None else residual.reshape(1, 1, -1, outputs)
+        fused.convolve(y.view(1, 1, -1, outputs), *operands, residual, None, 1, 0, activation)
+        return y
+    if chosen == "torch":
+        y = activate(F.linear(x, weight, bias), activation)
+        return y if residual is None else y.add_(residual)
+    if residual is None:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_epilogue(activation))
+    return torch.ops.mkldnn._linear_pointwise.binary(x, residual, weight, bias, "add")
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    stride: int,
+    padding: int,
+    activation: str = "none",
+    residual: Tensor | None = None,
+    shortcut: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """What `convolve` computes, by whoever is fastest. x and the weight have their channels last."""
+    chosen, shape = _provider_for(x), fused.convolved_shape(x, weight, stride, padding)
+    if chosen == "ours":
+        out = empty(shape, x.dtype, x.device) if out is None else out
+        fused.convolve(
+            out, x, weight, scale, as_float32(bias), residual, shortcut, stride, padding, activation
+        )
+        return out
+    if scale is not None:
+        weight = (weight * scale[:, None, None, None]).to(x.dtype)
+    if residual is not None and residual.shape != shape:
+        residual = upsample(residual)
+    operands = x.movedim(3, 1), weight.movedim(3, 1), None if bias is None else bias.to(x.dtype)
+    settings = (padding, padding), (stride, stride), (1, 1), 1
+    if chosen == "torch":
+        y = F.conv2d(*operands, stride, padding).movedim(1, 3)
+        y = activate(y if residual is None else y.add_(residual), activation)
+    elif residual is None:
+        y = torch.ops.mkldnn._convolution_pointwise.default(*operands, *settings, *_epilogue(activation))
+        y = y.movedim(1, 3)
+    else:
+        y = residual if out is residual else residual.clone(memory_format=torch.contiguous_format)
+        adding = "add", None, *_epilogue(activation)
+        torch.ops.mkldnn._convolution_pointwise_.binary(y.movedim(3, 1), *operands, *settings, *adding)
+    if shortcut is not None:
+        return torch.add(y, shortcut, out=out)
+    return y if out is None or out is y else out.copy_(y)
+
+
+def _epilogue(activation: str) -> tuple[str, list[float], str]:
+    # GELU's algorithm "none" is the erf form.
+    return "swish" if activation == "silu" else activation, [], "none" if activation == "gelu" else ""
