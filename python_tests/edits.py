@@ -85,6 +85,7 @@ def _parametrize(layer, *_):
 
 
 def _prune(layer, *_):
+    layer.weight.data = layer.weight.data.contiguous()  # torch cannot prune a channels-last weight
     prune.l1_unstructured(layer, "weight", 0.3)
 
 

@@ -1,4 +1,5 @@
 #include "cuda/binding.h"
+#include "cuda/runtime.h"
 
 namespace vk::cuda {
 namespace {

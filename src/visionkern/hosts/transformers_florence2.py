@@ -18,7 +18,7 @@ _MLP = Kind(f"{_PREFIX}MLP", check=lambda layer: gate.matches(layer.activation_f
 class _Attention(Adapter, fusion.Fusing):
     fuses = ("residual",)
 
-    def fused(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def fused(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         return (
             self.run(x, residual)
             if self.is_current() and self.handles(x)

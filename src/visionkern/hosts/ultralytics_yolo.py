@@ -50,7 +50,7 @@ class _Conv(_Block):
     def fits(self) -> bool:
         return self._activation() is not None and ("bn" in self._modules) != ("forward" in vars(self))
 
-    def fused(self, x: Tensor, *, residual: Tensor | None = None, **options: Any) -> Tensor:  # type: ignore[override]
+    def fused(self, x: Tensor, *, residual: Tensor | None = None, **options: Any) -> Tensor:
         norm, activation = self._modules.get("bn"), str(self._activation())
         return fusion.conv(self.conv, x, norm, activation, shortcut=residual, **options)
 
@@ -109,11 +109,11 @@ class _Gate(_Block):
     def handles(self, x: Tensor, *texts: Any) -> bool:
         return self.ec is None and self.hc <= 256 and _are_texts(*texts)
 
-    def run(self, x: Tensor, texts: Tensor) -> Tensor:  # type: ignore[override]
+    def run(self, x: Tensor, texts: Tensor) -> Tensor:
         gates = self._gates(x.movedim(1, 3), texts)
         return text_guided.gated(self.proj_conv(x).movedim(1, 3), gates, None).movedim(3, 1)
 
-    def fused(self, x: Tensor, texts: Tensor, *, out: Concat | None = None) -> Tensor:  # type: ignore[override]
+    def fused(self, x: Tensor, texts: Tensor, *, out: Concat | None = None) -> Tensor:
         return text_guided.gated(fusion.call(self.proj_conv, x, out=out), self._gates(x, texts), out)
 
     def _gates(self, x: Tensor, texts: Tensor) -> Tensor:

@@ -46,9 +46,8 @@ class MaxSigmoidAttention(fusion.Fusing):
 
     def forward(self, x: Tensor, texts: Tensor, *, out: Concat | None = None) -> Tensor:
         guide = fusion.linear(self.gl, texts) if self.guide is None else self.guide
-        gates = max_sigmoid_attention(
-            *(each.unflatten(-1, (self.num_heads, -1)) for each in (x, guide)), self.bias
-        )
+        features, guide = (each.unflatten(-1, (self.num_heads, -1)) for each in (x, guide))
+        gates = max_sigmoid_attention(features, guide, self.bias)
         return gated(fusion.call(self.proj_conv, x, out=out), gates, out)
 
     def fix(self, texts: Tensor) -> None:

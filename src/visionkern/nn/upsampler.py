@@ -91,7 +91,8 @@ class Upsampler(nn.Module):
         _expect_sizes(image, features, side, crop)
         mean, std = image.new_tensor((_MEAN, _STD))
         image = (image * 0.5 + 0.5 - mean) / std
-        dtype, spares = next(self.parameters()).dtype, list[Tensor]()
+        dtype = next(self.parameters()).dtype
+        spares: list[Tensor] = []
         encoded = encode_colours(self.image_encoder, self.rope, image, dtype, spares)
         keys = encode(self.key_encoder, encoded, len(image) // len(features), spares=spares)
         # The queries' 3x3 convolution reads one pixel past the crop.

@@ -91,16 +91,15 @@ def conv(
         residual = upsample(residual)
     operands = x.movedim(3, 1), weight.movedim(3, 1), None if bias is None else bias.to(x.dtype)
     settings = (padding, padding), (stride, stride), (1, 1), 1
-    if chosen == "torch":
-        y = F.conv2d(*operands, stride, padding).movedim(1, 3)
-        y = activate(y if residual is None else y.add_(residual), activation)
-    elif residual is None:
+    if chosen == "onednn" and residual is None:
         y = torch.ops.mkldnn._convolution_pointwise.default(*operands, *settings, *_epilogue(activation))
         y = y.movedim(1, 3)
-    else:
-        y = residual if out is residual else residual.clone(memory_format=torch.contiguous_format)
-        adding = "add", None, *_epilogue(activation)
+    elif chosen == "onednn" and residual is not None and out is residual and activation == "relu":
+        y, adding = residual, ("add", None, *_epilogue(activation))
         torch.ops.mkldnn._convolution_pointwise_.binary(y.movedim(3, 1), *operands, *settings, *adding)
+    else:
+        y = F.conv2d(*operands, stride, padding).movedim(1, 3)
+        y = activate(y if residual is None else y.add_(residual), activation)
     if shortcut is not None:
         return torch.add(y, shortcut, out=out)
     return y if out is None or out is y else out.copy_(y)

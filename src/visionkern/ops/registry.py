@@ -77,7 +77,7 @@ def bound_kernel(op: Any, args: Sequence[Any], results: Sequence[Tensor]) -> Cal
     if kernel is None or not kernel.can_bind(args) or (results and not results[0].numel()):
         return None
     processor = processor_of(kernel, args)
-    return processor and kernel.bind(processor, args, results)
+    return None if processor is None else kernel.bind(processor, args, results)
 
 
 def recomputed(reference: Callable[..., Any]) -> Gradient:

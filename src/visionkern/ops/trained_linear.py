@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from . import gemm
-from .checks import autocasting
+from .checks import autocasting, transforming
 
 _LONG = 1024  # from this many rows, oneDNN's weight gradient and a transposed weight's copy repay themselves
 
@@ -29,10 +29,11 @@ class _Linear(torch.autograd.Function):
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         grad = grad.contiguous()
         of_x = of_weight = None
-        if for_x and torch.is_grad_enabled():  # for a second derivative
+        batched = transforming() or torch._C._functorch.is_legacy_batchedtensor(grad)
+        if for_x and (torch.is_grad_enabled() or batched):  # for a second derivative, or a Jacobian
             of_x = grad @ weight
         elif for_x:
-            of_x = gemm.linear(grad, weight.T.contiguous(), None)
+            of_x = gemm.linear(grad, weight.T.contiguous())
         if for_weight:
             inputs, outputs = (each.reshape(1, 1, -1, each.shape[-1]).movedim(3, 1) for each in (x, grad))
             of_weight = conv2d_weight(inputs, (*weight.shape, 1, 1), outputs).reshape(weight.shape)

@@ -66,7 +66,7 @@ class LRU(Generic[K, V]):
         return self._locked(add)
 
     def clear(self) -> None:
-        self._locked(lambda: (self._entries.clear(), self._recount()))
+        self._locked(lambda: [self._remove(key) for key in list(self._entries)])
 
     def _remove(self, key: K) -> V:
         value, size = self._entries.pop(key)

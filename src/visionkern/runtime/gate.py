@@ -88,8 +88,8 @@ def matches(module: Any, kind: Kind, dtype: torch.dtype | None = None) -> bool:
     for x in module._parameters.values():
         if x is not None and (type(x) not in _TENSORS or (dtype is not None and x.dtype != dtype)):
             return False
-    for x in module._buffers.values():
-        if x is not None and type(x) not in _TENSORS:
+    for buffer in module._buffers.values():
+        if buffer is not None and type(buffer) not in _TENSORS:
             return False
     for name, value in kind.fixed.items():
         if getattr(module, name, None) != value:

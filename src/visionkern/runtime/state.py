@@ -90,7 +90,7 @@ class ModuleState:
             list(map(len, self._sized)),
             list(map(type, self.modules)),
             [cls.forward for cls in self._classes],
-            *(list(map(layout, self.tensors)) for layout in layouts),  # type: ignore[arg-type]
+            *(list(map(layout, self.tensors)) for layout in layouts),
         ]
 
 

@@ -23,11 +23,45 @@ class Memory(NamedTuple):
     key_ranges: Tensor  # of each query
 
 
+class SelfAttention(CrossAttention):
+    def forward(self, x: Tensor, q_place: Tensor, k_place: Tensor, key_ranges: Tensor) -> Tensor:  # type: ignore[override]
+        """The places, [pairs, dim], are added to the projected queries and keys."""
+        q = fusion.linear(self.q_proj, x) + q_place[:, None]
+        k = fusion.linear(self.k_proj, x) + k_place[:, None]
+        q, k, v = (each.reshape(-1, *self.parts) for each in (q, k, fusion.linear(self.v_proj, x)))
+        return fusion.linear(self.out_proj, ops.hybrid_attention(q, k, v, key_ranges).view(x.shape))
+
+
+class MemoryAttention(CrossAttention):
+    """Content and position lie side by side in a head, so keys are twice as wide as values."""
+
+    def forward(  # type: ignore[override]
+        self,
+        x: Tensor,
+        memory: Memory,
+        q_place: Tensor,
+        k_place: Tensor,
+        first_place: Tensor | None,
+        key_mask: Tensor | None,
+    ) -> Tensor:
+        """In the first layer, which has a `first_place` for each pair, the contents get positions too."""
+        q, (k, v) = fusion.linear(self.q_proj, x), self.keys_values(memory.tokens, memory.tokens)
+        if first_place is not None:
+            q, k = q + first_place[:, None], k + k_place.view(k.shape)
+        q, k = (
+            torch.cat([part.reshape(-1, *self.parts) for part in pair], 2)
+            for pair in ((q, q_place), (k, k_place))
+        )
+        out = ops.hybrid_attention(q, k, v, memory.key_ranges, key_mask=key_mask)
+        return fusion.linear(self.out_proj, out.view(x.shape))
+
+
 class DecoderLayer(PostNormLayer):
     def __init__(self, config: DqDetrConfig, first: bool) -> None:
         dim = config.d_model
         super().__init__(dim, config.ffn_dim, "relu", config.dropout, 0)
-        self.self_attn, self.encoder_attn = (CrossAttention(dim, config.num_heads) for _ in range(2))
+        self.self_attn = SelfAttention(dim, config.num_heads)
+        self.encoder_attn = MemoryAttention(dim, config.num_heads)
         self.self_attn_layer_norm, self.encoder_attn_layer_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
         self.self_q_position, self.self_k_position, self.q_waves, self.k_waves = (
             nn.Linear(dim, dim, bias=False) for _ in range(4)
@@ -48,32 +82,10 @@ class DecoderLayer(PostNormLayer):
         text_mask: Tensor | None,
     ) -> Tensor:
         """`position` is [pairs, dim]. `text_mask` [pairs, m] is for the last m keys of a pair's sample."""
-        x = self.add_norm(self.self_attn_layer_norm, x, self._attend_self(x, position, key_ranges))
-        seen = self._attend_memory(x, position, waves, memory, text_mask)
-        return self.feed_forward(self.add_norm(self.encoder_attn_layer_norm, x, seen))
-
-    def _heads(self, x: Tensor) -> Tensor:
-        return x.reshape(-1, *self.self_attn.parts)
-
-    def _attend_self(self, x: Tensor, position: Tensor, key_ranges: Tensor) -> Tensor:
-        attn = self.self_attn
-        q = fusion.linear(attn.q_proj, x) + fusion.linear(self.self_q_position, position)[:, None]
-        k = fusion.linear(attn.k_proj, x) + fusion.linear(self.self_k_position, position)[:, None]
-        q, k, v = map(self._heads, (q, k, fusion.linear(attn.v_proj, x)))
-        out = ops.hybrid_attention(q, k, v, key_ranges)
-        return fusion.linear(attn.out_proj, out.view(x.shape))
-
-    def _attend_memory(
-        self, x: Tensor, position: Tensor, waves: Tensor, memory: Memory, text_mask: Tensor | None
-    ) -> Tensor:
-        """Content and position lie side by side in a head, so keys are twice as wide as values."""
-        attn = self.encoder_attn
-        q, q_place = fusion.linear(attn.q_proj, x), fusion.linear(self.q_waves, waves)
-        k, v = attn.keys_values(memory.tokens, memory.tokens)
-        k_place = self._heads(fusion.linear(self.k_waves, memory.waves))
-        if self.first_q_position is not None:
-            q, k = q + fusion.linear(self.first_q_position, position)[:, None], k + k_place
-        q, k = torch.cat([self._heads(q), self._heads(q_place)], 2), torch.cat([k, k_place], 2)
+        places = (fusion.linear(layer, position) for layer in (self.self_q_position, self.self_k_position))
+        x = self.add_norm(self.self_attn_layer_norm, x, self.self_attn(x, *places, key_ranges))
+        q_place, k_place = fusion.linear(self.q_waves, waves), fusion.linear(self.k_waves, memory.waves)
+        first = None if self.first_q_position is None else fusion.linear(self.first_q_position, position)
         key_mask = None if text_mask is None else text_mask.repeat_interleave(2, 0)
-        out = ops.hybrid_attention(q, k, v, memory.key_ranges, key_mask=key_mask)
-        return fusion.linear(attn.out_proj, out.view(x.shape))
+        seen = self.encoder_attn(x, memory, q_place, k_place, first, key_mask)
+        return self.feed_forward(self.add_norm(self.encoder_attn_layer_norm, x, seen))
