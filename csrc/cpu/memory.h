@@ -1,4 +1,4 @@
-// The kernels' working memory, and their large outputs.
+// The kernels' working memory.
 //
 // A large allocation is fresh from the system each time, and faulting it in can take longer than computing
 // it. So large blocks lie on huge pages, and those that were freed last are kept for the next call.

@@ -189,3 +189,14 @@ def test_without_the_ngram_ban_a_run_of_bos_still_ends(barts):
 def test_a_search_with_nothing_left_to_choose_says_so(barts):
     with pytest.raises(ValueError, match="every token is banned"):
         generate(barts[0], [request([9], no_repeat_ngram_size=1)])
+
+
+def test_a_recorded_step_serves_later_calls_until_the_cache_is_cleared(florence_peer, photos):
+    model, options = vk.load(florence_peer[0]), {"max_new_tokens": 5, "image_size": 64}
+    with mock.patch.object(graph, "record", wraps=graph.record) as record:
+        results = [model.predict(photo, **options) for photo in photos]
+        assert record.call_count == 1
+        for photo, result in zip(photos, results, strict=True):
+            model.clear_cache()
+            assert model.predict(photo, **options) == result
+        assert record.call_count == 4

@@ -43,6 +43,14 @@ class Batch:
         """That a step computes."""
         return len(self.runs) * self._state.shape.beams
 
+    @property
+    def room(self) -> int:
+        """The rows that its state has."""
+        return self._state.scores.numel()
+
+    def rest(self) -> None:
+        self._grouped = []  # or their features would outlast their pages
+
     def _vacant(self, shape: Shape) -> State:
         return State.vacant(shape, self._stride, self._layout.notes, self._layout.device)
 

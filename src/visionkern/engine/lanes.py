@@ -9,6 +9,7 @@ from .request import Decoder
 
 _NARROW = 8  # up to so many beams share a batch; then those within a factor of two do
 _FREE_ROWS = 32  # a step waits for the weights, so fewer rows cost little less
+_KEPT_ROWS = 64
 
 
 class Lanes:
@@ -42,6 +43,13 @@ class Lanes:
                 self.batch_for(run).leave(run)
         if len(self._batches) > 1:
             self._batches = {lane: batch for lane, batch in self._batches.items() if batch.runs}
+
+    def rest(self) -> None:
+        """With nothing running. Only a small batch stays, whose recorded step the next call may use."""
+        self._batches = {lane: batch for lane, batch in self._batches.items() if batch.room <= _KEPT_ROWS}
+        self._credit = {}
+        for batch in self._batches.values():
+            batch.rest()
 
     def advance(self) -> None:
         """Steps the cheapest batch, and any other that has waited for as much work as its step is."""

@@ -37,8 +37,8 @@ class Engine:
         self._waiting: deque[Ticket] = deque()
         self._begun: list[Ticket] = []
         self._admitting: list[Ticket] = []
-        self._contexts: Contexts | None = None  # with the pool, while anything is in it
-        self._lanes: Lanes | None = None  # while requests run
+        self._contexts: Contexts | None = None  # with the pool
+        self._lanes: Lanes | None = None  # both outlast a call, so that its recorded step does
         self._stream: torch.cuda.Stream | None = None
         self._epoch = 0
         self.use(decoder)
@@ -67,6 +67,8 @@ class Engine:
             if self._contexts:
                 self._contexts.forget()
             self._tidy()
+            if not (self._waiting or self._begun):
+                self._lanes = self._contexts = None
 
         self._guard.run(partial(in_inference_mode, free), self._start_over)
 
@@ -244,11 +246,11 @@ class Engine:
             self._lanes.drop_cancelled()
         self._begun = [run.ticket for run in self._lanes.runs] if self._lanes else []
         if not (self._waiting or self._begun):
-            self._lanes = None
-            if self._contexts and (not self._contexts.kept or self._contexts.pool.pages > self._budget.pages):
-                self._contexts = None
-            elif self._contexts:
+            if self._lanes and self._contexts and self._contexts.pool.pages <= self._budget.pages:
+                self._lanes.rest()
                 self._contexts.pool.trim()
+            else:
+                self._lanes = self._contexts = None
 
     def _fail(self, error: Exception) -> None:
         """A failure while one was joining is its own. If several were, each tries again alone."""
