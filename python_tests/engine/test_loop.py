@@ -16,6 +16,7 @@ from packaging.version import Version
 from python_tests.peers.bart import load_bart
 from python_tests.peers.random_weights import randomise
 from visionkern.engine import loop
+from visionkern.runtime import graph
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
 from visionkern.models.florence2.bart import BartDecoder
