@@ -18,12 +18,11 @@ from benchmarks import checkpoints
 from benchmarks.falcon import Bench
 from benchmarks.models import MODELS
 from benchmarks.timing import Turns, emit, parser_for
-from python_tests.peers.bart import load_bart
+from python_tests.peers.bart import bart_decoder, load_bart
 from python_tests.peers.florence2 import real_tokenizer
 from visionkern.engine.loop import Engine
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
-from visionkern.models.florence2.bart import BartDecoder
 from visionkern.nn import int8
 
 VARIANTS = {
@@ -70,7 +69,7 @@ def bart(_):
     search = SearchSettings(decoder_start_token_id=2, forced_bos_token_id=0, eos_token_id=2, **lengths)
     requests = [Request(Context((lambda: torch.zeros(0, 1024), ids), len(ids)), search) for ids in prompts]
     summaries = [
-        torch.tensor(found.best.tokens) for found in Engine(BartDecoder(exact, 50264)).generate(requests)
+        torch.tensor(found.best.tokens) for found in Engine(bart_decoder(exact, 50264)).generate(requests)
     ]
     chosen = {}
     for variant, loading in VARIANTS.items():

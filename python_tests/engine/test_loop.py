@@ -13,14 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from python_tests.peers.bart import load_bart
+from python_tests.peers.bart import bart_decoder, load_bart
 from python_tests.peers.random_weights import randomise
 from visionkern.engine import loop
-from visionkern.runtime import graph
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
-from visionkern.models.florence2.bart import BartDecoder
+from visionkern.models.florence2.decoder import Florence2Decoder
 from visionkern.ops import backend, products
+from visionkern.runtime import graph
 
 IDS = {"decoder_start_token_id": 2, "eos_token_id": 2}
 prompts = st.lists(st.integers(3, 23), min_size=1, max_size=20)
@@ -47,7 +47,7 @@ def request(prompt, **options):
 
 def generate(bart, requests, batch_size=8):
     requests = [dataclasses.replace(each, batch_size=batch_size) for each in requests]
-    return [answer.best for answer in loop.Engine(BartDecoder(bart, 24)).generate(requests)]
+    return [answer.best for answer in loop.Engine(bart_decoder(bart, 24)).generate(requests)]
 
 
 searches = st.fixed_dictionaries(
@@ -107,7 +107,7 @@ def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, s
         for i, (prompt, options) in enumerate(queries)
     ]
     alone = [generate(barts[0], [each])[0].tokens for each in requests]
-    page = BartDecoder(barts[0], 24).cache_layout().page_bytes
+    page = bart_decoder(barts[0], 24).cache_layout().page_bytes
     budget += 2 * page * max(each.most_pages if each.settings.num_beams > 1 else 0 for each in requests)
     with (
         mock.patch("visionkern.engine.budget._memory_of", return_value=2 * budget),
@@ -143,7 +143,9 @@ def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: waits.append(1) or real(x))
     monkeypatch.setattr(
-        BartDecoder, "decode", lambda *args, real=BartDecoder.decode: decodes.append(1) or real(*args)
+        Florence2Decoder,
+        "decode",
+        lambda *args, real=Florence2Decoder.decode: decodes.append(1) or real(*args),
     )
 
     def count(tokens):

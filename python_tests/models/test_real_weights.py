@@ -7,12 +7,11 @@ from huggingface_hub import hf_hub_download
 
 import visionkern as vk
 from python_tests.peers import detr, florence2
-from python_tests.peers.bart import load_bart
+from python_tests.peers.bart import bart_decoder, load_bart
 from visionkern.engine.loop import Engine
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
 from visionkern.models.dq_detr.predictor import DqDetrPredictor
-from visionkern.models.florence2.bart import BartDecoder
 from visionkern.models.florence2.vocabulary import Vocabulary
 
 pytestmark = pytest.mark.hub
@@ -63,7 +62,7 @@ def test_the_language_half_summarises_as_transformers_does():
     released = florence2.RELEASED_SEARCH | {"num_beams": 4, "length_penalty": 2.0, "eos_token_id": 2}
     search = SearchSettings(**released, min_new_tokens=55, max_new_tokens=141)
     request = Request(Context((lambda: torch.zeros(0, 1024), prompt), len(prompt)), search)
-    (found,) = Engine(BartDecoder(load_bart(name), 50264)).generate([request])
+    (found,) = Engine(bart_decoder(load_bart(name), 50264)).generate([request])
     assert list(found.best.tokens) == wanted
     assert "steel cables" in tokenizer.decode(wanted)
 
