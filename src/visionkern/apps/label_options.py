@@ -5,10 +5,10 @@ import os
 from dataclasses import fields, replace
 from pathlib import Path
 
-from ..data.annotations import image_roots
+from ..checks import expect_number
 from ..data.caption_lists import read_captions
+from ..data.folders import image_roots
 from ..data.output import expect_apart
-from ..engine.settings import expect_number
 from ..jobs.formats import FORMATS
 from ..jobs.inputs import Inputs, captioned_inputs, find_inputs
 from ..jobs.job import Job

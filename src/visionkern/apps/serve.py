@@ -6,8 +6,8 @@ import os
 import signal
 import socket
 
+from ..checks import expect_number
 from ..data.images import MAX_PIXELS
-from ..engine.settings import expect_number
 from ..extras import needs_extra
 from ..models.load import DEFAULT_MODEL
 from .options import MODEL_HELP, add_options, load_model, predict_options, public_name

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..checks import expect_number
 from ..data.annotations import check_images, read_dataset
 from ..data.dataset import Dataset
 from ..data.output import locked
-from ..engine.settings import expect_number
 from ..extras import needs_extra
 from ..models.load import build_any_family, read_device
 from ..models.predictor import Predictor

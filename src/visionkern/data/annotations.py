@@ -13,7 +13,6 @@ from .errors import out_of_memory
 from .fields import Problems
 from .flickr import read_flickr
 from .folders import NamedImages
-from .folders import image_roots as image_roots
 from .images import load_image, open_image, shown_size
 
 PathLike = str | os.PathLike[str]

@@ -3,12 +3,12 @@
 import colorsys
 import functools
 import textwrap
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
 
-if TYPE_CHECKING:
-    from .result import Result
+from .rle import Masks
 
 Colour = tuple[int, ...]
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
@@ -18,31 +18,41 @@ _LABEL_CHARACTERS = 60
 _TEXT_LINES = 12
 
 
-def draw(result: "Result", picture: Image.Image) -> Image.Image:
-    """Paints on `picture`, and returns it or a taller copy with the result's text beneath."""
+def draw(
+    picture: Image.Image,
+    numbers: Sequence[int],
+    *,
+    boxes: Tensor | None,
+    quads: Tensor | None,
+    masks: Masks | None,
+    labels: Sequence[str] | None,
+    scores: Tensor | None,
+    text: str | None,
+) -> Image.Image:
+    """Paints on `picture`, and returns it or a taller copy with the text beneath. `numbers` pick colours."""
     font_size = max(11, round(max(picture.size) / 55))
     font, thickness = _font(font_size), max(2, round(font_size / 7))
-    colours = [colour_of(number) for number in result.label_numbers()]
-    for mask, colour in zip(result.masks or (), colours, strict=False):
+    colours = [colour_of(number) for number in numbers]
+    for mask, colour in zip(masks or (), colours, strict=False):
         picture.paste(colour, mask=Image.fromarray(mask.byte().mul_(_MASK_OPACITY).numpy()))
 
     canvas = ImageDraw.Draw(picture)
-    boxes = [] if result.boxes is None else result.boxes.tolist()
-    for i, (x1, y1, x2, y2) in enumerate(boxes):
+    rows = [] if boxes is None else boxes.tolist()
+    for i, (x1, y1, x2, y2) in enumerate(rows):
         outline = [x1, y1, x2, y1, x2, y2, x1, y2]
-        corners = outline if result.quads is None else result.quads[i].flatten().tolist()
+        corners = outline if quads is None else quads[i].flatten().tolist()
         canvas.line(corners + corners[:4], colours[i], thickness, joint="curve")
     # Tags come last, so that no outline crosses one, and the first instance's lies on top.
-    for i, (x1, y1, x2, y2) in reversed(list(enumerate(boxes))):
-        label = " ".join(result.labels[i].split())[:_LABEL_CHARACTERS] if result.labels else ""
-        score = "" if result.scores is None else f"{result.scores[i]:.2f}"
+    for i, (x1, y1, x2, y2) in reversed(list(enumerate(rows))):
+        label = " ".join(labels[i].split())[:_LABEL_CHARACTERS] if labels else ""
+        score = "" if scores is None else f"{scores[i]:.2f}"
         if tag := f"{label} {score}".strip():
             width, height = canvas.textlength(tag, font) + 2 * thickness, font_size * 1.3
             left = max(0, min(x1, x2, picture.width - width))
             top = max(0, min(y1, y2, picture.height) - height)
             canvas.rectangle((left, top, left + width, top + height), colours[i])
             canvas.text((left + thickness, top), tag, "black", font)
-    return _with_text(picture, result.text, font_size) if result.text and not boxes else picture
+    return _with_text(picture, text, font_size) if text and not rows else picture
 
 
 def _with_text(picture: Image.Image, text: str, font_size: int) -> Image.Image:

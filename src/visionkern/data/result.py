@@ -136,7 +136,8 @@ class Result:
         picture = load_image(image)
         if picture.size != self.size:
             raise ValueError(f"the image's size is {picture.size}, but the result is of one of {self.size}")
-        return draw(self, picture)
+        shown = "boxes", "quads", "masks", "labels", "scores", "text"
+        return draw(picture, self.label_numbers(), **{name: getattr(self, name) for name in shown})
 
 
 def class_name(label: str, of_text: bool = False) -> str:

@@ -8,11 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..checks import not_finite
 from .settings import SearchSettings
-
-
-def not_finite(what: str = "the model's outputs") -> FloatingPointError:
-    return FloatingPointError(f"{what} are not finite: its weights are damaged, or need float32")
 
 
 @dataclass(frozen=True)

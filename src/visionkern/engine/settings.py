@@ -1,26 +1,12 @@
 """How tokens are chosen. The names and their meanings are those of transformers' `generate`."""
 
-import math
 from collections.abc import Sized
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Literal
 
+from ..checks import expect_number
 from ..ops.beams import MAX_BEAMS
 from ..reference.beams import Rules
-
-
-def expect_number(
-    name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False
-) -> None:
-    """Checks an option that a user gave."""
-    kind = "a whole number" if whole else "a number"
-    if isinstance(value, bool) or not isinstance(value, Integral if whole else Real):
-        raise TypeError(f"{name} must be {kind}, not {value!r}")
-    huge = isinstance(value, int) and value.bit_length() > 1000  # no float holds it
-    if huge or not (low <= float(value) <= high and math.isfinite(value)):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {kind} {bounds}, not {value}")
 
 
 @dataclass(frozen=True)

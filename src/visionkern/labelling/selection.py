@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import ops
-from ..engine.settings import expect_number
+from ..checks import expect_number
 from ..metrics.overlap import box_iou
 from .proposals import Proposal
 

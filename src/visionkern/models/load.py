@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..checks import expect_number
 from ..data.checkpoint import Checkpoint
 from ..data.errors import CheckpointError, first_line
-from ..engine.settings import expect_number
 from ..nn import int8
 from ..ops.checks import FLOATS
 from ..runtime.modes import defaulting_to_cpu

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 from torch import nn
 
+from ..checks import expect_number
 from ..data.images import MAX_PIXELS, ImageLike, load_image, source_of
 from ..data.result import Result
 from ..data.saving import saving
 from ..engine.request import Answer
-from ..engine.settings import expect_number
 from ..runtime.modes import defaulting_to_cpu, in_eval_mode, with_modes
 from ..runtime.state import ModuleState
 from .pipeline import Pipeline, Work

@@ -12,13 +12,6 @@ def keep_literal(tokenizer: Tokenizer) -> None:
     tokenizer.encode_special_tokens = True
 
 
-def expect_unicode(what: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the {what} is not valid Unicode at character {error.start}") from None
-
-
 def learned_tokenizer(texts: Iterable[str], specials: Sequence[str], most: int) -> Tokenizer:
     """Byte-level BPE for a new model, which spells any other text too. `specials` get the first ids."""
     tokenizer = Tokenizer(models.BPE())

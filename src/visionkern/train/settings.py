@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..engine.settings import expect_number
+from ..checks import expect_number
 
 FLIPS = ("none", "horizontal", "both")
 PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}  # to Accelerate's names

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...checks import expect_number
 from ...data.dataset import Box, Dataset, Sample, Spans
 from ...data.images import load_image
 from ...data.result import Result
-from ...engine.settings import expect_number
 from .predictor import CPT
 from .regions import Regions, box_iou, by_path
 from .settings import Cloze, Settings

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ...checks import not_finite
 from ...data.images import ImageLike, load_image
-from ...engine.search import not_finite
 from ...guard import finishing
 from ...runtime.modes import with_modes
 from .settings import Cloze, expect_words

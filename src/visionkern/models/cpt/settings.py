@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
 
-from ...engine.settings import expect_number
-from ..tokens import expect_unicode
+from ...checks import expect_number, expect_unicode
 
 RGB = tuple[int, int, int]
 Colors = str | Sequence[str] | Mapping[str, Sequence[int]]

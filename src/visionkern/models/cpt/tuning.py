@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ...checks import expect_number
 from ...data.dataset import Dataset, Sample
 from ...data.images import load_image
-from ...engine.settings import expect_number
 from ...nn.int8 import Int8Linear
 from .examples import RIGHT_IOU, Example, read_examples
 from .painting import groups_of, tinted_copy

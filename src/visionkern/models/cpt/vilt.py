@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...checks import expect_number
 from ...data.checkpoint import Checkpoint
 from ...data.errors import first_line
 from ...data.saving import saving
-from ...engine.settings import expect_number
 from ...extras import needs_extra
 from .scorer import TokenScorer
 from .settings import Cloze

@@ -6,12 +6,11 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ...checks import expect_number, not_finite
 from ...data import saving
 from ...data.checkpoint import Checkpoint
 from ...data.dataset import folded
 from ...data.result import Result
-from ...engine.search import not_finite
-from ...engine.settings import expect_number
 from ..config import Preprocessing, read_preprocessing
 from ..pipeline import Work
 from ..predictor import MAX_IMAGE_SIDE, Encoded, Options, Predictor, Size

@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...checks import not_finite
 from ...data import saving
 from ...data.captions import MOST_CLASSES, joined
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
-from ...engine.search import not_finite
 from .. import weights
 from ..config import Preprocessing, read_preprocessing
 from ..detr.framing import DetrLike, corners

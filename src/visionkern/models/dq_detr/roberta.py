@@ -11,12 +11,13 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from ... import masks
+from ...checks import expect_unicode
 from ...data.checkpoint import Checkpoint
 from ...data.dataset import Spans
 from ...nn import fusion
 from ...nn.attention import CrossAttention
 from ...nn.transformer import PostNormLayer
-from ..tokens import expect_unicode, keep_literal
+from ..tokens import keep_literal
 from .config import TextConfig
 
 

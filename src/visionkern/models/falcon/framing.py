@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...engine.settings import expect_number
+from ...checks import expect_number
 from ..generative import content_key
 from ..predictor import Options, Size
 from .config import PATCH, FalconConfig

@@ -8,9 +8,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ...checks import expect_number
 from ...data.result import Generation, Result
 from ...engine.request import Answer, Context
-from ...engine.settings import expect_number
 from ..detr.framing import corners
 from ..pipeline import Work
 from ..predictor import Encoded, Options, Size

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import ops
+from ...checks import expect_number
 from ...data.rle import Masks
 from ...engine.features import FeatureCache, Features
 from ...engine.request import Context
-from ...engine.settings import expect_number
 from ...nn import fusion
 from ..predictor import Options, Size
 from .config import PATCH

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from ...checks import expect_unicode
 from ...data.checkpoint import Checkpoint
-from ..tokens import expect_unicode, keep_literal
+from ..tokens import keep_literal
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 

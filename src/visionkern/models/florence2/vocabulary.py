@@ -7,10 +7,11 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from ...checks import expect_unicode
 from ...data import hub
 from ...data.checkpoint import Checkpoint
 from ...nn import LocationQuantizer
-from ..tokens import expect_unicode, keep_literal
+from ..tokens import keep_literal
 
 BINS = 1000
 IMAGE_TOKEN = "<image>"

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...engine.search import not_finite
+from ...checks import not_finite
 from ...ops import detection, detection_nms
 from ...ops.memory import empty
 from ...runtime import gate

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from ...checks import expect_number
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
-from ...engine.settings import expect_number
 from ...runtime import gate
 from ...runtime.graph import Graphs
 from ...runtime.modes import defaulting_to_cpu
