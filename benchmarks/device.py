@@ -112,12 +112,11 @@ class Trial:
         """A step of the real loop, with its reading and its optimiser. The first is not timed."""
         from visionkern.data.annotations import read_dataset
         from visionkern.train.families import recipe_for
-        from visionkern.train.loop import Routine, Trainer, accelerator_for
-        from visionkern.train.settings import Settings
+        from visionkern.train.run import Routine, Trainer, accelerator_for
 
         model, labels, ends, losses = self.family.load(device="cpu"), checkpoints.labels(), [], []
         kind, accelerator = recipe_for(model, model.family), accelerator_for("bfloat16", self.device == "cpu")
-        settings = Settings(
+        settings = kind.settings_type(
             1000, TRAINING_BATCH, precision="bfloat16", **kind.defaults | self.family.settings
         )
         recipe = kind(model, read_dataset(labels, labels.parent), settings)

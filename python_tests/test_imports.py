@@ -8,7 +8,7 @@ import pytest
 
 from visionkern.extras import needs_extra
 
-# Falcon's config holds the command line's choices.
+# A family's record is its package's `__init__`. The settings of training hold defaults that --help shows.
 RUN = """
 import json, sys
 sys.modules["tokenizers"] = None
@@ -16,7 +16,7 @@ from visionkern.apps.cli import main
 statuses = [main(["run", sys.argv[1], "--model", model, "--device", "cpu"]) for model in sys.argv[2:3]]
 modules = [name for name in sys.modules if name.startswith("visionkern.models.") and name.count(".") > 2]
 statuses += [main(["run", sys.argv[1], "--model", model, "--device", "cpu"]) for model in sys.argv[3:]]
-print(json.dumps([statuses, [name for name in modules if name != "visionkern.models.falcon.config"]]))
+print(json.dumps([statuses, [name for name in modules if name != "visionkern.models.training.settings"]]))
 """
 
 

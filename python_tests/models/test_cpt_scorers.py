@@ -1,5 +1,7 @@
 """The supplied scorers against transformers, on tiny random-weight checkpoints."""
 
+import copy
+import math
 import shutil
 import subprocess
 import sys
@@ -102,6 +104,23 @@ def test_florence_encodes_each_copy_once_and_in_a_batch(florence_peer, photos):
         model.predict(photos[1], ["cat", "a dog"], regions=BOXES).scores, torch.cat(alone), rtol=0, atol=1e-4
     )
     assert batches == [2]
+
+
+def test_a_hook_or_a_subclass_of_a_scorer_reaches_the_answer_and_tuning(model, photos, tmp_path):
+    photos[1].save(path := tmp_path / "cat.bmp")
+    plain = model.predict(path, "a cat", regions=BOXES)
+    with model.module.register_forward_hook(lambda *call: -call[2]):
+        assert model.predict(path, "a cat", regions=BOXES).boxes.tolist() == plain.boxes.flip(0).tolist()
+
+    class Undecided(type(model.scorer)):
+        def forward(self, *arguments):
+            return super().forward(*arguments) * 0
+
+    (scorer := copy.copy(model.scorer)).__class__ = Undecided
+    assert CPT(scorer).predict(path, "a cat", regions=BOXES).scores.tolist() == [0.5, 0.5]
+    sample = Sample(0, path, photos[1].size, (Instance(BOXES[1]),), "cat")
+    (loss,) = tune(CPT(scorer, none_word="dog"), [sample], regions={path: BOXES}, steps=1, learning_rate=0)
+    assert loss == pytest.approx(math.log(2))
 
 
 def test_tuning_saving_and_loading(model, photos, tmp_path):

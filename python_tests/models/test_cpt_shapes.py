@@ -1,7 +1,9 @@
 """CPT end to end, with a small scorer that learns here to name the colours of shapes."""
 
 import copy
+import importlib.util
 import random
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +18,7 @@ from visionkern.cpt import CPT, PALETTE, Settings, search_alpha, search_colors, 
 from visionkern.data.dataset import Dataset, Instance, Sample
 from visionkern.metrics import evaluate
 from visionkern.models.cpt.examples import read_examples
-from visionkern.models.cpt.tuning import _rate, lessons
+from visionkern.models.cpt.recipe import _rate, lessons
 
 _Y, _X = abs(np.mgrid[-4:5, -4:5])
 SHAPES = {"square": _X < 9, "ring": np.maximum(_X, _Y) > 2, "cross": np.minimum(_X, _Y) < 2}
@@ -163,6 +165,19 @@ def test_tuning_follows_its_seed_alone(namer, samples):
         return losses
 
     assert run(0) == run(0) != run(1)
+
+
+def test_tuning_needs_no_extra_and_bounds_the_copies_of_a_pass(namer, samples, monkeypatch):
+    for name in "accelerate", "peft", "scipy", "transformers":
+        monkeypatch.setitem(sys.modules, name, None)
+    for name in "visionkern.cpt", "visionkern.train.loop", "visionkern.models.cpt.recipe":
+        spec = importlib.util.find_spec(name)  # as at a first import
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+    scorer, copies = copy.deepcopy(namer), []
+    scorer.register_forward_pre_hook(lambda _, inputs: copies.append(len(inputs[0])))
+    right, wrong = (sample.instances[0].box for sample in samples[:2])
+    tune(CPT(scorer), samples[:1], regions={samples[0].path: [right, wrong] * 5}, steps=1)
+    assert copies == [4, 4, 2]
 
 
 def test_the_rate_warms_up_and_decays():

@@ -92,7 +92,7 @@ def test_a_hook_on_any_layer_fires(family):
     answer(model)
     silent = {name for name, layer in layers.items() if not (fired[name] or isinstance(layer, nn.ModuleList))}
     # CPT reads one token's logits, so it calls the parts of these.
-    assert silent == ({"", "model", "model.language_model"} if model.family == "CPT" else set())
+    assert silent == ({"model", "model.language_model"} if model.family == "CPT" else set())
 
 
 @pytest.mark.parametrize("name", ["florence", "falcon"])

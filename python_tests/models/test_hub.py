@@ -14,7 +14,7 @@ from python_tests.jobs.journals import as_first_format, labelled, stopped_after
 from python_tests.peers import florence2, lora
 from python_tests.train import shapes
 from visionkern.apps.cli import main
-from visionkern.models.families import SHORT_NAMES
+from visionkern.models.families import short_names
 
 from .test_load import edit_json, edit_weights
 
@@ -97,7 +97,7 @@ def test_what_was_loaded_once_loads_offline(hub, florence_peer, detr_peer, found
 
 def test_a_short_name_stays_at_its_commit(hub, falcon_peers, detr_peer):
     for name in "falcon-ocr", "falcon-ocr-v1":
-        repository, commit, _ = SHORT_NAMES[name]
+        repository, commit, _ = short_names()[name]
         hub.push(repository, falcon_peers["ocr"][0], commit=commit)
         hub.push(repository, detr_peer[0])
         assert vk.load(name).commits == {repository: commit} and vk.load(name).family == "Falcon OCR"
@@ -109,8 +109,8 @@ def test_a_yolo_world_is_one_download(hub, yolo_files, tmp_path):
         vk.load("yolo-world-s")
     (folder := tmp_path / "released").mkdir()
     for version, name in (1, "yolo-world-v1-s"), (2, "yolo-world-s"):
-        shutil.copy(yolo_files[version], folder / SHORT_NAMES[name].file)
-    commit = hub.push(repository := SHORT_NAMES["yolo-world-s"].repository, folder)
+        shutil.copy(yolo_files[version], folder / short_names()[name].file)
+    commit = hub.push(repository := short_names()["yolo-world-s"].repository, folder)
     model = vk.load("YOLO-World-v1-S")
     assert (model.module.config.version, model.commits, len(hub.sent)) == (1, {repository: commit}, 1)
 

@@ -20,7 +20,7 @@ from visionkern.models import phrases
 
 TRIALS = int(os.environ.get("INTERRUPT_TRIALS", "5"))  # for each family
 PACKAGE = str(Path(vk.__file__).parent)
-KEEPERS = "engine|guard|runtime|memory|pipeline|reader|predictor|generative|detector"
+KEEPERS = "engine|guard|runtime|memory|pipeline|reader|predictor|steps|generative|detector"
 IMAGES = [Image.linear_gradient("L").resize((40, 32)).rotate(angle).convert("RGB") for angle in (0, 90)]
 
 
@@ -111,6 +111,7 @@ def test_any_line_may_be_interrupted(family):
     def work():
         model.clear_cache()
         list(model.predict_many(iter(IMAGES * (1 + (model.family == "YOLO-World"))), prompt, **options))
+        model.predict(IMAGES[1], prompt, **options)
 
     def interrupt(stop):
         """Another caller's request is under way meanwhile."""

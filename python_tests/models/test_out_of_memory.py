@@ -37,7 +37,7 @@ FAILURES = [
 
 
 @pytest.mark.parametrize("failure", FAILURES)
-@pytest.mark.parametrize("stage", ["predictor.load_image", "florence2.decoder.Florence2Decoder.decode"])
+@pytest.mark.parametrize("stage", ["steps.load_image", "florence2.decoder.Florence2Decoder.decode"])
 def test_it_is_raised_and_never_recorded(florence, stage, failure):
     wanted = list(florence.predict_many([IMAGE], **BRIEF))
     with mock.patch(f"visionkern.models.{stage}", side_effect=failure):

@@ -49,7 +49,8 @@ def test_pictures_that_a_model_takes_at_full_size_are_bounded_too(detr_peer, mon
         threading.Event().wait(0.003)  # lets the reader get as far ahead as it will
         return real(Image.new("RGB", (32, 32)))
 
-    monkeypatch.setattr("visionkern.models.predictor.load_image", lambda x, **_: counted(vk.load_image(x)))
+    for home in "steps", "pipeline":
+        monkeypatch.setattr(f"visionkern.models.{home}.load_image", lambda x, **_: counted(vk.load_image(x)))
     monkeypatch.setattr(reader, "MOST_BYTES", 3.5 * PAGE)
     model._frame, model._encode = lambda image, _: image, encode
     images = [torch.zeros(3, SIDE, SIDE, dtype=torch.uint8) if form == "tensors" else path] * 12

@@ -14,7 +14,7 @@ from PIL import Image
 
 from visionkern.apps.server import guard, service
 from visionkern.apps.server.dispatcher import Dispatcher
-from visionkern.models.predictor import Call
+from visionkern.models.steps import Call
 
 from .serving import app_of, body, png
 

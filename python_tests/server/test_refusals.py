@@ -14,7 +14,7 @@ from PIL import Image, ImageFile
 import visionkern as vk
 from visionkern.apps.server import replies
 from visionkern.apps.server.requests import ImageSource, Options, Prediction, Question, interpret
-from visionkern.models.predictor import Call
+from visionkern.models.steps import Call
 
 from .serving import asking, body, png
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 import visionkern as vk
 from visionkern.data.annotations import read_dataset
+from visionkern.models.dq_detr.recipe import DqDetrRecipe
+from visionkern.models.training.settings import Settings
 from visionkern.train.batches import batches
-from visionkern.train.dq_detr import DqDetrRecipe
-from visionkern.train.loop import Routine, Trainer, accelerator_for
-from visionkern.train.settings import Settings
+from visionkern.train.run import Routine, Trainer, accelerator_for
 from visionkern.train.state import LOG_FILE
 
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"

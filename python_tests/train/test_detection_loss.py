@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import visionkern as vk
-from visionkern.train.detection_loss import Truths, losses
+from visionkern.models.yolo_world.losses import Truths, losses
 
 
 def scene(seed, counts, sides):

@@ -17,10 +17,9 @@ from visionkern.data.checkpoint import Checkpoint
 from visionkern.data.dataset import Category, Dataset, Instance, Sample
 from visionkern.models import sentences
 from visionkern.models.tokens import learned_tokenizer
-from visionkern.train.mosaic import composed
-from visionkern.train.phrases import Phrases
-from visionkern.train.settings import Settings
-from visionkern.train.yolo_world import YoloWorldRecipe
+from visionkern.models.training.phrases import Phrases
+from visionkern.models.yolo_world.mosaic import composed
+from visionkern.models.yolo_world.recipe import YoloWorldRecipe
 
 BOX = 1, 1, 9, 9
 NAMES = "dog", "puppy", "spoon", "bridge", "piano", "cloud", "DOG "
@@ -105,7 +104,7 @@ def test_boxes_stay_on_their_pixels(count, width, height, chance):
 def test_model_labels_teach_boxes_only_as_far_as_they_are_trusted(yolo_files, clip_folder, data, weight):
     dataset = read_dataset(data, split="train")
     dataset = replace(dataset, samples=tuple(replace(each, model_labelled=True) for each in dataset.samples))
-    settings = Settings(1, image_size=(96, 64), queries=80, model_box_weight=weight)
+    settings = YoloWorldRecipe.settings_type(1, image_size=(96, 64), queries=80, model_box_weight=weight)
     recipe = YoloWorldRecipe(vk.load(yolo_files[2], text_encoder=clip_folder), dataset, settings)
     examples = [recipe.example(each, random.Random(i)) for i, each in enumerate(dataset.samples)]
     assert all(len(each.texts) == len(set(each.texts)) == 3 for each in examples)

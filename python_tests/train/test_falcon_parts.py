@@ -11,12 +11,11 @@ from hypothesis import strategies as st
 
 import visionkern as vk
 from visionkern.data.annotations import read_dataset
-from visionkern.train import falcon_losses
-from visionkern.train.bins import bin_loss
-from visionkern.train.falcon_perception import FalconPerceptionRecipe
-from visionkern.train.falcon_sequences import STAGES, UNTAUGHT, key_ranges, perception, raster_order
-from visionkern.train.muon import MuonAdamW
-from visionkern.train.settings import Settings
+from visionkern.models.falcon import losses as falcon_losses
+from visionkern.models.falcon.perception_recipe import FalconPerceptionRecipe
+from visionkern.models.falcon.sequences import STAGES, UNTAUGHT, key_ranges, perception, raster_order
+from visionkern.models.training.bins import bin_loss
+from visionkern.models.training.muon import MuonAdamW
 
 QUERIES = [("cat", [1, 0]), ("dog", []), ("cup", [2])]
 
@@ -80,7 +79,9 @@ def test_instances_go_down_and_then_across():
 
 def test_packing_changes_no_loss_and_half_the_queries_are_absent(falcon_peers, data):
     model, dataset = vk.load(falcon_peers["perception"][0]), read_dataset(data, split="train")
-    settings = Settings(1, image_size=(96, 96), queries=2, text_encoder="none", upsampled=0.5)
+    settings = FalconPerceptionRecipe.settings_type(
+        1, image_size=(96, 96), queries=2, text_encoder="none", upsampled=0.5
+    )
     recipe = FalconPerceptionRecipe(model, dataset, settings)
     examples = [recipe.example(each, random.Random(i)) for i, each in enumerate(dataset.samples)]
     for name, loss in recipe(examples).items():

@@ -15,10 +15,10 @@ from python_tests.peers import trained
 from python_tests.train.shapes import PHRASES, TORCHRUN, log_of, weights_of
 from visionkern.data.annotations import read_dataset
 from visionkern.models.falcon.framing import Framing
-from visionkern.train import lora
+from visionkern.models.falcon.recipe import FalconSettings
+from visionkern.models.training import lora
 from visionkern.train.families import recipe_for
-from visionkern.train.loop import Trainer
-from visionkern.train.settings import Settings
+from visionkern.train.run import Trainer
 
 NO_HARD_NEGATIVES = "--text-encoder", "none"
 
@@ -85,8 +85,9 @@ def test_every_adapter_learns_and_merging_changes_no_loss(checkpoints, family):
     source, folder, settings = checkpoints[family]
     model = vk.load(source, **settings if family.startswith("yolo") else {})
     dataset, names = read_dataset(folder, split="train"), list(model.module.state_dict())
-    settings = Settings(1, image_size=(96, 96), lora=2, dropout=0, **{"queries": 3} | settings)
-    recipe = recipe_for(model, family)(model, dataset, settings).eval()
+    kind = recipe_for(model, family)
+    settings = kind.settings_type(1, image_size=(96, 96), lora=2, dropout=0, **{"queries": 3} | settings)
+    recipe = kind(model, dataset, settings).eval()
     examples = [recipe.example(each, random.Random(i)) for i, each in enumerate(dataset.samples)]
     adapters = {name: x for name, x in recipe.module.named_parameters() if x.requires_grad}
     assert adapters and all("lora_" in name for name in adapters)
@@ -204,7 +205,7 @@ def test_a_quantised_model_is_refused(florence_peer, falcon_peers, data):
     for folder in florence_peer[0], falcon_peers["perception"][0]:
         model = vk.load(folder, quantize="int8")
         with pytest.raises(ValueError, match="without quantize to train"):
-            recipe_for(model, "")(model, read_dataset(data, split="train"), Settings(1, gram=1))
+            recipe_for(model, "")(model, read_dataset(data, split="train"), FalconSettings(1, gram=1))
 
 
 @pytest.mark.hub

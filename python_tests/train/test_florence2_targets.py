@@ -13,9 +13,9 @@ import visionkern as vk
 from python_tests.peers import florence2 as peer
 from visionkern.data.dataset import Category, Dataset, Instance, Sample
 from visionkern.models.florence2.parse import Answer
+from visionkern.models.florence2.targets import TAGS, Targets
 from visionkern.models.florence2.tasks import TASKS
-from visionkern.train.flips import Flip
-from visionkern.train.florence2_targets import TAGS, Targets
+from visionkern.models.training.flips import Flip
 
 SIZE = 200, 100
 CATEGORIES = Category(1, "cat", "cat"), Category(2, "sign", "a <loc_5> sign"), Category(3, "dog", "dog")

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from visionkern.models.detr.framing import corners
+from visionkern.models.dq_detr.losses import Targets, generalized_iou, losses, match, noised_anchors
 from visionkern.models.dq_detr.modules import Prediction
-from visionkern.train.grounding_loss import Targets, generalized_iou, losses, match, noised_anchors
 
 
 def test_generalized_iou_is_torchvisions():

@@ -17,8 +17,9 @@ from python_tests.disks import files_capped_at, held_by_another
 from python_tests.train import shapes
 from python_tests.train.shapes import TORCHRUN, log_of, weights_of
 from visionkern.apps.cli import main
-from visionkern.train import dq_detr, state
-from visionkern.train.settings import Settings
+from visionkern.models.dq_detr import recipe as dq_detr
+from visionkern.models.training.settings import Settings
+from visionkern.train import state
 
 
 @pytest.fixture

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from .data.rle import Masks
     from .hosts import accelerate
     from .models.load import load
-    from .models.predictor import Encoded, Predictor
+    from .models.predictor import Predictor
+    from .models.steps import Encoded
 else:
     # Imported on first use, so that whoever wants only the ops does not wait for the models.
     _HOMES = {
@@ -45,7 +46,7 @@ else:
         "Result": "data.result",
         "Masks": "data.rle",
         "load": "models.load",
-        "Encoded": "models.predictor",
+        "Encoded": "models.steps",
         "Predictor": "models.predictor",
     }
 

@@ -13,7 +13,7 @@ from ..data.dataset import Dataset
 from ..data.fields import AnnotationError
 from ..data.predictions import as_line
 from ..data.result import Result
-from .options import MODEL_HELP, add_options, add_overwrite, load_model, load_options, predict_options, refuse
+from .options import add_options, add_overwrite, load_model, load_options, model_help, predict_options, refuse
 from .report import report
 
 _SECONDS_BETWEEN_REPORTS = 5
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("data", type=Path, metavar="DATA", help="a COCO, LVIS, MDETR or SA-Co file, or a data folder")
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--model", help=MODEL_HELP)
+    source.add_argument("--model", help=model_help())
     source.add_argument(
         "--predictions", type=Path, metavar="FILE", help="what run, label or --save wrote, or COCO's results"
     )

@@ -3,6 +3,7 @@
 import argparse
 import os
 from dataclasses import fields, replace
+from itertools import product
 from pathlib import Path
 
 from ..checks import expect_number
@@ -16,21 +17,15 @@ from ..jobs.output import Output
 from ..labelling.proposals import phrases_of
 from ..labelling.rescoring import DEFAULT_SOURCE
 from ..labelling.selection import Rules
+from ..models.families import option_names
 from ..models.load import DEFAULT_MODEL
+from ..models.record import flag_of
 from ..models.source import folder_or_id
 from . import options
-from .options import flag_of, given, refuse
+from .options import given, refuse
 
 _DPI = 200
-_WITH_CAPTIONS = {
-    "threshold",
-    "iou_threshold",
-    "image_size",
-    "max_new_tokens",
-    "text_encoder",
-    "device",
-    "dtype",
-}
+_WITH_CAPTIONS = "threshold", "iou_threshold", "image_size", "max_new_tokens", "device", "dtype"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", type=Path, required=True, help="a .jsonl file, a COCO .json file, or a folder for YOLO files"
     )
     options.add_overwrite(parser, "an output that exists, but never an input or an unfinished job")
-    add("--model", action="append", help=f"{options.MODEL_HELP} (default: {DEFAULT_MODEL})")
+    add("--model", action="append", help=f"{options.model_help()} (default: {DEFAULT_MODEL})")
     add("--ray", action="store_true", help="share the job among Ray's workers")
     add("--workers", type=int, metavar="N", help="of --ray (default: one a GPU, or one to four cores)")
     options.add_options(parser)
@@ -91,12 +86,13 @@ def read_job(args: argparse.Namespace, out: Output) -> Job:
         options.build_options(args),
         options.predict_options(args),
     )
-    for keywords, name in (finding, "base"), (loading, "text_encoder"), (asked, "layout"):
+    aids = "base", *option_names("load_options", "predict_options", kind="model")
+    for keywords, name in product((finding, loading, asked), aids):
         if isinstance(keywords.get(name), str):
             keywords[name] = folder_or_id(keywords[name])
     rules = clip = None
     if args.captions:
-        others = (loading | asked).keys() - _WITH_CAPTIONS
+        others = (loading | asked).keys() - {*_WITH_CAPTIONS, *option_names("load_options")}
         refuse([*given(args, *args.for_files), *sorted(others)], "does not go with --captions")
         refuse(finding if len(models) > 1 else (), "is for one --model; with several, give each as a folder")
         rules = replace(Rules(agree=len(models)), **given(args, *(x.name for x in fields(Rules))))

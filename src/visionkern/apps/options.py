@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..models.falcon.config import KINDS
-from ..models.families import SHORT_NAMES
+from ..models.families import Purpose, in_words, option_names, own_options, short_names
 from ..models.load import DTYPES, QUANTIZE, load
 from ..models.predictor import Predictor
-
-MODEL_HELP = f"a folder, a file, a hub id, or one of {', '.join(SHORT_NAMES)}"
+from ..models.record import Option, flag_of
 
 _NUMBER_OPTIONS = {
     "threshold": (float, "the lowest score kept"),
@@ -18,29 +16,20 @@ _NUMBER_OPTIONS = {
     "min_new_tokens": (int, "the fewest tokens generated"),
     "num_beams": (int, "beams of the search; 1 is greedy"),
     "no_repeat_ngram_size": (int, "no run of so many tokens comes twice; 0 allows repeats"),
-    "iou_threshold": (float, "drop a box (YOLO-World) or mask (Falcon) that overlaps a surer one by more"),
+    "iou_threshold": (float, "NMS drops a box or mask whose IoU with one of a higher score is above this"),
     "batch_size": (int, "images or queries decoded together"),
 }
-_FALCON_OPTIONS: dict[str, dict[str, Any]] = {
-    "mask_threshold": {
-        "type": float,
-        "metavar": "N",
-        "help": "the probability above which a pixel is inside",
-    },
-    "duplicate_distance": {"type": float, "metavar": "N", "help": "keep centres this share of a side apart"},
-    "min_image_size": {"type": int, "metavar": "N", "help": "enlarge an image whose short side is less"},
-    "max_pixels": {"type": int, "metavar": "N", "help": "the most pixels that the model sees"},
-    "upsample_ratio": {"type": int, "metavar": "N", "help": "pixels of a mask to a patch: 1, 2, 4, 8 or 16"},
-    "pool_image": {"action": "store_const", "const": True, "help": "shrink the image before upsampling"},
-    "kind": {"choices": KINDS, "metavar": "KIND", "help": f"what OCR reads the image as: {', '.join(KINDS)}"},
-    "layout": {"action": "store_const", "const": True, "help": "read a page region by region, as Markdown"},
+_READING: dict[str, dict[str, Any]] = {  # by `Option.kind`
+    "switch": {"action": "store_const", "const": True},
+    "int": {"type": int, "metavar": "N"},
+    "float": {"type": float, "metavar": "N"},
+    "text": {},
+    "model": {"metavar": "M"},
 }
-_YOLO_SWITCHES = {
-    "background": "add a blank class, and drop what it wins",
-    "multi_label": "keep every class of a box that passes the threshold",
-    "class_agnostic": "let boxes of different classes suppress each other",
-    "embeddings": "give each object's embedding",
-}
+
+
+def model_help() -> str:
+    return f"a folder, a file, a hub id, or one of {', '.join(short_names())}"
 
 
 def add_request(parser: argparse._ActionsContainer) -> list[argparse.Action]:
@@ -72,20 +61,21 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--device", help="default: cuda where there is one, else cpu")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU")
     add("--quantize", choices=QUANTIZE, help="faster and smaller, and a little less exact")
-    add("--memory", type=float, metavar="BYTES", help="for keys, values and features, as 2e9")
-    add = parser.add_argument_group("Falcon").add_argument
-    for name, settings in _FALCON_OPTIONS.items():
-        add(flag_of(name), **settings)
-    add("--layout-model", dest="layout", metavar="M", help="--layout, with this PP-DocLayoutV3")
-    add = parser.add_argument_group("YOLO-World").add_argument
-    add("--text-encoder", metavar="M", help="the folder or hub id of the CLIP that embeds names")
-    add("--max-detections", type=int, metavar="N", help="the most boxes of an image")
-    for name, meaning in _YOLO_SWITCHES.items():
-        add(flag_of(name), action="store_const", const=True, help=meaning)
+    add("--memory", type=float, metavar="BYTES", help="for the KV cache and image features, as 2e9")
+    add_family_options(parser, "load_options", "predict_options")
 
 
-def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+def add_family_options(parser: argparse.ArgumentParser, *purposes: Purpose) -> None:
+    """Families may share a flag, each with its own help."""
+    flags: dict[str, tuple[Option, dict[str, list[str]]]] = {}
+    for family, option in own_options(*purposes):
+        flags.setdefault(option.flag, (option, {}))[1].setdefault(option.help, []).append(family.name)
+    group = parser.add_argument_group("of some families")
+    for flag, (option, helps) in flags.items():
+        reading: dict[str, Any] = _READING[option.kind] | ({"action": "append"} if option.repeated else {})
+        reading |= {"choices": option.choices, "metavar": None} if option.choices else {}
+        meaning = "; ".join(f"{in_words(names)}: {text}" for text, names in helps.items())
+        group.add_argument(flag, dest=option.name, help=meaning, **reading)
 
 
 def refuse(names: Iterable[str], reason: str) -> None:
@@ -101,7 +91,7 @@ def source_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def build_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those given, of the keywords of `build`."""
-    return given(args, "device", "dtype", "memory", "text_encoder", "quantize")
+    return given(args, "device", "dtype", "memory", *option_names("load_options"), "quantize")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -116,8 +106,7 @@ def load_model(args: argparse.Namespace) -> Predictor:
 
 def predict_options(args: argparse.Namespace) -> dict[str, Any]:
     """Those given, of the keywords of `predict`."""
-    names = "image_size", "canvas", "max_detections", *_NUMBER_OPTIONS, *_FALCON_OPTIONS, *_YOLO_SWITCHES
-    return given(args, *names)
+    return given(args, "image_size", "canvas", *_NUMBER_OPTIONS, *option_names("predict_options"))
 
 
 def public_name(model: str) -> str:

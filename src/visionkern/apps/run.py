@@ -11,7 +11,7 @@ from ..data import output
 from ..data.errors import out_of_memory
 from ..data.result import Result
 from ..models.load import DEFAULT_MODEL
-from .options import MODEL_HELP, add_options, add_overwrite, add_request, load_model, predict_options
+from .options import add_options, add_overwrite, add_request, load_model, model_help, predict_options
 from .report import report
 
 # How Pillow is to write each suffix.
@@ -25,7 +25,7 @@ _FORMATS: dict[str, dict[str, int]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("images", nargs="+", metavar="IMAGE")
-    add("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help=f"{model_help()} (default: %(default)s)")
     add_request(parser)
     add("--out", help="a folder for an annotated picture of each image, or a name such as result.jpg")
     add_overwrite(parser, "a picture of the same name, unless it is an input, and do not number the new one")

@@ -10,7 +10,7 @@ from ..checks import expect_number
 from ..data.images import MAX_PIXELS
 from ..extras import needs_extra
 from ..models.load import DEFAULT_MODEL
-from .options import MODEL_HELP, add_options, load_model, predict_options, public_name
+from .options import add_options, load_model, model_help, predict_options, public_name
 from .report import report
 
 _KEY_VARIABLE = "VISIONKERN_API_KEY"
@@ -19,7 +19,7 @@ _DRAIN_SECONDS = 600
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", default=DEFAULT_MODEL, help=f"{MODEL_HELP} (default: %(default)s)")
+    add("--model", default=DEFAULT_MODEL, help=f"{model_help()} (default: %(default)s)")
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (%(default)s)")
     add("--port", type=int, default=7860, metavar="N", help="0 takes a free one (%(default)s)")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${_KEY_VARIABLE}, or none)")

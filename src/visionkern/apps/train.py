@@ -15,18 +15,20 @@ from ..data.annotations import check_images, read_dataset
 from ..data.dataset import Dataset
 from ..data.output import locked
 from ..extras import needs_extra
-from ..models.load import build_any_family, read_device
+from ..models.families import option_names, own_options
+from ..models.load import build, read_device, taken_by
 from ..models.predictor import Predictor
-from ..models.source import folder_or_id, identify
-from ..train.settings import Settings
-from .options import flag_of, refuse, source_options
+from ..models.record import flag_of
+from ..models.source import identify
+from ..models.training.settings import Settings
+from .options import given, refuse, source_options
 from .report import report
-from .train_options import FAMILY_FLAGS, NEW_MODEL, add_arguments
+from .train_options import add_arguments
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
 
-    from ..train.recipe import Recipe
+    from ..models.training.recipe import Recipe
 
 __all__ = ["add_arguments", "main"]
 
@@ -37,7 +39,8 @@ def main(args: argparse.Namespace) -> int:
     with needs_extra("train", "training"):
         import accelerate  # noqa: F401
         import scipy  # noqa: F401
-    from ..train.loop import accelerator_for
+    from ..train.families import warm_starts
+    from ..train.run import accelerator_for
 
     for name in "epochs", "validate_every", "batch_size", "log_every", "micro_batch_size":
         if (value := getattr(args, name)) is not None:
@@ -45,7 +48,7 @@ def main(args: argparse.Namespace) -> int:
     on_cpu = read_device(args.device).type == "cpu"
     if on_cpu and args.precision == "float16":
         raise ValueError("float16 needs a GPU; a CPU trains in float32 or bfloat16")
-    if args.lora and (args.from_scratch or args.model == NEW_MODEL):
+    if args.lora and (args.from_scratch or args.model in warm_starts()):
         raise ValueError("--lora adapts a trained model; give one as --model, or train in full")
     training, validation = _datasets(args)
     accelerator = accelerator_for(args.precision, on_cpu)
@@ -58,8 +61,7 @@ def main(args: argparse.Namespace) -> int:
 def _train(
     args: argparse.Namespace, accelerator: "Accelerator", training: Dataset, validation: Dataset | None
 ) -> None:
-    from ..train.families import recipe_for
-    from ..train.loop import Routine, Trainer
+    from ..train.run import Routine, Trainer
 
     def steps_in(epochs: float) -> int:
         return math.ceil(epochs * len(training.samples) / args.batch_size)
@@ -68,9 +70,8 @@ def _train(
         args.micro_batch_size, args.log_every, steps_in(args.validate_every), args.save_every, args.overwrite
     )
     model, origin = _model(args, training)
-    kind = recipe_for(model, args.model)
-    settings = _settings(args, kind, model, steps_in(args.epochs) if args.steps is None else args.steps)
-    recipe = kind(model, training, settings)
+    steps = steps_in(args.epochs) if args.steps is None else args.steps
+    recipe = _recipe(args, model, training, steps)
     for dataset in filter(None, (training, validation)):
         recipe.check(dataset)
     trainer = Trainer(recipe, accelerator, args.out.expanduser(), routine, origin)
@@ -78,8 +79,8 @@ def _train(
         verb = f"resuming at step {trainer.step} of" if trainer.step else "training for"
         crowds = [each.crowd for sample in training.samples for each in sample.instances]
         counts = f"{len(crowds) - sum(crowds)} objects; {sum(crowds)} crowd regions are left out"
-        report(f"{verb} {settings.steps} steps on {len(training.samples)} samples, with {counts}")
-    trainer.run(validation, lambda record: report(_line(record, settings.steps)))
+        report(f"{verb} {steps} steps on {len(training.samples)} samples, with {counts}")
+    trainer.run(validation, lambda record: report(_line(record, steps)))
     if accelerator.is_main_process:
         report(f"saved to {args.out}")
         print(json.dumps(trainer.history[-1]))
@@ -89,10 +90,10 @@ def _datasets(args: argparse.Namespace) -> tuple[Dataset, Dataset | None]:
     from ..train.state import commits_in
 
     read = partial(read_dataset, literal=commits_in(args.out.expanduser()) is None)
-    data, given = args.data.expanduser(), args.val and args.val.expanduser()
+    data, named = args.data.expanduser(), args.val and args.val.expanduser()
     training, validation = read(data, args.images, "train" if data.is_dir() else None), None
-    if given or any((data / name).exists() for name in ("val.json", "val.txt")):
-        source = given or data
+    if named or any((data / name).exists() for name in ("val.json", "val.txt")):
+        source = named or data
         validation = read(source, args.val_images or args.images, "val" if source.is_dir() else None)
     for dataset in filter(None, (training, validation)):
         check_images(dataset)
@@ -101,43 +102,43 @@ def _datasets(args: argparse.Namespace) -> tuple[Dataset, Dataset | None]:
 
 def _model(args: argparse.Namespace, dataset: Dataset) -> tuple[Predictor, str]:
     """Also says where its weights came from."""
-    from ..train.families import untrained
+    from ..train.families import untrained, warm_started, warm_starts
     from ..train.state import commits_in
 
     torch.manual_seed(args.seed % (1 << 63))
-    encoder, finding = args.text_encoder and folder_or_id(args.text_encoder), source_options(args)
-    if args.from_scratch or args.model == NEW_MODEL:
+    own, finding = given(args, *option_names("train_options")), source_options(args)
+    if args.from_scratch or args.model in warm_starts():
         refuse(finding, "is for a trained --model")
     if args.from_scratch:
-        return untrained(args.model, dataset, encoder), f"{args.model} from scratch"
+        return untrained(args.model, dataset, own), f"{args.model} from scratch"
     commits = commits_in(args.out.expanduser())
-    if args.model == NEW_MODEL:
-        from ..models.dq_detr.predictor import DqDetrPredictor
-
-        text = args.text_encoder or "FacebookAI/roberta-base"
-        return DqDetrPredictor.warm_started(
-            args.detr, text, commits
-        ), f"{NEW_MODEL} from {args.detr} and {text}"
+    if args.model in warm_starts():
+        model, parts = warm_started(args.model, commits, own)
+        return model, f"{args.model} from {parts}"
     origin = " ".join([args.model, *(f"{flag_of(name)} {value}" for name, value in finding.items())])
-    model = build_any_family(identify(args.model, **finding, commits=commits), encoder, device="cpu")
+    source = identify(args.model, **finding, commits=commits)
+    model = build(source, device="cpu", **taken_by(source.family, own))
     if commits is None:
         model._continue_first_release()
     return model, origin
 
 
-def _settings(args: argparse.Namespace, kind: "type[Recipe]", model: Predictor, steps: int) -> Settings:
+def _recipe(args: argparse.Namespace, model: Predictor, dataset: Dataset, steps: int) -> "Recipe[Any]":
+    from ..train.families import family_of, recipe_for
+
+    kind = recipe_for(model, args.model)
+    flags = {x.name: x.flag for x in family_of(model, args.model).train_options if x.name not in kind.lacks}
+    for _, option in own_options("train_options"):
+        if getattr(args, option.name) is not None and option.name not in flags:
+            own = ", ".join(flags.values()) or "none"
+            raise ValueError(f"{model.family} has no {option.flag}; its own options are {own}")
     chosen: dict[str, Any] = kind.defaults | (kind.scratch_defaults if args.from_scratch else {})
     if args.lora:
         chosen["learning_rate"] = _LORA_FACTOR * chosen.get("learning_rate", Settings.learning_rate)
-    for name in (field.name for field in fields(Settings)):
-        if (value := getattr(args, name)) is None:
-            continue
-        if name in FAMILY_FLAGS and name not in kind.options:
-            own = ", ".join(FAMILY_FLAGS[option] for option in kind.options)
-            raise ValueError(f"{model.family} has no {FAMILY_FLAGS[name]}; its own options are {own}")
+    for name, value in given(args, *(x.name for x in fields(kind.settings_type) if x.name in args)).items():
         chosen[name] = tuple(sorted(set(value))) if isinstance(value, list) else value
     chosen["steps"] = steps
-    return Settings(**chosen)
+    return kind(model, dataset, kind.settings_type(**chosen))
 
 
 def _line(record: dict[str, float], steps: int) -> str:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from ..runtime.cache import LRU
 from .features import FeatureCache, Features, to_host
 from .pages import CacheLayout, PagePool, pages_for
-from .request import Context, Decoder
+from .request import Context, Decoder, Inputs
 from .step import Prefill
 
 PACKED_TOKENS = 4096  # of one pass, which bounds its activations; one sequence alone may be longer
@@ -88,7 +88,7 @@ class Contexts:
         self.kept.clear()
 
 
-def prefill_apart(decoder: Decoder, context: Context) -> Features:
+def prefill_apart(decoder: Decoder[Inputs], context: Context[Inputs]) -> Features:
     """A context's keys, values and features in memory of their own, for `Context.stored`."""
     pool = PagePool(decoder.cache_layout(), pages_for(context.tokens))
     (features,) = decoder.prefill([context.inputs], Prefill(pool, [(pool.take(pool.pages), context.tokens)]))

@@ -5,6 +5,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Generic
 
 import torch
 
@@ -17,7 +18,7 @@ from .contexts import Contexts
 from .features import FeatureCache
 from .lanes import Lanes
 from .pages import PAGE_SIZE
-from .request import Answer, Decoder, Request
+from .request import Answer, Decoder, Inputs, Request
 from .ticket import Ticket
 
 # A GPU takes this many steps between the host's looks, and steps places in groups of this many: a vacant one
@@ -26,13 +27,13 @@ GPU_STRIDE = 8
 HEADROOM = 128  # positions that all could still grow by when one joins; a preemption may cost a prefill
 
 
-class Engine:
+class Engine(Generic[Inputs]):
     """Any thread may submit, cancel and wait. Whichever is waiting steps the requests of all.
 
     An open ticket is always in `_waiting` or `_begun`. All else is dropped unless each change to it finishes.
     """
 
-    def __init__(self, decoder: Decoder, memory: int | None = None) -> None:
+    def __init__(self, decoder: Decoder[Inputs], memory: int | None = None) -> None:
         self._memory, self._guard = memory, Guard()
         self._waiting: deque[Ticket] = deque()
         self._begun: list[Ticket] = []
@@ -43,7 +44,7 @@ class Engine:
         self._epoch = 0
         self.use(decoder)
 
-    def use(self, decoder: Decoder) -> None:
+    def use(self, decoder: Decoder[Inputs]) -> None:
         """Drops all that came from the weights before. Requests under way start over."""
 
         def change() -> None:
@@ -77,7 +78,7 @@ class Engine:
         """By requests, and not just kept in case a context comes again."""
         return self._contexts.pool.pages - self._contexts.room() if self._contexts else 0
 
-    def tickets(self, requests: Sequence[Request]) -> list[Ticket]:
+    def tickets(self, requests: Sequence[Request[Inputs]]) -> list[Ticket]:
         """For all or, if one is refused, none. They are queued apart, once their owner could cancel them."""
         for request in requests:
             self._budget.check(request)
@@ -117,7 +118,7 @@ class Engine:
             ticket.cancelled = ticket.outcome is None
         self._guard.attempt(partial(in_inference_mode, self._tidy), self._start_over, 0)
 
-    def generate(self, requests: Sequence[Request]) -> list[Answer]:
+    def generate(self, requests: Sequence[Request[Inputs]]) -> list[Answer]:
         tickets = self.tickets(requests)
 
         def wait() -> list[Answer]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,8 +12,16 @@ from .search import Hypothesis
 from .settings import SearchSettings
 from .step import Prefill, Step
 
+if TYPE_CHECKING:  # a default needs Python 3.13; it spares the code that only passes a context on
+    import typing_extensions
 
-class Decoder(Protocol):
+    Inputs = typing_extensions.TypeVar("Inputs", default=Any)  # what a model's prefill takes of a context
+    _Taken = typing_extensions.TypeVar("_Taken", default=Any, contravariant=True)
+else:
+    Inputs, _Taken = TypeVar("Inputs"), TypeVar("_Taken", contravariant=True)
+
+
+class Decoder(Protocol[_Taken]):
     """What the engine needs of a model."""
 
     @property
@@ -22,7 +30,7 @@ class Decoder(Protocol):
 
     def cache_layout(self) -> CacheLayout: ...
 
-    def prefill(self, inputs: Sequence[Any], prefill: Prefill) -> Sequence[Features]:
+    def prefill(self, inputs: Sequence[_Taken], prefill: Prefill) -> Sequence[Features]:
         """Writes every layer's keys and values of some contexts. Returns what else is to be kept of each."""
 
     def catch_up(self, step: Step) -> object:
@@ -33,18 +41,18 @@ class Decoder(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Context:
+class Context(Generic[Inputs]):
     """What every token of a request attends to, such as an image."""
 
-    inputs: Any  # whatever the decoder's prefill takes
+    inputs: Inputs
     tokens: int  # how many keys that prefill writes
     key: Hashable | None = None  # contexts with one key share their pages, which outlast their requests
     stored: Features | None = None  # from `contexts.prefill_apart`, in place of the prefill
 
 
 @dataclass(frozen=True)
-class Request:
-    context: Context
+class Request(Generic[Inputs]):
+    context: Context[Inputs]
     settings: SearchSettings
     lead: tuple[int, ...] = ()  # the tokens before the start token
     batch_size: int = 8  # it joins fewer running requests than this

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..data.checkpoint import Checkpoint, stamp
 from ..labelling.selection import Rules
+from ..models.families import option_names
 from ..models.source import Source, identify, resolved_name
 from .journal import digest
 
@@ -41,7 +42,7 @@ class Job:
         """A job resumes only with these. Another name for the same model does not change them."""
         options = self.finding | self.loading | self.options | {"clip": self.clip}
         revision = options.pop("revision", None)
-        aids = (options.get(name) for name in ("text_encoder", "layout", "clip"))
+        aids = map(options.get, (*option_names("load_options", "predict_options", kind="model"), "clip"))
         files = [x.files for x in sources] + [
             Checkpoint(x) for x in aids if isinstance(x, str) and os.path.isdir(x)
         ]

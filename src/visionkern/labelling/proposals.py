@@ -38,7 +38,7 @@ class Proposals(NamedTuple):
 def expect_detector(model: Predictor, name: str, phrase: str) -> None:
     if "detect" not in model.tasks or "threshold" not in model.options:
         raise ValueError(f"{name} is a {model.family}, which detects nothing")
-    if model.family == "YOLO-World":
+    if "text_embeddings" in model.options:
         model.predict_many([], phrase)  # a missing encoder would otherwise fail every image in turn
 
 
@@ -59,9 +59,7 @@ def proposals(
     phrases: Sequence[list[str]],
     options: dict[str, Any],
 ) -> Iterator[Proposals]:
-    closed = model.family == "DETR"  # it has its classes, and takes no other name
-    # Its scores rate coordinates, not whether a thing is there.
-    unscored = model.family == "Florence-2"
+    closed, unscored = not model.open_vocabulary, not model.scores_presence
     options = {name: x for name, x in options.items() if name in (*model.options, "image_size")}
     if unscored:
         options = options | {"threshold": 0}

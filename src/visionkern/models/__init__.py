@@ -1,1 +1,1 @@
-"""The model families. Each is a config, its modules, a renaming of foreign weights and a predictor."""
+"""The model families, a folder each, and what they share. `families.py` lists them."""

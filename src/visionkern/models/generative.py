@@ -2,32 +2,31 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 from PIL import Image
 
-from ..data.result import Result
 from ..engine.loop import Engine
-from ..engine.request import Answer, Decoder, Request
+from ..engine.request import Decoder, Inputs, Request
 from ..guard import Guard
 from ..runtime.state import Checksum, ModuleState
-from .pipeline import Work
 from .predictor import Predictor
+from .steps import Decoding, Features, Frame, Output, Plan, T
 
 SAMPLING_OPTIONS = ("do_sample", "temperature", "top_k", "top_p", "seed")
 
 
-class Generative(Predictor):
-    _engine: Engine | None = None
+class Generative(Predictor[Plan, Frame, Features, Output], Generic[Plan, Frame, Features, Output, Inputs]):
+    _engine: Engine[Inputs] | None = None
     _followed: tuple[ModuleState, Checksum | None] | None = None  # what the engine's caches came from
 
     @abstractmethod
-    def _decoder(self) -> Decoder: ...
+    def _decoder(self) -> Decoder[Inputs]: ...
 
     @property
-    def engine(self) -> Engine:
+    def engine(self) -> Engine[Inputs]:
         """Private, and there from the first prediction on."""
         assert self._engine is not None
         return self._engine
@@ -40,8 +39,8 @@ class Generative(Predictor):
         own = "_engine", "_followed"
         return {name: value for name, value in vars(self).items() if name not in own}
 
-    def _submit(self, requests: Sequence[Request], finish: Callable[[list[Answer]], Result]) -> Work:
-        return Work(finish, self.engine, self.engine.tickets(requests))
+    def _submit(self, requests: Sequence[Request[Inputs]], kept: T) -> Decoding[T]:
+        return Decoding(self.engine, self.engine.tickets(requests), kept)
 
     def _follow_module(self, state: ModuleState) -> None:
         vars(self).setdefault("_engine_guard", Guard()).run(partial(self._renew_engine, state))

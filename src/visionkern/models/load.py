@@ -1,7 +1,7 @@
 """From a name, hub id, folder or file to a predictor."""
 
 import os
-import pkgutil
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from ..data.errors import CheckpointError, first_line
 from ..nn import int8
 from ..ops.checks import FLOATS
 from ..runtime.modes import defaulting_to_cpu
-from .families import FAMILIES, YOLO_WORLD, Family
+from .families import families, in_words, option_names
 from .predictor import Predictor
+from .record import Family
 from .source import Source, folder_or_id, identify
 
 DEFAULT_MODEL = "florence-2-base"
@@ -30,8 +31,8 @@ def load(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     memory: int | None = None,
-    text_encoder: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    **own: Any,
 ) -> Predictor:
     """Loads a model, or a PEFT adapter on its base model, by short name, hub id, folder or weights file.
 
@@ -39,17 +40,19 @@ def load(
     `subfolder` the folder inside `source` that holds the model. `base` replaces the model that an adapter
     names. The default device is "cuda" where there is one, and otherwise the CPU. The default dtype is
     float32 on the CPU; elsewhere it is bfloat16 for Falcon and float16 for the others. `memory` is the
-    budget, in bytes, for keys, values and image features. `text_encoder` is the folder or hub id of the CLIP
-    that YOLO-World embeds names with. `quantize="int8"` trades a little accuracy for speed and memory, in
-    Florence-2, Falcon and DETR.
+    budget, in bytes, for the KV cache and image features. `quantize="int8"` trades a little accuracy for
+    speed and memory, in Florence-2, Falcon and DETR.
+
+    Other keywords are a family's own. YOLO-World has `text_encoder`, the folder or hub id of the CLIP that it
+    embeds names with.
     """
+    if unknown := own.keys() - option_names("load_options"):
+        raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     if not isinstance(revision, str | None):
         raise TypeError(f"revision is a branch, tag or commit as a string, not {revision!r}")
     inside, beneath = (None if path is None else os.fspath(path) for path in (subfolder, base))
     found = identify(os.fspath(source), revision, inside, beneath)
-    return build(
-        found, device=device, dtype=dtype, memory=memory, text_encoder=text_encoder, quantize=quantize
-    )
+    return build(found, device=device, dtype=dtype, memory=memory, quantize=quantize, **own)
 
 
 def build(
@@ -58,11 +61,11 @@ def build(
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     memory: int | None = None,
-    text_encoder: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    **own: Any,
 ) -> Predictor:
     """Only now is the family's code imported, so one that cannot be does not stop the others."""
-    place, name, kind, family = read_device(device), source.name, source.kind, FAMILIES[source.kind]
+    place, name, kind, family = read_device(device), source.name, source.kind, source.family
     if memory is not None:
         expect_number("memory, in bytes,", memory, 1, 2**50)
     if dtype not in (None, *DTYPES, *FLOATS):
@@ -70,12 +73,13 @@ def build(
     if quantize not in (None, *QUANTIZE):
         raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")
     if quantize and not family.quantizable:
-        raise ValueError(f"quantize is for Florence-2, Falcon and DETR, and {name} is a {kind} model")
-    if text_encoder is not None and kind != YOLO_WORLD:
-        raise ValueError(f"text_encoder is for YOLO-World, and {name} is a {kind} model")
+        others = in_words(x.name for x in families() if x.quantizable)
+        raise ValueError(f"quantize is for {others}, and {name} is a {kind} model")
+    for option in (x for x in own if own[x] is not None and not family.takes(x)):
+        others = in_words(x.name for x in families() if x.takes(option))
+        raise ValueError(f"{option} is for {others}, and {name} is a {kind} model")
     dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or _default_dtype(family, place)
-    own: dict[str, Any] = {"text_encoder": folder_or_id(text_encoder)} if text_encoder else {}
-    loader = pkgutil.resolve_name(f"{__package__}.{family.loader}")
+    loader, own = family.code(family.loader), taken_by(family, own)
     try:
         with defaulting_to_cpu():
             model: Predictor = loader(source.files, place, dtype, **own)
@@ -93,18 +97,24 @@ def build(
     return model
 
 
-def build_any_family(source: Source, text_encoder: str | None = None, **options: Any) -> Predictor:
-    """`build` refuses a text encoder for all but YOLO-World."""
-    return build(source, text_encoder=text_encoder if source.kind == YOLO_WORLD else None, **options)
+def build_any_family(source: Source, **options: Any) -> Predictor:
+    """Passes over the options of other families, which `build` refuses."""
+    others = {name for name in option_names("load_options") if not source.family.takes(name)}
+    return build(source, **{name: value for name, value in options.items() if name not in others})
+
+
+def taken_by(family: Family, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are its own load options, as its loader takes them."""
+    given = ((x, options[x.name]) for x in family.load_options if options.get(x.name) not in (None, ""))
+    return {x.name: folder_or_id(value) if x.kind == "model" else value for x, value in given}
 
 
 def _default_dtype(family: Family, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
-    if not family.overflows_float16:
-        return torch.float16
-    has_bfloat16 = device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 8
-    return torch.bfloat16 if has_bfloat16 else torch.float32
+    if family.gpu_dtype == torch.bfloat16 and device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+    return family.gpu_dtype
 
 
 def default_device() -> str:

@@ -5,19 +5,22 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Generic
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
 from ..guard import Guard
+from .steps import Features, Frame, Prepared
 
 MOST_BYTES = 256 << 20  # of the pictures that one call holds; a single one may be larger
 
 
 def pixel_bytes(value: object) -> int:
     """Of an image in memory, or of those in a tuple."""
+    if isinstance(value, Prepared):
+        return pixel_bytes(value.source)
     if isinstance(value, Image.Image):
         return value.width * value.height * 4  # Pillow pads RGB
     if isinstance(value, np.ndarray | Tensor):
@@ -27,19 +30,23 @@ def pixel_bytes(value: object) -> int:
     return len(value) if isinstance(value, bytes) else 0
 
 
-class Reading:
+class Reading(Generic[Frame, Features]):
     """One image's way to the model's size. Whichever thread comes first does the work."""
 
-    def __init__(self, read: Callable[[], Any] | None = None) -> None:
+    def __init__(self, read: Callable[[], Prepared[Frame, Features]] | None = None) -> None:
         self._read, self._guard = read, Guard()
-        self.outcome: Any = None  # or its exception
+        self.outcome: Prepared[Frame, Features] | Exception | None = None
 
     def finish(self) -> None:
         self._guard.run(self._once)
 
-    def take(self) -> Any:
+    def take(self) -> Prepared[Frame, Features]:
+        """Only once."""
         self.finish()
         outcome, self.outcome = self.outcome, None
+        if isinstance(outcome, Exception):
+            raise outcome
+        assert outcome is not None
         return outcome
 
     def _once(self) -> None:
@@ -51,7 +58,7 @@ class Reading:
             self._read = None
 
 
-class Reader:
+class Reader(Generic[Frame, Features]):
     """Goes through `readings` in order, as their owner does, so no two are ever read at once.
 
     Nobody relies on its thread, which may fail to start and is lost in a fork. Futures would not do: an
@@ -59,7 +66,7 @@ class Reader:
     """
 
     def __init__(self) -> None:
-        self.readings: deque[Reading] = deque()
+        self.readings: deque[Reading[Frame, Features]] = deque()
         self._calls: SimpleQueue[bool] = SimpleQueue()
         self._started = False
 

@@ -1,1 +1,1 @@
-"""One training loop, and a recipe for each family."""
+"""One training loop for every family's recipe, and the run that keeps its state in a folder."""

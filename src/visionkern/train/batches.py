@@ -5,9 +5,8 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
-from .recipe import Recipe
+from ..models.training.recipe import Example, Recipe
 
 _READERS = 4
 
@@ -17,7 +16,7 @@ def _order(seed: int, epoch: int, count: int) -> list[int]:
     return random.Random(f"{seed} order {epoch}").sample(range(count), count)
 
 
-def _example(recipe: Recipe, place: int) -> Any:
+def _example(recipe: Recipe[Example], place: int) -> Example:
     seed, samples = recipe.settings.seed, recipe.dataset.samples
     epoch, index = divmod(place, len(samples))
     progress = place // recipe.settings.batch_size / recipe.settings.steps
@@ -25,7 +24,9 @@ def _example(recipe: Recipe, place: int) -> Any:
     return recipe.example(sample, random.Random(f"{seed} {place}"), progress)
 
 
-def batches(recipe: Recipe, first_step: int, rank: int, processes: int, ahead: int) -> Iterator[list[Any]]:
+def batches(
+    recipe: Recipe[Example], first_step: int, rank: int, processes: int, ahead: int
+) -> Iterator[list[Example]]:
     """One process's share of each step's examples. Threads read `ahead` steps in advance."""
     size = recipe.settings.batch_size
     shares = (
@@ -35,7 +36,7 @@ def batches(recipe: Recipe, first_step: int, rank: int, processes: int, ahead: i
     if not ahead:
         yield from ([_example(recipe, place) for place in share] for share in shares)
         return
-    waiting: deque[list[Future[Any]]] = deque()
+    waiting: deque[list[Future[Example]]] = deque()
     with ThreadPoolExecutor(_READERS) as pool:
         for share in shares:
             waiting.append([pool.submit(_example, recipe, place) for place in share])

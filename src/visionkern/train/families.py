@@ -1,44 +1,51 @@
-"""Which recipe trains a model, and the models that can start from random weights."""
+"""What the families' records say of training: a model's recipe, and the models that a run can start."""
 
-import pkgutil
-from collections.abc import Iterator
-from importlib import import_module
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from ..data.dataset import Dataset
+from ..models.families import families, in_words
+from ..models.load import taken_by
 from ..models.predictor import Predictor
-from .recipe import Recipe
-
-# By name, so that only the family in use is imported.
-_RECIPES = {
-    "DQ-DETR": "dq_detr:DqDetrRecipe",
-    "Falcon Perception": "falcon_perception:FalconPerceptionRecipe",
-    "Falcon Perception 300M": "falcon_perception:FalconPerceptionRecipe",
-    "Falcon OCR": "falcon_ocr:FalconOcrRecipe",
-    "Florence-2": "florence2:Florence2Recipe",
-    "YOLO-World": "yolo_world:YoloWorldRecipe",
-}
-_UNTRAINED = {"florence-2": "florence2", "falcon": "falcon", "yolo-world": "yolo_world"}
+from ..models.record import Family
+from ..models.training.recipe import Recipe
 
 
-def recipe_for(model: Predictor, name: str) -> type[Recipe]:
-    if model.family not in _RECIPES:
-        raise ValueError(
-            f"{name} is a {model.family}, and train takes DQ-DETR, Falcon, Florence-2 and YOLO-World"
-        )
-    return pkgutil.resolve_name(f"{__package__}.{_RECIPES[model.family]}")
+def family_of(model: Predictor, name: str) -> Family:
+    for family in families():
+        if model.family in family.recipes:
+            return family
+    known = in_words(sorted(family.name for family in families() if family.recipes))
+    raise ValueError(f"{name} is a {model.family}, and train takes {known}")
 
 
-def untrained(name: str, dataset: Dataset, text_encoder: str | None) -> Predictor:
-    folders = [
-        folder for start, folder in _UNTRAINED.items() if name.startswith(start)
-    ] or _UNTRAINED.values()
-    names: list[str] = []
-    for folder in folders:
-        family = import_module(f"..models.{folder}.untrained", __package__)
-        if name in family.NAMES:
-            return family.untrained(name, text_encoder if folder == "yolo_world" else _texts(dataset))
-        names += family.NAMES
-    raise ValueError(f"--from-scratch needs a --model of {', '.join(names)}; not {name}")
+def recipe_for(model: Predictor, name: str) -> type[Recipe[Any]]:
+    family = family_of(model, name)
+    return family.code(family.recipes[model.family])
+
+
+def untrained(name: str, dataset: Dataset, options: Mapping[str, Any]) -> Predictor:
+    """A model with random weights."""
+    for family in families():
+        if name in family.untrained:
+            return family.code(family.untrained[name])(name, _texts(dataset), **taken_by(family, options))
+    known = ", ".join(each for family in families() for each in family.untrained)
+    raise ValueError(f"--from-scratch needs a --model of {known}; not {name}")
+
+
+def warm_starts() -> dict[str, Family]:
+    return {name: family for family in families() for name in family.warm_starts}
+
+
+def warm_started(
+    name: str, commits: Mapping[str, str] | None, options: Mapping[str, Any]
+) -> tuple[Predictor, str]:
+    """A new model from others' weights, and which those are."""
+    family = warm_starts()[name]
+    parts = {
+        x.name: options[x.name] for x in family.train_options if x.kind == "model" and options.get(x.name)
+    }
+    return family.code(family.warm_starts[name])(commits, **parts)
 
 
 def _texts(dataset: Dataset) -> Iterator[str]:

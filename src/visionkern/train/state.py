@@ -46,9 +46,9 @@ def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
     if version != _VERSION:
         raise CheckpointError(f"{path} has format version {version}, and this visionkern reads {_VERSION}")
     for name, value in identity.items():
-        if stored.get(name, value) != value:
+        if stored.get(name) != value:
             raise ValueError(
-                f"{folder} holds a run whose {name} is {stored[name]!r}, not {value!r}; "
+                f"{folder} holds a run whose {name} is {stored.get(name)!r}, not {value!r}; "
                 "repeat its command to resume it, or choose another folder"
             )
     return state

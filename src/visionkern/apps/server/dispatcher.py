@@ -9,19 +9,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Generic
 
 from ...data.result import Result
 from ...engine.ticket import Ticket
-from ...models.pipeline import Work
-from ...models.predictor import Call, Predictor, Prompt
+from ...models.predictor import Predictor
+from ...models.steps import Call, Features, Frame, Output, Plan, Prepared, Prompt, Work
 
 
 @dataclass(eq=False)
-class Job:
-    call: Call
+class Job(Generic[Plan, Frame, Features, Output]):
+    call: Call[Plan, Frame, Features, Output]
     prompt: Prompt
-    prepared: Any  # by `call.prepare`
+    prepared: Prepared[Frame, Features] | None
     begun: "Future[None]" = field(default_factory=Future)  # once `prepared` has been let go
     done: "Future[Result]" = field(default_factory=Future)
     tickets: Sequence[Ticket] = ()
@@ -73,8 +73,8 @@ class Dispatcher:
                 self._start(jobs[0])
                 jobs.popleft()
                 self._collect()
-            if engine := next((work.engine for work in self._running.values()), None):
-                engine.step()
+            if decoding := next((work.decoding for work in self._running.values()), None):
+                decoding.engine.step()
                 self._collect()
             for _ in range(self._arrivals.qsize()):
                 if job := self._arrivals.get():
@@ -83,17 +83,14 @@ class Dispatcher:
                     self._arrivals.put(None)
 
     def _start(self, job: Job) -> None:
-        if job.done.cancelled():
+        if job.done.cancelled() or (prepared := job.prepared) is None:
             return
         try:
             job.started = time.perf_counter()
-            plan = job.call.plan(None, job.prompt)
+            self._running[job] = work = Work(job.call, b"", job.call.plan(None, job.prompt))
             job.planned = time.perf_counter()
-            self._running[job] = Work(lambda _: Result())  # it counts as running from here
-            self._running[job] = work = job.call.start(b"", job.prepared, plan)
-            job.tickets, job.prepared = work.tickets, None
-            if work.engine:  # or a request with many names would hold up all that follow
-                work.engine.interleave(work.tickets)
+            work.start(prepared, interleave=True)  # or a request with many names would hold up all others
+            job.tickets, job.prepared = work.decoding.tickets if work.decoding else (), None
             job.submitted = time.perf_counter()
         except Exception as error:
             self._settle(job, error)
@@ -102,17 +99,16 @@ class Dispatcher:
 
     def _collect(self) -> None:
         for job, work in list(self._running.items()):
-            if job.done.cancelled() or not work.open:
+            if job.done.cancelled() or not (work.decoding and work.decoding.open):
                 job.generated = time.perf_counter()
                 try:
-                    result = None if job.done.cancelled() else work.finish([x.answer() for x in work.tickets])
-                    self._settle(job, result)
+                    self._settle(job, None if job.done.cancelled() else work.finish())
                 except Exception as error:
                     self._settle(job, error)
 
     def _settle(self, job: Job, outcome: Result | Exception | None) -> None:
-        if (work := self._running.pop(job, None)) and work.engine:
-            work.engine.cancel(work.tickets)
+        if work := self._running.pop(job, None):
+            work.cancel()
         job.finished = time.perf_counter()
         with suppress(InvalidStateError):
             job.begun.set_result(None)

@@ -6,8 +6,9 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 from pydantic_core import PydanticCustomError
 
-from ...models.predictor import Call, Predictor
-from ..options import flag_of
+from ...models.predictor import Predictor
+from ...models.record import flag_of
+from ...models.steps import Call
 
 _OFFICIAL_TASKS = {"segmentation": "segment", "detection": "detect", "ocr_plain": "ocr", "ocr_layout": "ocr"}
 _SHORTEST_SIDE = 256  # the Falcon server's, for OCR too

@@ -25,6 +25,7 @@ RIGHT_IOU = 0.5  # a region is right above this
 @dataclass(frozen=True)
 class Example:
     path: Path
+    size: tuple[int, int]
     text: Cloze
     regions: Regions
     ious: Tensor  # each region's with the nearest of the expression's boxes
@@ -72,7 +73,7 @@ def read_examples(
             raise ValueError(f"sample {sample.id}: {error}") from None
         for text, (_, boxes) in zip(texts, phrases, strict=True):
             ious = torch.nn.functional.pad(box_iou(candidates.boxes, _tensor(boxes)), (0, 1)).amax(1)
-            examples += [Example(sample.path, text, candidates, ious)] if len(candidates) else []
+            examples += [Example(sample.path, size, text, candidates, ious)] if len(candidates) else []
     if not any((example.ious > RIGHT_IOU).any() for example in examples):
         raise ValueError(
             f"no region has an IoU above {RIGHT_IOU} with a labelled box; give regions that hold the "

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -11,30 +11,31 @@ from torch import nn
 
 from ...data.checkpoint import Checkpoint
 from ...data.saving import write_config
+from ..load import load
 from ..predictor import Predictor
+from . import MODEL_TYPE
 from .florence2 import Florence2Scorer
+from .regions import Detector
 from .scorer import Scorer, TokenScorer
+from .settings import Settings
 from .vilt import ViltScorer
-
-if TYPE_CHECKING:
-    from .predictor import CPT, Detector
-
-MODEL_TYPE = "cpt"
 
 _SUPPLIED: dict[str, Any] = {scorer.kind: scorer for scorer in (ViltScorer, Florence2Scorer)}
 _OWN_WEIGHTS = "scorer.safetensors"
 
 
-def write(folder: Path, model: "CPT") -> None:
-    scorer, detector = model.scorer, model.detector
+def write(
+    folder: Path, settings: Settings, scorer: Scorer, detector: Detector | None, asked: dict[str, Any]
+) -> None:
+    """`asked` holds the detector's prompt and options."""
     supplied = scorer if isinstance(scorer, TokenScorer) and type(scorer) in _SUPPLIED.values() else None
-    config: dict[str, Any] = {"model_type": MODEL_TYPE, "settings": asdict(model.settings)}
+    config: dict[str, Any] = {"model_type": MODEL_TYPE, "settings": asdict(settings)}
     if supplied is not None:
         config["scorer"] = {"kind": supplied.kind, "image_size": supplied.image_size}
     else:
         config["scorer"] = {"kind": "module" if isinstance(scorer, nn.Module) else "function"}
     if isinstance(detector, Predictor):
-        config["detector"] = {"prompt": model.detector_prompt, "options": model.detector_options}
+        config["detector"] = asked
     try:
         write_config(folder, config)
     except TypeError as error:
@@ -52,11 +53,9 @@ def read(
     device: str | torch.device | None,
     dtype: torch.dtype,
     scorer: Scorer | None = None,
-    detector: "Detector | None" = None,
+    detector: Detector | None = None,
 ) -> dict[str, Any]:
     """The arguments of `CPT`."""
-    from ..load import load  # which imports this package
-
     config = checkpoint.config
     whole = all(isinstance(config.get(name), dict) for name in ("settings", "scorer"))
     if config.get("model_type") != MODEL_TYPE or not whole:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..florence2.predictor import Florence2Predictor
 from ..florence2.tasks import TASKS
-from ..predictor import Predictor, Size, read_options
+from ..load import load
+from ..predictor import Predictor
+from ..steps import Size, read_options
 from .scorer import TokenScorer
 from .settings import Cloze
 
@@ -27,8 +29,6 @@ class Florence2Scorer(TokenScorer):
         dtype: str | torch.dtype | None = None,
         image_size: int | Size | None = None,
     ) -> None:
-        from ..load import load  # which imports this package
-
         super().__init__()
         if not isinstance(model, Predictor):
             model = load(model, device=device, dtype=dtype)

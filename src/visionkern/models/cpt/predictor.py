@@ -1,5 +1,5 @@
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from itertools import repeat
 from pathlib import Path
@@ -12,16 +12,14 @@ from torch import Tensor
 from ...data.checkpoint import Checkpoint
 from ...data.images import ImageLike, load_image, source_of
 from ...data.result import Result
-from ..pipeline import Work
-from ..predictor import Encoded, Options, Predictor, Prompt, Size, read_prompt
+from ..predictor import Predictor
+from ..steps import Encoded, Options, Prompt, Size, read_prompt
 from . import files
 from .painting import groups_of, tinted_copy
 from .ranking import evidence, rank
-from .regions import Regions, by_path, read_regions
+from .regions import Detector, Regions, by_path, read_regions
 from .scorer import Scorer, TokenScorer, module_of
 from .settings import Cloze, Settings
-
-Detector = Predictor | Callable[[Image.Image], Any]
 
 _SETTINGS = tuple(each.name for each in fields(Settings))
 
@@ -30,7 +28,7 @@ _SETTINGS = tuple(each.name for each in fields(Settings))
 class _Plan:
     expressions: list[str]
     texts: list[Cloze]
-    regions: Any  # as the caller gave them
+    regions: object  # as the caller gave them
     settings: Settings
     threshold: float
     batch_size: int
@@ -38,10 +36,10 @@ class _Plan:
 
 class _Seen(NamedTuple):
     image: Image.Image
-    detected: Any = None  # what the detector gave, if it has run
+    detected: object = None  # what the detector gave, if it has run
 
 
-class CPT(Predictor):
+class CPT(Predictor[_Plan, _Seen, _Seen, tuple[Regions, Tensor]]):
     """Finds which region an expression refers to, by tinting each and asking `scorer` for its colour.
 
     `detector` supplies regions where a call gives none: one of our models, which is given
@@ -95,7 +93,8 @@ class CPT(Predictor):
         return cls(**files.read(checkpoint, device, dtype))
 
     def _save(self, folder: Path) -> None:
-        files.write(folder, self)
+        asked = {"prompt": self.detector_prompt, "options": self.detector_options}
+        files.write(folder, self.settings, self.scorer, self.detector, asked)
 
     @property
     def device(self) -> torch.device:
@@ -108,9 +107,22 @@ class CPT(Predictor):
     def _weight(self) -> Tensor:
         return next(self.module.parameters(), torch.empty(0, device="cpu"))  # a function has none
 
+    def predict(
+        self,
+        image: ImageLike | Encoded[_Seen],
+        prompt: Prompt = None,
+        *,
+        task: str | None = None,
+        **options: Any,
+    ) -> Result:
+        """As for every model. `regions` may map each image's path to its own."""
+        if isinstance(options.get("regions"), Mapping):
+            options["regions"] = _own_regions(by_path(options["regions"]), image)
+        return super().predict(image, prompt, task=task, **options)
+
     def predict_many(
         self,
-        images: Iterable[ImageLike | Encoded],
+        images: Iterable[ImageLike | Encoded[_Seen]],
         prompt: Prompt = None,
         *,
         prompts: Iterable[Prompt] | None = None,
@@ -128,9 +140,7 @@ class CPT(Predictor):
         def one_by_one() -> Iterator[Result]:
             texts = repeat(prompt) if prompts is None else prompts
             for image, text in zip(images, texts, strict=prompts is not None):
-                path = source_of(image.image if isinstance(image, Encoded) else image)
-                own = None if path is None else table.get(os.path.abspath(path))
-                options["regions"] = {} if own is None else own  # `candidates` refuses a mapping
+                options["regions"] = _own_regions(table, image)
                 yield from run([image], prompts=[text], **options)
 
         return one_by_one()
@@ -200,14 +210,22 @@ class CPT(Predictor):
     def _encode(self, framed: _Seen) -> _Seen:
         return framed if self.detector is None else _Seen(framed.image, self._detect(framed.image))
 
-    def _start(self, source: Encoded | _Seen, size: Size, plan: _Plan) -> Work:
+    def _start(self, source: _Seen | Encoded[_Seen], size: Size, plan: _Plan) -> tuple[Regions, Tensor]:
         image, detected = source.features if isinstance(source, Encoded) else source
         if plan.regions is None and detected is not None:
             regions = read_regions(detected, size, plan.settings.max_regions)
         else:
             regions = self.candidates(image, plan.regions, plan.settings)
-        values = evidence(self.scorer, image, regions, plan.texts, plan.settings, plan.batch_size)
-        return Work(lambda _: rank(regions, values, plan.expressions, plan.settings.contrast, plan.threshold))
+        return regions, evidence(self.scorer, image, regions, plan.texts, plan.settings, plan.batch_size)
+
+    def _finish(self, output: tuple[Regions, Tensor], size: Size, plan: _Plan) -> Result:
+        return rank(*output, plan.expressions, plan.settings.contrast, plan.threshold)
+
+
+def _own_regions(table: Mapping[str, object], image: ImageLike | Encoded[_Seen]) -> object:
+    path = source_of(image.image if isinstance(image, Encoded) else image)
+    own = None if path is None else table.get(os.path.abspath(path))
+    return {} if own is None else own  # `candidates` refuses a mapping
 
 
 def _expect_own_size(options: Options) -> None:

@@ -1,17 +1,21 @@
 """Candidate regions, from whatever form they were given in."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ...data.result import Result
 from ...data.rle import Masks
+from ..predictor import Predictor
 from .settings import MAX_REGIONS
+
+Detector = Predictor | Callable[[Image.Image], Any]
 
 _FORMS = "regions must be pixel boxes [n, 4], bool masks [n, height, width], a vk.Masks or a vk.Result"
 

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeGuard, TypeVar
 
 import torch
 from PIL import Image
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ...checks import not_finite
 from ...data.images import ImageLike, load_image
 from ...guard import finishing
+from ...runtime import gate
 from ...runtime.modes import with_modes
 from .settings import Cloze, expect_words
 
@@ -72,9 +73,14 @@ class TokenScorer(nn.Module, ABC):
         return self.logits(self.encode([load_image(image) for image in images]), text)[:, ids].float()
 
 
+def in_halves(scorer: Scorer) -> TypeGuard[TokenScorer]:
+    """Whether `encode` and `logits` may stand in for its call. They skip its hooks and `forward`."""
+    return isinstance(scorer, TokenScorer) and gate.is_builtin(scorer)
+
+
 def ask(scorer: Scorer, images: list[Image.Image], texts: Sequence[Cloze], words: list[str]) -> Tensor:
     """Checked logits, float32 [texts, images, words], where the scorer left them."""
-    if isinstance(scorer, TokenScorer):
+    if in_halves(scorer):
         encoded = scorer.encode(images)
         answers = [scorer.logits(encoded, text)[:, scorer.word_ids(text, words)] for text in texts]
     else:

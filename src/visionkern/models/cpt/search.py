@@ -10,7 +10,7 @@ from PIL import Image
 from ...checks import expect_number
 from ...data.dataset import Dataset, Sample
 from ...data.images import load_image
-from ..predictor import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE
+from ..steps import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE
 from .examples import RIGHT_IOU, read_examples
 from .predictor import CPT
 from .ranking import evidence

@@ -14,6 +14,7 @@ from ...data.checkpoint import Checkpoint
 from ...data.errors import first_line
 from ...data.saving import saving
 from ...extras import needs_extra
+from ..load import read_device
 from .scorer import TokenScorer
 from .settings import Cloze
 
@@ -36,16 +37,23 @@ class ViltScorer(TokenScorer):
         dtype: torch.dtype = torch.float32,
         image_size: int | None = None,
     ) -> None:
-        from ..load import read_device  # which imports this package
-
         super().__init__()
         if image_size is not None:
             expect_number("image_size, the shorter side,", image_size, 32, 2048, whole=True)
         place = read_device(device)
-        model, self.tokenizer, self.processor = _read(os.path.expanduser(source), dtype)
-        self.model = model.to(place)
+        model, *readers = _read(os.path.expanduser(source), dtype)
+        # In a tuple, since the gate takes a callable attribute for a patched method.
+        self.model, self._readers = model.to(place), tuple(readers)
         self.image_size = int(image_size or self.processor.size["shortest_edge"])
         self.eval()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._readers[0]
+
+    @property
+    def processor(self) -> Any:
+        return self._readers[1]
 
     def encode(self, images: Sequence[Image.Image]) -> dict[str, Tensor]:
         # The processor caps the longer side, and rounds the shorter down to whole patches.

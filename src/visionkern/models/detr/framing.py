@@ -7,10 +7,11 @@ from PIL import Image
 from torch import Tensor
 
 from ..config import Preprocessing
-from ..predictor import MAX_IMAGE_SIDE, Options, Predictor, Size
+from ..predictor import Predictor
+from ..steps import MAX_IMAGE_SIDE, Options, Output, Plan, Size
 
 
-class DetrLike(Predictor):
+class DetrLike(Predictor[Plan, Image.Image, Tensor, Output]):
     options = ("threshold",)
 
     def __init__(self, preprocessing: Preprocessing) -> None:

@@ -12,8 +12,8 @@ from ...data.checkpoint import Checkpoint
 from ...data.dataset import folded
 from ...data.result import Result
 from ..config import Preprocessing, read_preprocessing
-from ..pipeline import Work
-from ..predictor import MAX_IMAGE_SIDE, Encoded, Options, Predictor, Size
+from ..predictor import Predictor
+from ..steps import MAX_IMAGE_SIDE, Encoded, Options, Size
 from .framing import DetrLike, corners
 from .modules import Detr
 from .weights import load_module, stored_tensors
@@ -28,9 +28,10 @@ class _Plan:
     threshold: float
 
 
-class DetrPredictor(DetrLike):
+class DetrPredictor(DetrLike[_Plan, Tensor]):
     family = "DETR"
     tasks = ("detect",)
+    open_vocabulary = False
 
     module: Detr
 
@@ -76,14 +77,13 @@ class DetrPredictor(DetrLike):
             logits, boxes = self.module(pixels)
         return torch.cat([boxes[0], logits[0].float().softmax(1)[:, :-1]], 1).cpu()
 
-    def _start(self, source: Encoded | Image.Image, size: Size, plan: _Plan) -> Work:
-        features = source.features if isinstance(source, Encoded) else self._encode(source)
-        return Work(lambda _: self._result(features, size, plan))
+    def _start(self, source: Image.Image | Encoded[Tensor], size: Size, plan: _Plan) -> Tensor:
+        return source.features if isinstance(source, Encoded) else self._encode(source)
 
-    def _result(self, features: Tensor, size: Size, plan: _Plan) -> Result:
-        if features.isnan().any():
+    def _finish(self, output: Tensor, size: Size, plan: _Plan) -> Result:
+        if output.isnan().any():
             raise not_finite()
-        boxes, probabilities = features.tensor_split([4], 1)
+        boxes, probabilities = output.tensor_split([4], 1)
         if probabilities.shape[1] != len(plan.class_ids):
             raise ValueError(
                 f"the module scores {probabilities.shape[1]} classes, but module.config has "

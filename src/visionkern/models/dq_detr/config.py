@@ -6,8 +6,6 @@ from typing import Any
 from ..config import from_keys
 from ..detr.config import BackboneConfig
 
-MODEL_TYPE = "dq_detr"
-
 
 @dataclass(frozen=True)
 class TextConfig:

@@ -16,9 +16,10 @@ from .. import weights
 from ..config import Preprocessing, read_preprocessing
 from ..detr.framing import DetrLike, corners
 from ..phrases import one_sentence
-from ..pipeline import Work
-from ..predictor import Encoded, Options, Predictor, Size
-from .config import MODEL_TYPE, DqDetrConfig
+from ..predictor import Predictor
+from ..steps import Encoded, Options, Size
+from . import MODEL_TYPE
+from .config import DqDetrConfig
 from .modules import DqDetr, Prediction, phrase_tokens
 from .roberta import Caption, Captions
 from .weights import warm_started
@@ -37,7 +38,7 @@ class _Plan:
     batch_size: int
 
 
-class DqDetrPredictor(DetrLike):
+class DqDetrPredictor(DetrLike[_Plan, list[Prediction]]):
     family = "DQ-DETR"
     tasks = ("detect", "ground")
 
@@ -98,36 +99,41 @@ class DqDetrPredictor(DetrLike):
     def _encode(self, framed: Image.Image) -> Tensor:
         return self.module.backbone(self._pixels(framed))[0]
 
-    def _start(self, source: Encoded | Image.Image, size: Size, plan: _Plan) -> Work:
+    def _start(self, source: Image.Image | Encoded[Tensor], size: Size, plan: _Plan) -> list[Prediction]:
         features = source.features if isinstance(source, Encoded) else self._encode(source)
         found = []
         for first in range(0, len(plan.captions), plan.batch_size):
             ids = [caption.ids for caption in plan.captions[first : first + plan.batch_size]]
             predictions = self.module(None, ids, features=[features] * len(ids))
             found += [Prediction(each.boxes[-1].cpu(), each.logits[-1].cpu()) for each in predictions]
-        return Work(lambda _: _result(found, size, plan))
+        return found
 
-
-def _result(found: list[Prediction], size: Size, plan: _Plan) -> Result:
-    if not all(x.isfinite().all() for each in found for x in each):
-        raise not_finite()
-    boxes = corners(torch.cat([each.boxes for each in found])) * torch.tensor(size * 2)
-    chances = [each.logits.softmax(1)[:, :-1] for each in found]
-    if plan.names:
-        best = [(x @ tokens.T.float()).max(1) for x, tokens in zip(chances, plan.name_tokens, strict=True)]
-        scores = torch.cat([each.values for each in best])
-    else:
-        scores = chances[0].sum(1)
-    order = scores.argsort(descending=True, stable=True)
-    kept = order[scores[order] > plan.threshold]
-    result = Result(boxes=boxes[kept], scores=scores[kept].clamp(max=1))
-    if plan.names:
-        result.class_ids = torch.cat([each.indices + i * MOST_CLASSES for i, each in enumerate(best)])[kept]
-        result.labels = [plan.names[i] for i in result.class_ids.tolist()]
-    else:
-        (caption,) = plan.captions
-        blank = caption.offsets[:, 0] == caption.offsets[:, 1]
-        tokens = phrase_tokens(found[0].logits[kept, :-1].masked_fill(blank, -torch.inf)) & ~blank
-        result.spans = [caption.spans_of(row) for row in tokens]
-        result.labels = [" ".join(caption.text[start:end] for start, end in spans) for spans in result.spans]
-    return result
+    def _finish(self, output: list[Prediction], size: Size, plan: _Plan) -> Result:
+        if not all(x.isfinite().all() for each in output for x in each):
+            raise not_finite()
+        boxes = corners(torch.cat([each.boxes for each in output])) * torch.tensor(size * 2)
+        chances = [each.logits.softmax(1)[:, :-1] for each in output]
+        if plan.names:
+            best = [
+                (x @ tokens.T.float()).max(1) for x, tokens in zip(chances, plan.name_tokens, strict=True)
+            ]
+            scores = torch.cat([each.values for each in best])
+        else:
+            scores = chances[0].sum(1)
+        order = scores.argsort(descending=True, stable=True)
+        kept = order[scores[order] > plan.threshold]
+        result = Result(boxes=boxes[kept], scores=scores[kept].clamp(max=1))
+        if plan.names:
+            result.class_ids = torch.cat([each.indices + i * MOST_CLASSES for i, each in enumerate(best)])[
+                kept
+            ]
+            result.labels = [plan.names[i] for i in result.class_ids.tolist()]
+        else:
+            (caption,) = plan.captions
+            blank = caption.offsets[:, 0] == caption.offsets[:, 1]
+            tokens = phrase_tokens(output[0].logits[kept, :-1].masked_fill(blank, -torch.inf)) & ~blank
+            result.spans = [caption.spans_of(row) for row in tokens]
+            result.labels = [
+                " ".join(caption.text[start:end] for start, end in spans) for spans in result.spans
+            ]
+        return result

@@ -8,13 +8,9 @@ from torch import Tensor
 
 from ...data.checkpoint import VERSION_KEY
 from ..config import from_keys
-from ..families import ARCHITECTURES
+from . import FAMILY
 
 PATCH = 16
-KINDS = (  # what OCR reads an image as
-    *("text", "formula", "table", "caption", "footnote"),
-    *("list-item", "page-footer", "page-header", "section-header", "title"),
-)
 # Upstream keeps OCR v1.5's recipe in its code. Its config.json differs from v1's in max_seq_len alone.
 _OCR_V15_POSITIONS = 16384
 OCR_V15 = {
@@ -100,4 +96,4 @@ class FalconConfig:
 
     def to_json(self) -> dict[str, Any]:
         kind = "falcon_perception" if self.perception_heads else "falcon_ocr"
-        return {"model_type": kind, "architectures": [ARCHITECTURES[kind]]} | asdict(self)
+        return {"model_type": kind, "architectures": [FAMILY.architectures[kind]]} | asdict(self)

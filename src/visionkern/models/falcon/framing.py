@@ -11,16 +11,18 @@ from PIL import Image
 
 from ...checks import expect_number
 from ..generative import content_key
-from ..predictor import Options, Size
+from ..steps import Options, Size
 from .config import PATCH, FalconConfig
 
 FRAMING_OPTIONS = ("min_image_size", "max_pixels")
+
+Pixels = NDArray[np.uint8]  # [height, width, 3], in whole patches
 
 _FEWEST_PIXELS = 56 * 56
 
 
 class Framed(NamedTuple):
-    pixels: NDArray[np.uint8]  # [height, width, 3], in whole patches
+    pixels: Pixels
     key: Hashable
 
 

@@ -14,7 +14,7 @@ from ...data.result import Result
 from ...extras import needs_extra
 from ..detr.framing import corners
 from ..region import Box
-from .config import KINDS
+from . import KINDS
 
 DEFAULT_DETECTOR = "PaddlePaddle/PP-DocLayoutV3_safetensors"
 

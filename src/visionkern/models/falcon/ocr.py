@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,18 +10,18 @@ from PIL import Image
 
 from ...data.images import load_image
 from ...data.result import Generation, Result
-from ...engine.request import Answer, Request
-from ..pipeline import Work
-from ..predictor import Encoded, Options, Size
+from ...engine.request import Answer, Context, Request
 from ..region import Box, expect_inside, read_region, touches
-from .config import KINDS
-from .framing import FRAMING_OPTIONS, Framed, Framing
+from ..steps import Decoding, Encoded, Options, Size
+from . import KINDS
+from .framing import FRAMING_OPTIONS, Framed, Framing, Pixels
 from .layout import DEFAULT_DETECTOR, PageDetector, Region, markdown, regions_to_read
 from .modules import Falcon
 from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
 from .vocabulary import Vocabulary
 
 Detector = Callable[[Image.Image], Result]
+_Reading = Decoding[Sequence[Region]]  # which are none unless it reads a page by its layout
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class _Plan:
     search: Search
 
 
-class OcrPredictor(FalconPredictor):
+class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
     family = "Falcon OCR"
     tasks = ("ocr",)
     options = ("kind", "layout", "region", "threshold", *FRAMING_OPTIONS, *SEARCH_OPTIONS)
@@ -70,12 +69,14 @@ class OcrPredictor(FalconPredictor):
             self._detectors[key] = PageDetector(*key)
         return self._detectors[key]
 
-    def _frame(self, image: Image.Image, options: Options) -> Any:
+    def _frame(self, image: Image.Image, options: Options) -> Framed | Image.Image:
         """Regions are cut from the image at its own size."""
         whole = options.get("layout", False) is False and "region" not in options
-        return super()._frame(image, options) if whole else image
+        return self.framing(options).frame(image) if whole else image
 
-    def _start(self, source: Encoded | Framed | Image.Image, size: Size, plan: _Plan) -> Work:
+    def _start(
+        self, source: Framed | Image.Image | Encoded[Context[Pixels]], size: Size, plan: _Plan
+    ) -> _Reading:
         if isinstance(source, Encoded) and (plan.detector or plan.region):
             source = load_image(source.image)
         if isinstance(source, Image.Image):
@@ -84,30 +85,30 @@ class OcrPredictor(FalconPredictor):
             assert plan.region is not None
             expect_inside(plan.region, size)
             source = plan.framing.frame(_crop(source, plan.region))
-        return self._submit([self._reading(source, plan.kind, plan)], self._result)
+        return self._submit([self._reading(source, plan.kind, plan)], ())
 
-    def _start_page(self, page: Image.Image, found: Result, plan: _Plan) -> Work:
+    def _start_page(self, page: Image.Image, found: Result, plan: _Plan) -> _Reading:
         regions = [each for each in regions_to_read(found, plan.threshold) if touches(each.box, page.size)]
         regions = regions or [Region((0, 0, *page.size), "text", 1.0)]
         crops = (plan.framing.frame(_crop(page, each.box)) for each in regions)
         requests = [self._reading(crop, each.kind, plan) for crop, each in zip(crops, regions, strict=True)]
-        return self._submit(requests, partial(self._page_result, regions))
+        return self._submit(requests, regions)
 
-    def _reading(self, source: Encoded | Framed, kind: str | None, plan: _Plan) -> Request:
+    def _reading(
+        self, source: Framed | Encoded[Context[Pixels]], kind: str | None, plan: _Plan
+    ) -> Request[Pixels]:
         kind = kind if self.module.config.prompts_by_kind else "text"
         return self._request(self._context(source), instruction(self.vocabulary, kind), plan.search)
 
-    def _result(self, answers: Sequence[Answer]) -> Result:
-        found = [answer.best for answer in answers]
+    def _finish(self, output: _Reading, size: Size, plan: _Plan) -> Result:
+        answers, regions = output.answers(), output.kept
+        found, texts = [answer.best for answer in answers], [self._text(answer) for answer in answers]
         generations = [Generation(None, list(each.tokens[1:]), None, each.truncated) for each in found]
-        truncated = any(each.truncated for each in generations)
-        return Result(text=self._text(answers[0]), truncated=truncated, generations=generations)
-
-    def _page_result(self, regions: Sequence[Region], answers: Sequence[Answer]) -> Result:
-        result, texts = self._result(answers), [self._text(answer) for answer in answers]
-        boxes, labels, scores = zip(*regions, strict=True)
-        result.boxes, result.scores = (torch.tensor(x, dtype=torch.float32) for x in (boxes, scores))
-        result.labels, result.texts, result.text = list(labels), texts, markdown(regions, texts)
+        result = Result(text=texts[0], truncated=any(x.truncated for x in found), generations=generations)
+        if regions:
+            boxes, labels, scores = zip(*regions, strict=True)
+            result.boxes, result.scores = (torch.tensor(x, dtype=torch.float32) for x in (boxes, scores))
+            result.labels, result.texts, result.text = list(labels), texts, markdown(regions, texts)
         return result
 
     def _text(self, answer: Answer) -> str:

@@ -1,21 +1,20 @@
 """Falcon Perception: from names or a sentence to boxes and masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import ClassVar
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from ...checks import expect_number
 from ...data.result import Generation, Result
 from ...engine.request import Answer, Context
 from ..detr.framing import corners
-from ..pipeline import Work
-from ..predictor import Encoded, Options, Size
+from ..steps import Decoding, Encoded, Options, Size
 from .decoder import BOX, MASK, VERDICT
-from .framing import FRAMING_OPTIONS, Framed
+from .framing import FRAMING_OPTIONS, Framed, Pixels
 from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
 from .segmenter import LONGEST_CANVAS, MASK_OPTIONS, Masking, Segmenter
 
@@ -40,7 +39,7 @@ class _Instance:
     seg_token: Tensor | None = None  # an answer that is cut off may end before it
 
 
-class DetectionPredictor(FalconPredictor):
+class DetectionPredictor(FalconPredictor[_Plan, Framed, Decoding[Context[Pixels]]]):
     family = "Falcon Perception 300M"
     tasks: ClassVar[tuple[str, ...]] = ("detect", "ground")
     options: ClassVar[tuple[str, ...]] = "threshold", "duplicate_distance", *FRAMING_OPTIONS, *SEARCH_OPTIONS
@@ -64,13 +63,18 @@ class DetectionPredictor(FalconPredictor):
         search = replace(self._search(options), duplicate_distance=float(distance))
         return _Plan(task, texts, prompts, search, options.get("threshold", 0.0), masking)
 
-    def _start(self, source: Encoded | Framed, size: Size, plan: _Plan) -> Work:
+    def _frame(self, image: Image.Image, options: Options) -> Framed:
+        return self.framing(options).frame(image)
+
+    def _start(
+        self, source: Framed | Encoded[Context[Pixels]], size: Size, plan: _Plan
+    ) -> Decoding[Context[Pixels]]:
         context = self._context(source)
         requests = [self._request(context, prompt, plan.search) for prompt in plan.prompts]
-        return self._submit(requests, partial(self._result, context, size, plan))
+        return self._submit(requests, context)
 
-    def _result(self, context: Context, size: Size, plan: _Plan, answers: Sequence[Answer]) -> Result:
-        generations, found = [], []
+    def _finish(self, output: Decoding[Context[Pixels]], size: Size, plan: _Plan) -> Result:
+        answers, generations, found = output.answers(), [], []
         for query, (text, answer) in enumerate(zip(plan.texts, answers, strict=True)):
             present, absent = answer.notes[1, VERDICT]
             presence = float((present - absent).sigmoid())
@@ -82,7 +86,7 @@ class DetectionPredictor(FalconPredictor):
         result.class_ids = torch.tensor([each.query for each in found], dtype=torch.int64)
         if plan.task == "segment":
             cache, features = self.engine.features, answers[0].features
-            segmenter = Segmenter(self.module, cache, context, features, plan.masking)
+            segmenter = Segmenter(self.module, cache, output.kept, features, plan.masking)
             tokens = [each.seg_token for each in found]
             kept, result.masks = segmenter.masks(tokens, result.scores, result.class_ids, size)
             found = [found[i] for i in kept]

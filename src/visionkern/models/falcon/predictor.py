@@ -6,18 +6,16 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import ClassVar
 
-from PIL import Image
-
 from ...data import saving
 from ...engine.contexts import prefill_apart
 from ...engine.request import Context, Request
 from ...engine.settings import SearchSettings
 from .. import weights
 from ..generative import SAMPLING_OPTIONS, Generative
-from ..predictor import Encoded, Options, Size
+from ..steps import Encoded, Frame, Options, Output, Plan, Size
 from .config import OCR_V15, PATCH, FalconConfig
 from .decoder import FalconDecoder
-from .framing import FRAMING_OPTIONS, Framed, Framing
+from .framing import FRAMING_OPTIONS, Framed, Framing, Pixels
 from .modules import Falcon
 from .vocabulary import Vocabulary
 
@@ -33,7 +31,7 @@ class Search:
     duplicate_distance: float = 0
 
 
-class FalconPredictor(Generative):
+class FalconPredictor(Generative[Plan, Frame, Context[Pixels], Output, Pixels]):
     encode_options = FRAMING_OPTIONS
     shortest_side: ClassVar[int]  # the default of min_image_size
     most_new_tokens: ClassVar[int]  # and of max_new_tokens
@@ -72,16 +70,14 @@ class FalconPredictor(Generative):
         shortest, longest, max_pixels = astuple(self.framing(options))
         return {"image_size": (longest, longest), "min_image_size": shortest, "max_pixels": max_pixels}
 
-    def _frame(self, image: Image.Image, options: Options) -> Framed:
-        return self.framing(options).frame(image)
-
-    def _encode(self, framed: Framed) -> Context:
+    def _encode(self, framed: Frame) -> Context[Pixels]:
+        assert isinstance(framed, Framed)  # `encode` takes no option that keeps a page whole
         context = self._context(framed)
         self._room(context.tokens + 1)
         # Its own key, or it could stand in for the same image under later weights.
         return replace(context, key=object(), stored=prefill_apart(self.engine.decoder, context))
 
-    def _context(self, source: Encoded | Framed) -> Context:
+    def _context(self, source: Framed | Encoded[Context[Pixels]]) -> Context[Pixels]:
         if isinstance(source, Encoded):
             return source.features
         tokens = len(self.module.specials.opening) + source.pixels.size // (3 * PATCH**2)
@@ -94,7 +90,7 @@ class FalconPredictor(Generative):
         settings = SearchSettings(0, eos, other_eos_token_id=other, **given)  # type: ignore[arg-type]
         return Search(settings, options["batch_size"])
 
-    def _request(self, context: Context, prompt: Sequence[int], search: Search) -> Request:
+    def _request(self, context: Context[Pixels], prompt: Sequence[int], search: Search) -> Request[Pixels]:
         """An answer also ends where the model's positions do."""
         *lead, last = self.vocabulary["end_of_image"], *prompt
         most = min(search.settings.max_new_tokens, self._room(context.tokens + len(lead) + 1))

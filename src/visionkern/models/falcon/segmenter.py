@@ -13,9 +13,10 @@ from ...data.rle import Masks
 from ...engine.features import FeatureCache, Features
 from ...engine.request import Context
 from ...nn import fusion
-from ..predictor import Options, Size
+from ..steps import Options, Size
 from .config import PATCH
 from .decoder import normalised
+from .framing import Pixels
 from .modules import Falcon
 
 MASK_OPTIONS = ("mask_threshold", "iou_threshold", "upsample_ratio", "canvas", "pool_image")
@@ -60,7 +61,12 @@ class Masking:
 
 class Segmenter:
     def __init__(
-        self, module: Falcon, cache: FeatureCache, context: Context, features: Features, masking: Masking
+        self,
+        module: Falcon,
+        cache: FeatureCache,
+        context: Context[Pixels],
+        features: Features,
+        masking: Masking,
     ) -> None:
         self._module, self._cache, self._context, self._masking = module, cache, context, masking
         (self._states,) = features

@@ -40,7 +40,6 @@ _SIZES = {
     "falcon-ocr": replace(_SMALL, perception_heads=False),
     "falcon-ocr-tiny": replace(_TINY, perception_heads=False, do_segmentation=False),
 }
-NAMES = tuple(_SIZES)
 # falcon-perception looks up some that neither it nor we use.
 _SPECIALS = (
     *("pad", "end_of_text", "image", "start_of_image", "end_of_image", "image_row_sep", "image_cls"),

@@ -1,6 +1,7 @@
 """The engine's view of a `Florence2`. A context is the encoder's output."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +13,14 @@ from ...nn.attention import CrossAttention
 from .modules import Florence2
 
 
-class Florence2Decoder:
-    """It never chooses a token from `vocabulary` on.
+class Query(NamedTuple):
+    # Its tokens [tokens, dim]. They are asked for at the prefill, so they come from the weights of that time.
+    image: Callable[[], Tensor]
+    token_ids: Tensor  # which follow them
 
-    A context's inputs are a call that gives the image's tokens [tokens, dim], and the ids that follow them.
-    """
+
+class Florence2Decoder:
+    """It never chooses a token from `vocabulary` on."""
 
     def __init__(self, module: Florence2, vocabulary: int) -> None:
         self.module, self._bart, self._vocabulary = module, module.language_model, vocabulary
@@ -33,9 +37,7 @@ class Florence2Decoder:
         heads, dim = self._cross[0].parts
         return CacheLayout(len(self._cross), heads, heads, dim, self._weight.dtype, self._weight.device)
 
-    def prefill(
-        self, inputs: Sequence[tuple[Callable[[], Tensor], Tensor]], prefill: Prefill
-    ) -> list[Features]:
+    def prefill(self, inputs: Sequence[Query], prefill: Prefill) -> list[Features]:
         bart, weight = self._bart, self._weight
         context = bart.encode(
             [bart.prompt(image().to(weight), ids.to(weight.device)) for image, ids in inputs]

@@ -13,15 +13,15 @@ from torch import Tensor
 from ...data import saving
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
-from ...engine.request import Answer, Context, Request
+from ...engine.request import Context, Request
 from ...engine.settings import SearchSettings
 from ...runtime.modes import in_inference_mode
 from ..config import Preprocessing, read_preprocessing
 from ..generative import SAMPLING_OPTIONS, Generative, content_key
-from ..pipeline import Work
-from ..predictor import Encoded, Options, Predictor, Size
+from ..predictor import Predictor
 from ..region import Box, expect_inside, read_region
-from .decoder import Florence2Decoder
+from ..steps import Decoding, Encoded, Options, Size
+from .decoder import Florence2Decoder, Query
 from .generation import read_search
 from .modules import Florence2
 from .processor import image_token, processor_files
@@ -51,10 +51,11 @@ class _Framed(NamedTuple):
     key: Hashable
 
 
-class Florence2Predictor(Generative):
+class Florence2Predictor(Generative[_Plan, _Framed, Tensor, Decoding[None], Query]):
     family = "Florence-2"
     tasks = (*COMMON_NAMES, *TASKS, *PROMPTGEN_TASKS)
     options = ("region", "threshold", *_SEARCH_OPTIONS)
+    scores_presence = False  # they rate the coordinates
 
     module: Florence2
 
@@ -161,7 +162,7 @@ class Florence2Predictor(Generative):
     def _decoder(self) -> Florence2Decoder:
         return Florence2Decoder(self.module, self.vocabulary.size)
 
-    def _image(self, source: Encoded | _Framed) -> Tensor:
+    def _image(self, source: _Framed | Encoded[Tensor]) -> Tensor:
         if isinstance(source, Encoded):
             return source.features
         weight = next(self.module.parameters())
@@ -170,7 +171,7 @@ class Florence2Predictor(Generative):
         encode = partial(in_inference_mode, lambda: (self._encode(source),), False)
         return self.engine.features.fetch(key, encode, weight)[0]
 
-    def _start(self, source: Encoded | _Framed, size: Size, plan: _Plan) -> Work:
+    def _start(self, source: _Framed | Encoded[Tensor], size: Size, plan: _Plan) -> Decoding[None]:
         if plan.region is not None:
             expect_inside(plan.region, size)
         seen = len(source.features) if isinstance(source, Encoded) else self.image_tokens(source.image.size)
@@ -179,11 +180,10 @@ class Florence2Predictor(Generative):
             token_ids = torch.tensor(query)
             if plan.region is not None:
                 token_ids[token_ids < 0] = self.vocabulary.quantizer(torch.tensor(plan.region), size)
-            context = Context((partial(self._image, source), token_ids), seen + len(query))
+            context = Context(Query(partial(self._image, source), token_ids), seen + len(query))
             requests.append(Request(context, plan.search, batch_size=plan.batch_size))
+        return self._submit(requests, None)
 
-        def finish(answers: list[Answer]) -> Result:
-            found = [answer.best for answer in answers]
-            return gather(self.vocabulary, plan.task.form, plan.texts, found, size, plan.threshold)
-
-        return self._submit(requests, finish)
+    def _finish(self, output: Decoding[None], size: Size, plan: _Plan) -> Result:
+        found = [answer.best for answer in output.answers()]
+        return gather(self.vocabulary, plan.task.form, plan.texts, found, size, plan.threshold)

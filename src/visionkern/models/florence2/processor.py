@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from ...data.saving import as_json
 from ..config import Preprocessing
-from ..predictor import Size
+from ..steps import Size
 from .parse import STOP_PHRASES
 from .vocabulary import IMAGE_TOKEN, Vocabulary
 

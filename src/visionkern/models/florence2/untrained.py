@@ -22,7 +22,6 @@ _TINY = Florence2Config(
     TextConfig(0, 128, 2, 2, 4, 4, 256, 256),
 )
 _SIZES = {"florence-2-tiny": (_TINY, 96), "florence-2-base": (Florence2Config(), 768)}
-NAMES = tuple(_SIZES)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..predictor import Size
+from ..steps import Size
 from .config import STRIDES
 
 CANVASES = ("fitted", "full")

@@ -16,8 +16,8 @@ from ...runtime import gate
 from ...runtime.graph import Graphs
 from ...runtime.modes import defaulting_to_cpu
 from ..phrases import noun_phrases, one_sentence
-from ..pipeline import Work
-from ..predictor import Encoded, Options, Predictor, Size, read_prompt
+from ..predictor import Predictor
+from ..steps import Encoded, Options, Size, read_prompt
 from . import detector
 from .detector import Found, Source, Suppression
 from .framing import CANVASES, Letterbox
@@ -40,7 +40,7 @@ class _Plan:
     spans: Spans | None  # of each name, in the sentence that it came from
 
 
-class YoloWorldPredictor(Predictor):
+class YoloWorldPredictor(Predictor[_Plan, Source, Source, tuple[Found, Letterbox]]):
     family = "YOLO-World"
     tasks = ("detect", "ground")
     options = ("threshold", "iou_threshold", "max_detections", "text_embeddings", "canvas", *_SWITCHES)
@@ -158,13 +158,25 @@ class YoloWorldPredictor(Predictor):
     def _encode(self, framed: Source) -> Source:
         return detector.encode(self.module, framed)
 
-    def _start(self, source: Encoded | Source, size: Size, plan: _Plan) -> Work:
+    def _start(self, source: Source | Encoded[Source], size: Size, plan: _Plan) -> tuple[Found, Letterbox]:
         given = source.features if isinstance(source, Encoded) else source
         assert self._state is not None
         found = detector.detect(
             self.module, self._state, self._graphs, given, plan.vocabulary, plan.rule, plan.embeddings
         )
-        return Work(lambda _: _result(found, given.letterbox, plan))
+        return found, given.letterbox
+
+    def _finish(self, output: tuple[Found, Letterbox], size: Size, plan: _Plan) -> Result:
+        found, letterbox = output
+        ids = found.class_ids.tolist()
+        return Result(
+            boxes=letterbox.to_image(found.boxes),
+            scores=found.scores,
+            class_ids=found.class_ids,
+            labels=[plan.vocabulary.names[i] for i in ids],
+            spans=None if plan.spans is None else [list(plan.spans[i]) for i in ids],
+            embeddings=found.embeddings,
+        )
 
 
 def _canvas(options: Options) -> str:
@@ -180,15 +192,3 @@ def _phrases(sentence: str) -> tuple[list[str], Spans]:
     for start, end in noun_phrases(sentence) or [whole]:
         spans.setdefault(" ".join(sentence[start:end].casefold().split()), []).append((start, end))
     return [sentence[slice(*first)] for first, *_ in spans.values()], list(spans.values())
-
-
-def _result(found: Found, letterbox: Letterbox, plan: _Plan) -> Result:
-    ids = found.class_ids.tolist()
-    return Result(
-        boxes=letterbox.to_image(found.boxes),
-        scores=found.scores,
-        class_ids=found.class_ids,
-        labels=[plan.vocabulary.names[i] for i in ids],
-        spans=None if plan.spans is None else [list(plan.spans[i]) for i in ids],
-        embeddings=found.embeddings,
-    )

@@ -1,6 +1,7 @@
 """A YOLO-World with random weights."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -19,11 +20,10 @@ _SIZES = {  # the widths, and the depth
     "l": ([64, 128, 256, 512, 512], 3),
     "x": ([80, 160, 320, 640, 640], 3),
 }
-NAMES = tuple(f"yolo-world-{size}" for size in _SIZES)
 
 
-def untrained(name: str, text_encoder: str | None) -> YoloWorldPredictor:
-    """Version 2, for the embeddings of a CLIP or a sentence encoder."""
+def untrained(name: str, texts: Iterable[str], text_encoder: str | None = None) -> YoloWorldPredictor:
+    """Version 2, for the embeddings of a CLIP or a sentence encoder, which needs no `texts`."""
     (widths, depth), dim = _SIZES[name[-1]], YoloWorldConfig.text_dim
     if text_encoder is not None:
         checkpoint = Checkpoint(text_encoder)

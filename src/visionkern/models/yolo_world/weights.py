@@ -12,7 +12,7 @@ from ...data.checkpoint import Checkpoint
 from ...data.errors import CheckpointError
 from .. import weights
 from ..config import from_keys
-from ..families import YOLO_WORLD
+from . import MODEL_TYPE
 from .config import YoloWorldConfig
 from .modules import YoloWorld
 from .released import read_released
@@ -86,7 +86,7 @@ def save(folder: Path, loaded: Loaded) -> None:
     module, stored, tower, encoder = loaded
     fixed_texts = None if module.texts is None else len(module.texts)
     tensors = weights.savable(module, lambda: _built(module.config, fixed_texts))
-    config = {"model_type": YOLO_WORLD, **asdict(module.config), "text_encoder": encoder}
+    config = {"model_type": MODEL_TYPE, **asdict(module.config), "text_encoder": encoder}
     if stored is not None:
         tensors[_VOCABULARY] = stored.embeddings
         config |= {"names": stored.names, "background": stored.background}

@@ -11,20 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.dataset import Dataset, Sample
-from ..data.fields import Problems
-from ..data.images import load_image
-from ..models.falcon.config import PATCH
-from ..models.falcon.decoder import normalised
-from ..models.falcon.modules import Falcon
-from ..models.falcon.predictor import FalconPredictor
-from ..nn import fusion
-from .falcon_losses import gram_loss
-from .falcon_sequences import UNTAUGHT, Document, key_ranges
-from .flips import Flip
-from .muon import MuonAdamW
-from .recipe import Recipe
-from .settings import Settings
+from ...checks import expect_number
+from ...data.dataset import Dataset, Sample
+from ...data.fields import Problems
+from ...data.images import load_image
+from ...nn import fusion
+from ..training.flips import Flip
+from ..training.muon import MuonAdamW
+from ..training.recipe import Recipe
+from ..training.settings import Settings
+from .config import PATCH
+from .decoder import normalised
+from .losses import gram_loss
+from .modules import Falcon
+from .predictor import FalconPredictor
+from .sequences import UNTAUGHT, Document, key_ranges
 from .teachers import Teacher, distillation_loss
 
 _HEADS = "coord_", "size_", "proj_segm.", "conv_segm."
@@ -45,7 +46,23 @@ class Example:
         return len(self.pixels) // PATCH, self.pixels.shape[1] // PATCH
 
 
-class FalconRecipe(Recipe):
+@dataclass(frozen=True)
+class FalconSettings(Settings):
+    stage: str = "2"
+    teachers: tuple[str, ...] = ()
+    gram: float = 0
+    muon: tuple[str, ...] = ("heads",)  # the parts whose matrices it trains
+    upsample_ratio: int = 4
+    upsampled: float = 1  # the share of images whose masks pass through the upsampler
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        expect_number("the Gram loss's weight", self.gram, 0, 1e6)
+        expect_number("upsampled", self.upsampled, 0, 1)
+
+
+class FalconRecipe(Recipe[Example]):
+    settings_type = FalconSettings
     defaults: ClassVar = {"learning_rate": 2e-5, "queries": 8}
     scratch_defaults: ClassVar = {"learning_rate": 2e-3, "blur": 0.02, "muon": ("backbone", "heads")}
     rates: ClassVar = {"backbone": 1.0, "embeddings": 1.0, "heads": 1.0, "upsampler": 1.0}
@@ -53,8 +70,9 @@ class FalconRecipe(Recipe):
     weight_decay, max_gradient_norm = 0.01, 1
 
     model: FalconPredictor
+    settings: FalconSettings
 
-    def __init__(self, model: FalconPredictor, dataset: Dataset, settings: Settings) -> None:
+    def __init__(self, model: FalconPredictor, dataset: Dataset, settings: FalconSettings) -> None:
         module = model.module
         anchor = copy.deepcopy(module).requires_grad_(False) if settings.gram else None
         super().__init__(model, dataset, settings)

@@ -2,25 +2,26 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import metrics
-from ..data.dataset import Dataset, Sample, folded
-from ..data.images import load_image
-from ..models.yolo_world.framing import Letterbox
-from ..models.yolo_world.predictor import YoloWorldPredictor
-from ..models.yolo_world.vocabulary import BACKGROUND
-from .detection_loss import WEIGHTS, Truths, losses
-from .flips import Flip
+from ... import metrics
+from ...checks import expect_number
+from ...data.dataset import Dataset, Sample, folded
+from ...data.images import load_image
+from ..training.flips import Flip
+from ..training.phrases import Phrases
+from ..training.recipe import Recipe
+from ..training.settings import Settings
+from ..training.validation import expect_phrases, finding, has_classes, headline
+from .framing import Letterbox
+from .losses import WEIGHTS, Truths, losses
 from .mosaic import composed
-from .phrases import Phrases
-from .recipe import Recipe
-from .settings import Settings
-from .validation import expect_phrases, finding, has_classes, headline
+from .predictor import YoloWorldPredictor
+from .vocabulary import BACKGROUND
 
 _MOSAIC_ENDS = 0.85  # of the run, so that it ends on whole images
 
@@ -31,16 +32,30 @@ class Example(NamedTuple):
     truths: Truths
 
 
-class YoloWorldRecipe(Recipe):
-    options = "queries", "text_encoder", "mosaic", "scale", "model_box_weight"
+@dataclass(frozen=True)
+class YoloWorldSettings(Settings):
+    mosaic: float = 1
+    scale: float = 0.5
+    model_box_weight: float | None = None  # the paper's λ_I, for model-labelled images
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        expect_number("mosaic", self.mosaic, 0, 1)
+        expect_number("scale", self.scale, 0, 0.9)
+        expect_number("model box weight", self.model_box_weight or 0, 0, 1)
+
+
+class YoloWorldRecipe(Recipe[Example]):
+    settings_type = YoloWorldSettings
     defaults: ClassVar = {"learning_rate": 2e-4, "flips": "horizontal", "queries": 80}
     scratch_defaults: ClassVar = {"learning_rate": 2e-3}
     rates: ClassVar = {"backbone": 1.0, "neck": 1.0, "heads": 1.0}
     weight_decay, max_gradient_norm = 0.05, 10
 
     model: YoloWorldPredictor
+    settings: YoloWorldSettings
 
-    def __init__(self, model: YoloWorldPredictor, dataset: Dataset, settings: Settings) -> None:
+    def __init__(self, model: YoloWorldPredictor, dataset: Dataset, settings: YoloWorldSettings) -> None:
         module = model.module
         if module.texts is not None:
             raise ValueError("this model's vocabulary is folded in; train the model that it was made from")

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..ops import detection
-from ..reference.detection import PADDING
+from ...ops import detection
+from ...reference.detection import PADDING
 
 _SHIFT = 0.2  # of a lone image, as a share of the canvas and of the range of scales
 _LEAST_SHARE, _LEAST_SIDE = 0.2, 2  # of a box, for it to count as on the canvas

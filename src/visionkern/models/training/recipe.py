@@ -3,23 +3,26 @@
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..data.dataset import Dataset, Sample
-from ..models.predictor import Predictor
+from ...data.dataset import Dataset, Sample
+from ..predictor import Predictor
 from . import lora
 from .settings import Settings
+
+Example = TypeVar("Example")
 
 _WARM_UP, _LAST_SHARE = 0.04, 0.01
 
 
-class Recipe(nn.Module, ABC):
+class Recipe(nn.Module, ABC, Generic[Example]):
     """Its `forward` gives a batch's losses, so it is what the processes keep in step."""
 
-    options: ClassVar[tuple[str, ...]]  # the settings that it reads, beside those that all do
+    settings_type: ClassVar[type[Settings]] = Settings
+    lacks: ClassVar[tuple[str, ...]] = ()  # those of its family's `train_options` that it does not take
     defaults: ClassVar[dict[str, Any]] = {}  # where they are not those of `Settings`
     scratch_defaults: ClassVar[dict[str, Any]] = {}  # and where they differ again for random weights
     rates: ClassVar[dict[str, float]]  # of each part of the module, as a share of the learning rate
@@ -49,23 +52,27 @@ class Recipe(nn.Module, ABC):
         """For a parameter's name, a key of `rates`, or None if it is never trained."""
 
     @abstractmethod
-    def check(self, dataset: Dataset) -> None:
-        """Names what this family cannot learn from, in its own data set, or be tested on, in another."""
-
-    @abstractmethod
-    def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Any:
+    def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
         """Reads and augments a sample, with no other randomness. It may run on another thread."""
 
     @abstractmethod
-    def weights(self, example: Any) -> Mapping[str, float]:
+    def weights(self, example: Example) -> Mapping[str, float]:
         """Its share of what each loss is divided by, such as its number of boxes. The keys never change."""
 
     @abstractmethod
-    def forward(self, examples: Sequence[Any]) -> dict[str, Tensor]:
+    def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         """The losses, summed and not averaged."""
 
-    @abstractmethod
-    def validate(self, dataset: Dataset) -> dict[str, float]: ...
+    def check(self, dataset: Dataset) -> None:
+        """Names what this family cannot learn from, in its own data set, or be tested on, in another."""
+
+    def validate(self, dataset: Dataset) -> dict[str, float]:
+        """The figures that the log keeps of held-out data, if the family has any."""
+        return {}
+
+    def micro_batches(self, examples: Sequence[Example], size: int) -> list[Sequence[Example]]:
+        """What each forward and backward pass takes. Their losses add up to the batch's."""
+        return [examples[first : first + size] for first in range(0, len(examples), size)]
 
     def schedule(self, part: str, progress: float) -> float:
         """The share of its rate that a part has, as progress goes from 0 to 1."""
@@ -89,7 +96,7 @@ class Recipe(nn.Module, ABC):
             if (chosen := [x for _, x in self.learning(part) if (x.ndim > 1) == matrices])
         ]
 
-    def train(self, mode: bool = True) -> "Recipe":
+    def train(self, mode: bool = True) -> "Recipe[Example]":
         """A layer whose weights are all frozen neither drops out nor gathers statistics."""
         super().train(mode)
         for layer in (layer for child in self.children() for layer in child.modules()):

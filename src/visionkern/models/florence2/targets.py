@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..data.captions import captioned
-from ..data.dataset import Dataset, Instance, Sample
-from ..models.florence2.tasks import TASKS
-from ..models.florence2.vocabulary import Vocabulary
-from .flips import Flip
-from .phrases import Phrases, targets
+from ...data.captions import captioned
+from ...data.dataset import Dataset, Instance, Sample
+from ..training.flips import Flip
+from ..training.phrases import Phrases, targets
+from .tasks import TASKS
+from .vocabulary import Vocabulary
 
 Ids = list[int]
 # What stands in the task's template, and a call that makes the answer.

@@ -4,17 +4,17 @@ import random
 
 from torch import Tensor
 
-from .. import metrics
-from ..data.dataset import Dataset, Sample
-from ..metrics import needs
-from ..models.falcon.ocr import instruction
-from .falcon import Example, FalconRecipe, patches_in
-from .falcon_sequences import reading
-from .flips import Flip
+from ... import metrics
+from ...data.dataset import Dataset, Sample
+from ...metrics import needs
+from ..training.flips import Flip
+from .ocr import instruction
+from .recipe import Example, FalconRecipe, patches_in
+from .sequences import reading
 
 
 class FalconOcrRecipe(FalconRecipe):
-    options = "teachers", "gram", "muon"
+    lacks = "queries", "text_encoder", "blur", "stage", "upsample_ratio", "upsampled"
 
     def check(self, dataset: Dataset) -> None:
         super().check(dataset)

@@ -1,7 +1,7 @@
 """How DQ-DETR is trained."""
 
 import random
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import tee
 from typing import Any, ClassVar, NamedTuple
@@ -9,21 +9,22 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import metrics
-from ..data.captions import captioned
-from ..data.dataset import Dataset, Instance, Sample
-from ..data.fields import Problems
-from ..data.images import load_image
-from ..data.result import Result
-from ..models.detr.framing import resized
-from ..models.dq_detr.predictor import DqDetrPredictor
-from ..models.dq_detr.roberta import Caption
-from ..models.predictor import Encoded
-from ..nn.transformer import PostNormLayer
-from .grounding_loss import WEIGHTS, Targets, losses, noised_anchors
-from .recipe import Recipe
-from .settings import FLIPS, Settings
-from .validation import has_classes, headline
+from ... import metrics
+from ...data.captions import captioned
+from ...data.dataset import Dataset, Instance, Sample
+from ...data.fields import Problems
+from ...data.images import load_image
+from ...data.result import Result
+from ...nn.transformer import PostNormLayer
+from ..detr.framing import resized
+from ..steps import Encoded
+from ..training.recipe import Recipe
+from ..training.settings import FLIPS, Settings
+from ..training.validation import has_classes, headline
+from . import DETR, ROBERTA
+from .losses import WEIGHTS, Targets, losses, noised_anchors
+from .predictor import DqDetrPredictor
+from .roberta import Caption
 
 _SHORT_SIDES = range(480, 801, 32)
 _WARM_UP, _DROP = 0.01, 0.8  # shares of the run
@@ -50,8 +51,13 @@ class _OnEncoded:
         return self.model.predict_many(self.images, **asked)
 
 
-class DqDetrRecipe(Recipe):
-    options = "dropout", "text_encoder"
+def warm_start(
+    commits: Mapping[str, str] | None, detr: str = DETR, text_encoder: str = ROBERTA
+) -> tuple[DqDetrPredictor, str]:
+    return DqDetrPredictor.warm_started(detr, text_encoder, commits), f"{detr} and {text_encoder}"
+
+
+class DqDetrRecipe(Recipe[Example]):
     rates: ClassVar = {"backbone": 0.1, "text": 0.5, "encoder": 1.0, "decoder": 1.0, "heads": 5.0}
     weight_decay, max_gradient_norm = 1e-4, 0.1
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..extras import needs_extra
+from ...extras import needs_extra
 
 
 def adapt(module: nn.Module, rank: int, unadapted: Sequence[str]) -> None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from .. import metrics
-from ..data.dataset import Category, Dataset, Sample
-from ..models.predictor import Predictor
+from ... import metrics
+from ...data.dataset import Category, Dataset, Sample
+from ..predictor import Predictor
 from .phrases import Phrases, targets
-from .recipe import Recipe
+from .recipe import Example, Recipe
 
 _ALL_ASKED = 16  # with more classes than this, an image is asked for only some of those that it lacks
 
@@ -39,7 +39,7 @@ def finding(model: Predictor, dataset: Dataset, masks: bool = False, **options: 
 
 @torch.no_grad()
 def mean_losses(
-    recipe: Recipe, dataset: Dataset, example: Callable[[Sample, random.Random], Any]
+    recipe: Recipe[Example], dataset: Dataset, example: Callable[[Sample, random.Random], Example]
 ) -> dict[str, float]:
     """`val_loss`, over examples that are the same every time. Leaves the recipe in evaluation mode."""
     sums, weights = Counter[str](), Counter[str]()

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..models.falcon.perception import INSTRUCTION
-from ..models.falcon.vocabulary import Vocabulary
+from .perception import INSTRUCTION
+from .vocabulary import Vocabulary
 
 UNTAUGHT = -100  # the label of a token whose successor has no loss
 

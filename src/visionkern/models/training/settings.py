@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-from ..checks import expect_number
+from ...checks import expect_number
 
 FLIPS = ("none", "horizontal", "both")
 PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}  # to Accelerate's names
-STAGES = ("distil", "1", "2", "3", "all")
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A family adds its own in a subclass. A run's state stores them by name."""
+
     steps: int
     batch_size: int = 16  # of all the processes together
     learning_rate: float = 1e-4
@@ -24,19 +25,6 @@ class Settings:
     queries: int = 1  # the most that an image is asked at one visit
     text_encoder: str | None = None
     blur: float = 0  # the deviation of a location's target, as a share of its bins
-    # YOLO-World
-    mosaic: float = 1
-    scale: float = 0.5
-    model_box_weight: float | None = None  # the paper's λ_I, for model-labelled images
-    # Florence-2
-    tasks: tuple[str, ...] = ()
-    # Falcon
-    stage: str = "2"
-    teachers: tuple[str, ...] = ()
-    gram: float = 0
-    muon: tuple[str, ...] = ("heads",)  # the parts whose matrices it trains
-    upsample_ratio: int = 4
-    upsampled: float = 1  # the share of images whose masks pass through the upsampler
 
     def __post_init__(self) -> None:
         expect_number("the number of steps", self.steps, 1, 10**9, whole=True)
@@ -44,10 +32,7 @@ class Settings:
         expect_number("the learning rate", self.learning_rate, 1e-12, 1)
         expect_number("the rank of LoRA", self.lora, 0, 4096, whole=True)
         expect_number("the number of queries", self.queries, 1, 4096, whole=True)
-        expect_number("the Gram loss's weight", self.gram, 0, 1e6)
-        for name in "dropout", "scale", "blur":
+        for name in "dropout", "blur":
             expect_number(name, getattr(self, name), 0, 0.9)
-        for name in "mosaic", "model_box_weight", "upsampled":
-            expect_number(name.replace("_", " "), getattr(self, name) or 0, 0, 1)
         for side in self.image_size or ():
             expect_number("each side of the image size", side, 32, 8192, whole=True)

@@ -8,33 +8,27 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ..data.checkpoint import Checkpoint
-from ..data.coco import mask_of
-from ..data.dataset import Dataset, Instance, Sample
-from ..data.rle import Masks
-from ..models import sentences
-from ..models.falcon.config import PATCH
-from ..models.falcon.predictor import FalconPredictor
-from ..models.falcon.segmenter import canvas_features, on_canvas
-from .bins import bin_loss
-from .falcon import Example, FalconRecipe, patches_in
-from .falcon_losses import as_decoded, centre_bins, mask_loss, size_bins
-from .falcon_sequences import STAGES, perception, raster_order
-from .flips import Flip
-from .phrases import Phrases
-from .settings import Settings
-from .validation import expect_phrases, finding, has_masks
+from ...data.checkpoint import Checkpoint
+from ...data.coco import mask_of
+from ...data.dataset import Dataset, Instance, Sample
+from ...data.rle import Masks
+from .. import sentences
+from ..training.bins import bin_loss
+from ..training.flips import Flip
+from ..training.phrases import Phrases
+from ..training.validation import expect_phrases, finding, has_masks
+from .config import PATCH
+from .losses import as_decoded, centre_bins, mask_loss, size_bins
+from .predictor import FalconPredictor
+from .recipe import Example, FalconRecipe, FalconSettings, patches_in
+from .segmenter import canvas_features, on_canvas
+from .sequences import STAGES, perception, raster_order
 
 _STAGE_ENDS = 450 / 685, 675 / 685  # the first two stages' share of the published tokens
 
 
 class FalconPerceptionRecipe(FalconRecipe):
-    options = (
-        *("queries", "text_encoder", "blur", "stage", "teachers", "gram", "muon"),
-        *("upsample_ratio", "upsampled"),
-    )
-
-    def __init__(self, model: FalconPredictor, dataset: Dataset, settings: Settings) -> None:
+    def __init__(self, model: FalconPredictor, dataset: Dataset, settings: FalconSettings) -> None:
         super().__init__(model, dataset, settings)
         self._phrases, source = Phrases(dataset), settings.text_encoder or sentences.DEFAULT_SOURCE
         if source != "none" and settings.stage != "distil" and len(self._phrases.classes) > 2:

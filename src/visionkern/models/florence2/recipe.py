@@ -2,25 +2,26 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import metrics
-from ..data.dataset import Dataset, Sample
-from ..data.fields import Problems
-from ..data.images import load_image
-from ..models.florence2.bart import Stack
-from ..models.florence2.predictor import Florence2Predictor
-from ..models.florence2.tasks import COMMON_NAMES
-from ..nn.transformer import PostNormLayer
-from .bins import bin_loss
-from .flips import Flip
-from .florence2_targets import TAGS, Query, Targets
-from .recipe import Recipe
-from .settings import Settings
-from .validation import finding, has_masks, mean_losses
+from ... import metrics
+from ...data.dataset import Dataset, Sample
+from ...data.fields import Problems
+from ...data.images import load_image
+from ...nn.transformer import PostNormLayer
+from ..training.bins import bin_loss
+from ..training.flips import Flip
+from ..training.recipe import Recipe
+from ..training.settings import Settings
+from ..training.validation import finding, has_masks, mean_losses
+from .bart import Stack
+from .predictor import Florence2Predictor
+from .targets import TAGS, Query, Targets
+from .tasks import COMMON_NAMES
 
 _PARTS = {"vision_tower": "backbone", "multi_modal_projector": "encoder"}
 _PARTS |= {"language_model.encoder": "encoder", "language_model.decoder": "decoder"}
@@ -38,8 +39,13 @@ class Example(NamedTuple):
     queries: list[Query]
 
 
-class Florence2Recipe(Recipe):
-    options = "tasks", "queries", "dropout", "blur"
+@dataclass(frozen=True)
+class Florence2Settings(Settings):
+    tasks: tuple[str, ...] = ()
+
+
+class Florence2Recipe(Recipe[Example]):
+    settings_type = Florence2Settings
     defaults: ClassVar = {"learning_rate": 1e-5}
     scratch_defaults: ClassVar = {"learning_rate": 1e-3, "dropout": 0, "blur": 0.01, "queries": 4}
     rates: ClassVar = {"backbone": 1.0, "encoder": 1.0, "decoder": 1.0, "embeddings": 1.0}
@@ -48,7 +54,7 @@ class Florence2Recipe(Recipe):
 
     model: Florence2Predictor
 
-    def __init__(self, model: Florence2Predictor, dataset: Dataset, settings: Settings) -> None:
+    def __init__(self, model: Florence2Predictor, dataset: Dataset, settings: Florence2Settings) -> None:
         super().__init__(model, dataset, settings)
         for layer in model.module.modules():
             if isinstance(layer, Stack | PostNormLayer):

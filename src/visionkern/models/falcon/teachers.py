@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.checkpoint import Checkpoint
-from ..models.borrowed import borrowing
+from ...data.checkpoint import Checkpoint
+from ..borrowed import borrowing
 
 
 class Teacher(nn.Module):

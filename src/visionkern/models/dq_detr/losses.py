@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from ..models.detr.framing import corners
-from ..models.dq_detr.modules import Prediction
+from ..detr.framing import corners
+from .modules import Prediction
 
 WEIGHTS = {"phrase": 1.0, "l1": 5.0, "giou": 2.0}
 NO_PHRASE_WEIGHT = 0.05

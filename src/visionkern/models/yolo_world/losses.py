@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.yolo_world.config import BINS, STRIDES
-from ..nn.detection_head import Level
-from ..reference.detection import boxes_from_bins
+from ...nn.detection_head import Level
+from ...reference.detection import boxes_from_bins
+from .config import BINS, STRIDES
 
 WEIGHTS = {"region_text": 0.5, "ciou": 7.5, "dfl": 1.5}
 

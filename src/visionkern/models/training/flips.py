@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..data.dataset import Instance, Sample
+from ...data.dataset import Instance, Sample
 from .settings import FLIPS
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..data.dataset import Dataset, Instance, Sample, folded
+from ...data.dataset import Dataset, Instance, Sample, folded
 
 Embed = Callable[[Sequence[str]], Tensor]  # to unit rows
 
