@@ -13,13 +13,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
+import visionkern as vk
 from python_tests.peers.bart import bart_decoder, load_bart
 from python_tests.peers.random_weights import randomise
 from visionkern.engine import loop
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
 from visionkern.models.florence2.decoder import Florence2Decoder
-from visionkern.ops import backend, products
+from visionkern.ops import backend
 from visionkern.runtime import graph
 
 IDS = {"decoder_start_token_id": 2, "eos_token_id": 2}
@@ -138,7 +139,6 @@ def test_a_gpu_is_neither_waited_for_nor_driven_from_python_at_each_token(
     barts, gpu, monkeypatch, beams, sampling
 ):
     bart, waits, decodes = copy.deepcopy(barts[0]).to(gpu), [], []
-    monkeypatch.setattr(products, "_GPU_FILLED", 40 * 64)  # so that 40 beams take both kinds of product
     for name in "tolist", "item", "cpu", "__bool__", "__int__", "__float__", "nonzero":
         real = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda x, real=real: waits.append(1) or real(x))
@@ -174,7 +174,11 @@ def test_steps_are_replayed_unless_a_layer_is_not_a_kernel(barts, monkeypatch):
         generate, barts[0], [request([9], num_beams=2, min_new_tokens=20, max_new_tokens=20)]
     )
     layer, calls = barts[0].decoder.layers[0], []
-    monkeypatch.setattr(layer, "decode", lambda *args, real=layer.decode: calls.append(1) or real(*args))
+    monkeypatch.setattr(
+        type(layer),
+        "feed_forward",
+        lambda *a, real=type(layer).feed_forward: calls.append(a[0] is layer) or real(*a),
+    )
     (replayed,) = run()
     assert len(calls) == 1
     with layer.fc1.register_forward_hook(lambda *_: None):

@@ -134,7 +134,7 @@ def answering(model, caption, *rows):
         chances[row, :-1][tokens] = total / tokens.sum()
     chances[:, -1] = 1 - chances[:, :-1].sum(1)
     boxes = torch.tensor([0.5, 0.25, 0.2, 0.5]).expand(1, 40, 4)
-    return mock.patch.object(model.module, "ground", return_value=[Prediction(boxes, chances.log()[None])])
+    return mock.patch.object(model.module, "forward", return_value=[Prediction(boxes, chances.log()[None])])
 
 
 def test_ground_gives_whole_words_and_their_spans(model, photos):

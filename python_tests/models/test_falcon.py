@@ -36,17 +36,18 @@ def tokens(result):
 
 def our_logits(model, *args, **options):
     """Those of every step of one query, replayed or not."""
-    steps, real = [], stepper.Stepper.__call__
+    steps = []
 
-    def step(self, samplers):
-        real(self, samplers)
-        steps.append(seen[-1][0].float().clone())
+    def search(decode, step, state, real=stepper._search):
+        logits = decode(step)
+        real(lambda _: logits, step, state)
+        return (logits,)
 
-    seen, decode = [], decoder.FalconDecoder.decode
-    with (
-        mock.patch.object(stepper.Stepper, "__call__", step),
-        mock.patch.object(decoder.FalconDecoder, "decode", lambda *a: seen.append(decode(*a)) or seen[-1]),
-    ):
+    def run(*args, real=stepper.Graph.run):
+        steps.append(real(*args)[0][0].float().clone())
+
+    model.clear_cache()
+    with mock.patch.object(stepper, "_search", search), mock.patch.object(stepper.Graph, "run", run):
         (answer,) = tokens(model.predict(*args, **options))
     return answer, torch.stack(steps[: len(answer)]).cpu()
 

@@ -13,7 +13,6 @@ import transformers
 from safetensors.torch import load_file
 
 from visionkern.data.errors import CheckpointError
-from visionkern.models.yolo_world import text
 from visionkern.models.yolo_world.text import TextEncoder
 
 from ..peers.yolo_world import make_clip
@@ -124,7 +123,7 @@ def test_many_names_go_in_few_batches_with_little_padding(encoder, clip_folder, 
 
 
 def test_the_cache_keeps_the_latest_names(encoder, batches, expected, monkeypatch):
-    monkeypatch.setattr(text, "_CACHED_NAMES", 2)
+    monkeypatch.setattr(encoder._cache, "budget", 2 * expected[0].nbytes)
     for names in ["a", "b"], ["a"], ["c", "a"], ["b"]:
         encoder(names)
     assert [rows for rows, _ in batches()] == [2, 1, 1]
@@ -133,7 +132,7 @@ def test_the_cache_keeps_the_latest_names(encoder, batches, expected, monkeypatc
 
 
 def test_threads_share_one_encoder(encoder, expected, monkeypatch):
-    monkeypatch.setattr(text, "_CACHED_NAMES", 2)
+    monkeypatch.setattr(encoder._cache, "budget", 2 * expected[0].nbytes)
     with ThreadPoolExecutor(4) as pool:
         rows = list(pool.map(encoder, [[name] for name in NAMES * 3]))
     torch.testing.assert_close(torch.cat(rows), expected.repeat(3, 1))

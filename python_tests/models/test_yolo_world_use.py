@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 import visionkern as vk
 from python_tests.models.test_yolo_world import assert_same_detections, parts, versions
 from python_tests.peers.yolo_world import CLASSES
-from visionkern.models.yolo_world import detector
 from visionkern.models.yolo_world.framing import Letterbox
 from visionkern.models.yolo_world.text import TextEncoder
 
@@ -101,7 +100,7 @@ def test_embeddings_give_the_scores(yolo_files, photos, version):
 
 @versions
 def test_any_order_of_requests_gives_what_each_would_alone(yolo_files, photos, version, monkeypatch):
-    monkeypatch.setattr(detector, "_MOST_PROGRAMS", 3)
+    monkeypatch.setattr("visionkern.runtime.graph._GRAPH_BYTES", 8 << 20)  # so that some are evicted
     shared, fresh, rows = vk.load(yolo_files[version]), vk.load(yolo_files[version]), torch.randn(40, 512)
     requests = st.tuples(
         st.integers(0, 2), st.sampled_from([64, 160]), st.sampled_from([1, 40]), st.booleans(), st.booleans()
