@@ -173,12 +173,8 @@ def test_steps_are_replayed_unless_a_layer_is_not_a_kernel(barts, monkeypatch):
     run = functools.partial(
         generate, barts[0], [request([9], num_beams=2, min_new_tokens=20, max_new_tokens=20)]
     )
-    layer, calls = barts[0].decoder.layers[0], []
-    monkeypatch.setattr(
-        type(layer),
-        "feed_forward",
-        lambda *a, real=type(layer).feed_forward: calls.append(a[0] is layer) or real(*a),
-    )
+    layer, calls, real = barts[0].decoder.layers[0], [], Florence2Decoder.decode
+    monkeypatch.setattr(Florence2Decoder, "decode", lambda *args: calls.append(1) or real(*args))
     (replayed,) = run()
     assert len(calls) == 1
     with layer.fc1.register_forward_hook(lambda *_: None):
