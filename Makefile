@@ -13,7 +13,7 @@ EVERYTHING := $(BUILD) $(call options,OFF,ON)
 # The tools are installed without bytecode, most of which is never used. Imports must then keep theirs.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-installs lint format benchmark figures gpu-check gpu-wheels
+.PHONY: demo test test-installs lint lint-sources docs format benchmark figures gpu-check gpu-wheels
 
 # After `make test`, its build serves.
 demo: $(if $(wildcard .venv/built),.venv/built,.venv/built-for-this-machine)
@@ -23,19 +23,25 @@ demo: $(if $(wildcard .venv/built),.venv/built,.venv/built-for-this-machine)
 # The tools are installed and run while the kernels compile.
 # Then two processes, since the emulator uses one core. Their idle threads must not spin.
 test:
-	$(MAKE) --no-print-directory -j 2 lint .venv/built
+	$(MAKE) --no-print-directory -j 2 lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # From a git URL, at the oldest versions that we allow, and with each extra alone.
 test-installs: .venv/built
 	$(BIN)/pytest python_tests/installs/every_install.py
 
-lint: .venv/tools
+lint: lint-sources docs
+
+lint-sources: .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=src $(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+# Into build/manual. It needs the build, since the reference shows what `--help` prints.
+docs: .venv/built
+	$(BIN)/mkdocs build --strict
 
 format: .venv/tools
 	$(BIN)/ruff check --fix-only

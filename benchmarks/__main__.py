@@ -66,7 +66,7 @@ TABLES = {
     "kernels": ["kernels"],
     "memory": ["kernels --memory"],
 }
-# Holds us, torch, MKL and oneDNN (which is under OpenVINO too) to AVX2 with its byte products.
+# Holds us, torch, MKL and oneDNN (which is under OpenVINO too) to AVX2 with VNNI.
 AVX2 = {"VISIONKERN_CPU": "avx2", "ATEN_CPU_CAPABILITY": "avx2"}
 AVX2 |= {"MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2_VNNI"}
 EAGER_FREE = {"MALLOC_MMAP_THRESHOLD_": "65536"}
@@ -87,7 +87,7 @@ def described():
         "date": str(datetime.date.today()),
         "machine": f"{processor}, {machine.threads} threads, {machine.backend}",
         "versions": versions | {"Python": platform.python_version()},
-        "ceilings": {
+        "peaks": {
             name: round(rate) for name, rate in (machine.gflops | {"memory": machine.gb_per_s}).items()
         },
     }

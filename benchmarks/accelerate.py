@@ -61,7 +61,7 @@ def main():
         model.zero_grad()
         run(model, images).square().mean().backward()
 
-    row = {"host": name, "side": side, "training batch": batch}
+    row = {"host": name, "image size": side, "training batch": batch}
     for label, work in ("inference", infer), ("training", train):
         theirs = copy.deepcopy(host).train(work is train)
         if work is infer and args.host == "yolo_world":

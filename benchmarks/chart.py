@@ -1,4 +1,4 @@
-"""The README's chart: how many times as fast as each peer."""
+"""The README's chart: how many times as fast as each peer, where both gave the same answer."""
 
 from html import escape
 
@@ -9,15 +9,13 @@ COMPILERS = "torch.compile", "OpenVINO", "ONNX Runtime"
 
 def bars(figures):
     """By heading, each bar's label, dtype and ratio."""
-    whole = [
-        (f"{row['model']} / {row['peer']}", row["dtype"], row["ratio ×"])
-        for row in sorted(figures["models"]["rows"], key=lambda row: row["model"])
-    ]
-    one = figures["falcon"]["rows"][0]
-    whole.append(("Falcon Perception / its own engine", one["dtype"], one["ratio ×"]))
+    rows = sorted(figures["models"]["rows"], key=lambda row: row["model"])
+    rows.append(figures["falcon"]["rows"][0] | {"model": "Falcon Perception", "peer": "its own engine"})
+    whole = [(f"{x['model']} / {x['peer']}", x["dtype"], x["ratio ×"]) for x in rows if x["same answer"]]
     networks = []
     for row in figures["networks"]["rows"]:
-        if peers := [(row[f"{peer} ×"], peer) for peer in COMPILERS if f"{peer} ×" in row]:
+        peers = [(row[f"{peer} ×"], peer) for peer in COMPILERS if f"{peer} ×" in row]
+        if peers and row["dtype"] == "float32":  # only there are the outputs compared
             networks.append((f"{row['network']} / {min(peers)[1]}", row["dtype"], min(peers)[0]))
     return {
         "Whole predictions, against the official stack": whole,
@@ -41,8 +39,8 @@ def drawn(figures):
             parts.append(f'<rect x="{LEFT}" y="{y - 12}" {size} fill="{COLOURS[dtype]}"/>')
             parts.append(text(LEFT + max(ratio, 1) * unit + 5, y, f"{ratio:.1f}×"))
         parts.append(f'<path d="M{LEFT + unit:.0f} {top}V{y + 4}" stroke="#111" stroke-dasharray="3"/>')
-    for place, (dtype, colour) in enumerate(COLOURS.items()):
-        parts.append(text(12 + 80 * place, y + 28, f"■ {dtype}", f'fill="{colour}"'))
+    for place, dtype in enumerate(dict.fromkeys(bar[1] for group in groups.values() for bar in group)):
+        parts.append(text(12 + 80 * place, y + 28, f"■ {dtype}", f'fill="{COLOURS[dtype]}"'))
     note = f"dashes: the peer's speed. {figures['models']['machine']}"
     parts.append(text(WIDTH - 12, y + 28, note, 'text-anchor="end" fill="#555"'))
     frame = f'xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y + 40}"'

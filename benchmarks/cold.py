@@ -68,7 +68,7 @@ def main():
         rounds = [[first_answer(program) for program in sides.values()] for _ in range(1 + args.rounds)]
         for side, runs in zip(sides, zip(*rounds[1:], strict=True), strict=True):
             seconds, peak = map(statistics.median, zip(*runs, strict=True))
-            emit({"model": name, "side": side, "seconds": seconds, "peak MiB": peak})
+            emit({"model": name, "runtime": side, "seconds": seconds, "peak MiB": peak})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A decode step of 1 to 8 rows, and the share of the memory's bandwidth at which it reads.
+"""A decode step at batch sizes 1 to 8, and its memory bandwidth utilisation.
 
     python -m benchmarks.decode florence2 --dtype bfloat16 --quantize int8
 
@@ -76,7 +76,8 @@ def main():
         for _ in range(args.rounds):
             times.append(step_seconds(lambda rows=rows: predict(rows)))
             shares.append(read / times[-1] / measure_machine(torch.device("cpu"), []).gb_per_s / 1e9)
-        row |= {f"{rows}, ms": 1e3 * statistics.median(times), f"{rows}, share %": statistics.median(shares)}
+        row[f"batch {rows}, ms"] = 1e3 * statistics.median(times)
+        row[f"batch {rows}, of peak %"] = statistics.median(shares)
     emit(row)
 
 

@@ -1,4 +1,4 @@
-"""Falcon at its released sizes with random weights, beside falcon-perception and the machine's ceilings.
+"""Falcon at its released sizes with random weights, beside falcon-perception and the machine's peak rates.
 
     python -m benchmarks.falcon prefill --dtype bfloat16
     python -m benchmarks.falcon queries --device cuda --image-size 1024
@@ -74,7 +74,7 @@ class Bench:
         return row
 
     def prefill(self):
-        """From the photo to its keys and values, with the ceiling measured between the rounds."""
+        """From the photo to its KV cache, with the peak rate measured between the rounds."""
         from visionkern.bench.measure import measure_machine
 
         encode = functools.partial(self.model.encode, self.photo, image_size=self.side)
@@ -90,10 +90,10 @@ class Bench:
             "dtype": name,
             "ours, ms": 1e3 * statistics.median(times),
         }
-        yield row | {"of the ceiling %": statistics.median(shares)}
+        yield row | {"of peak %": statistics.median(shares)}
 
     def queries(self):
-        for work, names in ("one name", NAMES[:1]), ("eight names", NAMES):
+        for work, names in ("one query", NAMES[:1]), ("eight queries", NAMES):
             ours, theirs = (functools.partial(self.first_answer, side, names) for side in (False, True))
             yield self.compare(f"segment {work}", ours, theirs, self.agree, None if len(names) == 1 else 0)
 

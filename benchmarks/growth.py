@@ -57,7 +57,7 @@ def batch(count):
 # The usual size, and by how much the work grows.
 CASES = {
     "boxes of `batched_nms`": (boxes, 10_000, 10),
-    "names of YOLO-World-s": (classes, 1203, 10),
+    "classes of YOLO-World-s": (classes, 1203, 10),
     "instances of `decode_masks`": (instances, 20, 10),
     "instances of `mask_nms`": (overlaps, 100, 100),
     "keys of `paged_attention`": (cached_keys, 2048, 10),

@@ -71,7 +71,7 @@ class YoloWorld:
     stack, repeats = "ultralytics", 5
 
     def __init__(self, classes):
-        self.name, self.classes = f"YOLO-World-s, {classes} names", classes
+        self.name, self.classes = f"YOLO-World-s, {classes} classes", classes
 
     def ours(self, **loading):
         model, photo = load(checkpoints.yolo_world(self.classes), **loading), checkpoints.photo(640, 640)

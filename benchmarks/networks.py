@@ -51,7 +51,7 @@ class Yolo:
     stack, side, repeats = "ultralytics", 640, 5
 
     def __init__(self, classes):
-        self.name, self.key = f"YOLO-World-s, {classes} names", f"yolo-{classes}"
+        self.name, self.key = f"YOLO-World-s, {classes} classes", f"yolo-{classes}"
         self.classes, self.path = classes, checkpoints.yolo_world(classes)
 
     def official(self):

@@ -1,6 +1,6 @@
 """Shows the stored figures in the pages, each table between its two comments.
 
-A column whose name ends in × holds ratios, and one whose name ends in % holds shares.
+A column whose name ends in × holds ratios, and one whose name ends in % holds fractions.
 """
 
 import json
@@ -57,14 +57,14 @@ def conditions(figures):
     paragraphs = []
     for (machine, versions), tables in groups.items():
         rates = {
-            unit: [table["ceilings"][unit] for table in tables.values()]
+            unit: [table["peaks"][unit] for table in tables.values()]
             for unit in ("float32", "bfloat16", "memory")
         }
         low, high, memory = (f"{min(each)}–{max(each)}" for each in rates.values())
         which = "Every table" if len(groups) == 1 else ", ".join(f"`{name}`" for name in tables)
         paragraphs.append(
             f"{which}: {machine}; {versions}; last measured on {max(t['date'] for t in tables.values())}. "
-            f"The ceilings were {low} GFLOP/s in float32, {high} in bfloat16, and {memory} GB/s.\n"
+            f"The peak rates were {low} GFLOP/s in float32, {high} in bfloat16, and {memory} GB/s.\n"
         )
     return "\n".join(paragraphs)
 

@@ -16,3 +16,13 @@ def test_a_table_has_every_column_in_its_own_form():
         "| a | 1234 | 1.23× |  |  |",
     ]
     assert publish.markdown(rows).endswith("| b |  |  | 76% | yes |\n")
+
+
+def test_the_chart_leaves_out_a_row_whose_answers_differ():
+    figures = publish.stored()
+    for row in figures["models"]["rows"]:
+        row["same answer"] = row["model"] == "DETR-R50"
+    figures["falcon"]["rows"][0]["same answer"] = False
+    whole, networks = chart.bars(figures).values()
+    assert [label for label, *_ in whole] == ["DETR-R50 / transformers"]
+    assert {dtype for _, dtype, _ in networks} == {"float32"}
