@@ -20,6 +20,7 @@ def accelerate(module: Model) -> Model:
     """Swaps our layers into transformers' Florence-2, timm's DaViT or ultralytics' YOLO-World, in place.
 
     Parameters, hooks and state-dict keys stay as they are. The logger "visionkern" says what was swapped.
+    Returns `module`, with a warning if it has no layer that we know.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}")

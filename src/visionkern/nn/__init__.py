@@ -1,4 +1,4 @@
-"""Layers over the ops. Each keeps the shape it is given, and names its parameters as its hosts do."""
+"""Layers over the ops. Each names its parameters as its hosts do."""
 
 from .attention import ChannelAttention, HybridAttention, WindowAttention
 from .contrastive import ContrastiveHead

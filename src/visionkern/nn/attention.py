@@ -165,7 +165,8 @@ class ChannelAttention(fusion.Fusing):
 class HybridAttention(nn.Module):
     """Self-attention of packed x [tokens, dim] under `key_ranges`; see `visionkern.masks`.
 
-    The rows of `qkv` are all the query heads, then the key heads, then the value heads.
+    The rows of `qkv` are all the query heads, then the key heads, then the value heads. Fewer
+    `num_kv_heads` give grouped-query attention.
     """
 
     def __init__(

@@ -5,7 +5,11 @@ from . import fusion
 
 
 class MaskHead(nn.Module):
-    """Falcon's `proj_segm`: `num_layers - 1` rounds of `relu(linear(x)) ** 2`, and then `pixel_layer`."""
+    """Falcon's `proj_segm`: `num_layers - 1` rounds of `relu(linear(x)) ** 2`, and then `pixel_layer`.
+
+    Called with hidden [n, dim], it gives tokens [n, mask_dim]; with features [h, w, mask_dim] too, logits
+    [n, h, w].
+    """
 
     def __init__(self, dim: int, mask_dim: int, num_layers: int = 3) -> None:
         super().__init__()
@@ -15,7 +19,6 @@ class MaskHead(nn.Module):
         self.pixel_layer = nn.Linear(dim, mask_dim, bias=False)
 
     def forward(self, hidden: Tensor, features: Tensor | None = None) -> Tensor:
-        """Tokens [n, mask_dim] of hidden [n, dim]; or with features [h, w, mask_dim], logits [n, h, w]."""
         for layer in self.layers:
             hidden = fusion.linear(layer, hidden, "relu").square()
         tokens = fusion.linear(self.pixel_layer, hidden)
