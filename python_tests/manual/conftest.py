@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
@@ -12,10 +11,14 @@ from python_tests.jobs.files import write_video
 from python_tests.peers import florence2, layout, lora, vilt
 from python_tests.peers.hub import serving
 from python_tests.train.shapes import write_dataset
-from visionkern.models.families import SHORT_NAMES
 
 SIDE = 64
 CLASSES = "N/A", "cat", "cup", "oven", "person"
+PINS = {"tiiuae/Falcon-OCR": "fe757d59ecd79d4d68760162306a70a015761ad9"}
+YOLO_FILES = (
+    "yolo_world_v2_s_obj365v1_goldg_pretrain-55b943ea.pth",
+    "yolo_world_v2_l_obj365v1_goldg_pretrain-a82b1fe3.pth",
+)
 FLICKR = {
     "val.txt": "1",
     "Sentences/1.txt": "[/EN#1/animals A cat] sleeps",
@@ -57,17 +60,14 @@ def repositories(
     update(detr / "config.json", id2label=dict(enumerate(CLASSES)), label2id=ids)
     update(detr / "preprocessor_config.json", size={"shortest_edge": SIDE, "longest_edge": 2 * SIDE})
     weights = {name: x.clone() for name, x in load_file(detr / "model.safetensors").items()}
-    # It finds cats, near the box that CPT's page labels.
-    weights["class_labels_classifier.bias"][ids["cat"]] += 10
-    weights["bbox_predictor.layers.2.weight"] *= 0.05
-    weights["bbox_predictor.layers.2.bias"] = torch.tensor([0.17, 0.36, 0.29, 0.56]).logit()
+    weights["class_labels_classifier.bias"][ids["cat"]] += 10  # or it would find nothing
     save_file(weights, detr / "model.safetensors")
     sentences = shutil.copytree(roberta_peer[0], root / "sentences")
     write(sentences / "modules.json", "[]")
     update(sentences / "1_Pooling/config.json", pooling_mode_mean_tokens=True)
     update(sentences / "sentence_bert_config.json", max_seq_length=32)
     (yolo := root / "yolo").mkdir()
-    small, large = (yolo / SHORT_NAMES[f"yolo-world-{size}"].file for size in "sl")
+    small, large = (yolo / name for name in YOLO_FILES)
     shutil.copy(ultralytics.to_official(yolo_files[2], small, clip_folder), large)
     layout.make(root / "layout")
     vilt.make(root / "vilt")
@@ -89,10 +89,9 @@ def repositories(
 
 @pytest.fixture(scope="module")
 def hub(repositories, tmp_path_factory):
-    pins = {release.repository: release.revision for release in reversed(SHORT_NAMES.values())}
     with serving(tmp_path_factory.mktemp("cache")) as hub:
         for name, folder in repositories.items():
-            hub.push(name, folder, commit=pins.get(name))
+            hub.push(name, folder, commit=PINS.get(name))
         hub.push(name := "microsoft/Florence-2-base-ft", repositories[name], "refs/pr/6")
         yield hub
 

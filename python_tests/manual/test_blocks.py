@@ -24,6 +24,8 @@ FENCE = re.compile(r"^(<!-- not run: [^\n]+ -->\n)?```(\w*)\n(.*?)^```$", re.M |
 # Added to a command that has the word. They win over its own flags.
 FLAGS = {
     "train": "--epochs 1 --batch-size 2 --image-size 64",
+    "f1": "--max-new-tokens 8",
+    "mask-f1": "--max-new-tokens 8",
     "serve": "--port 0",
     "--captions": "--threshold 0 --image-threshold 0 --agree 1 --image-size 64",
 }
