@@ -10,9 +10,9 @@ backward pass take beyond their inputs, beside eager PyTorch (Linux).
 import torch
 
 from benchmarks.timing import added_mebibytes, emit, parser_for
-from visionkern.bench.cases import CASES
 from visionkern.bench.measure import measure_machine, time_case
 from visionkern.ops import backend
+from visionkern.ops.cases import timed_cases
 
 DTYPES = "float32", "bfloat16"
 
@@ -36,7 +36,7 @@ if __name__ == "__main__":
     parser.add_argument("--memory", action="store_true")
     args, machine = parser.parse_args(), measure_machine(torch.device("cpu"), DTYPES)
     backend.strict = True  # a fallback would be timed as ours
-    for case in CASES:
+    for case in timed_cases(torch.device("cpu")):
         if not args.memory or case.op.endswith("_backward"):
             figures = memory(case) if args.memory else times(case, machine)
             emit({"op": f"`{case.op}`", "shape": case.shape} | figures)

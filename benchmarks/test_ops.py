@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from visionkern.bench.cases import CASES
 from visionkern.bench.measure import DTYPES
+from visionkern.ops.cases import timed_cases
 
 
 @pytest.mark.benchmark(max_time=0.5, warmup=True, warmup_iterations=2)
 @pytest.mark.parametrize("side", ["ours", "peer"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", timed_cases(torch.device("cpu")), ids=lambda case: case.name)
 def test_op(benchmark, case, dtype, side):
     work = case.make(DTYPES[dtype])
     benchmark.group = f"{case.name}, {dtype}"

@@ -13,8 +13,8 @@ from visionkern.apps import doctor
 from visionkern.apps.cli import main
 from visionkern.apps.isolation import isolated
 from visionkern.ops import backend
+from visionkern.ops.cases import all_cases
 from visionkern.ops.registry import KERNELS
-from visionkern.ops.samples import Samples
 
 
 def with_bad_kernels(device, backend_name, op, faults=doctor._faults):
@@ -44,10 +44,13 @@ def test_an_illegal_access_and_a_crash_hide_no_other_op(monkeypatch, capsys):
     assert said == {"add_norm": "ok", "quantize_coords": "ok"}
 
 
-def test_a_new_process_knows_every_op_without_importing_a_model():
-    code = "from visionkern.ops.registry import KERNELS; print(*KERNELS)"
-    known = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert set(known) == {name for name in dir(Samples) if not name.startswith("_")} - {"dtypes"}
+def test_a_new_process_knows_every_op_without_importing_a_model_or_a_case():
+    code = (
+        "import sys; from visionkern.ops.registry import KERNELS; "
+        "print('visionkern.ops.cases' in sys.modules, *KERNELS)"
+    )
+    has_cases, *known = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert has_cases == "False" and set(known) == {name for name in all_cases() if hasattr(backend._C, name)}
 
 
 def test_a_hang_is_a_fault():

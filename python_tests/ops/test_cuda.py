@@ -11,9 +11,9 @@ from python_tests.ops import test_hybrid_attention as hybrid
 from python_tests.ops import test_paged_attention as paged
 from visionkern import masks, ops, reference
 from visionkern.ops import fused
+from visionkern.ops.cases import all_cases
 from visionkern.ops.kernel import as_tuple
 from visionkern.ops.registry import KERNELS
-from visionkern.ops.samples import Samples, dtypes_of
 
 WILD = st.sampled_from(
     [-(2**40), -(2**31), -2, -1, 2**31 - 1, 2**31, 2**32, 2**32 + 1, 2**63 - 1]
@@ -122,8 +122,8 @@ def test_offsets_past_32_bits(gpu):
 
 def run_samples(name, device, run=lambda call: call()):
     """The outputs and the arguments of each sample, in the op's narrowest dtype."""
-    outcomes = []
-    for sample in getattr(Samples(dtypes_of(name)[-1]), name)():
+    cases, outcomes = all_cases()[name], []
+    for sample in cases.samples(cases.dtypes[-1]):
         args = [x.to(device, copy=True) if torch.is_tensor(x) else x for x in sample]
         results = run(lambda args=args: getattr(torch.ops.visionkern, name)(*args))
         outcomes.append([*as_tuple(results), *filter(torch.is_tensor, args)])

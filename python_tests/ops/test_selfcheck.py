@@ -10,8 +10,8 @@ import torch
 
 from visionkern import _emulator, ops, reference
 from visionkern.ops import backend, processors, selfcheck
+from visionkern.ops.cases import all_cases
 from visionkern.ops.registry import KERNELS
-from visionkern.ops.samples import dtypes_of
 from visionkern.runtime.recorder import record
 
 X = torch.randn(3, 1, 9, 2, 32).half()
@@ -20,18 +20,15 @@ X = torch.randn(3, 1, 9, 2, 32).half()
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("kernels", backend._C.instruction_sets(), indirect=True)
 def test_every_cpu_kernel_passes(kernels, name):
-    assert_passes(name, "cpu")
+    for dtype in all_cases()[name].dtypes:
+        assert selfcheck.find_fault(KERNELS[name], processors.Cpu(), dtype) is None
 
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_every_cuda_kernel_passes(gpu, name):
-    assert_passes(name, gpu)
-
-
-def assert_passes(name, device):
-    processor = backend.processor_for(torch.empty(0, device=device).device)
-    for dtype in dtypes_of(name):
-        assert selfcheck.find_fault(KERNELS[name], processor, dtype) is None
+    processor = backend.processor_for(torch.empty(0, device=gpu).device)
+    for dtype in all_cases()[name].dtypes:
+        assert selfcheck.trusted(KERNELS[name], processor, dtype)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from python_tests.accuracy import assert_accurate, assert_same_gradients, narrow
 from python_tests.backends import CUDA
 from visionkern.ops import backend
 from visionkern.ops import upsampler as ops
-from visionkern.ops.samples import Samples
+from visionkern.ops.cases import all_cases
 from visionkern.reference import upsampler as reference
 
 dtypes = st.just(torch.float32) | narrow_dtypes
@@ -189,7 +189,7 @@ def test_gradients():
     ],
 )
 def test_bad_arguments_are_named(name, place, bad, said):
-    args = list(next(getattr(Samples(torch.float32), name)()))
+    args = list(next(all_cases()[name].samples(torch.float32)))
     args[place] = bad
     with pytest.raises(ValueError, match=said):
         getattr(ops, name)(*args)

@@ -5,7 +5,7 @@ import math
 import torch
 import torchvision
 
-from visionkern.bench.nms_cases import scene
+from visionkern.ops.cases.nms import scene
 
 KINDS = ["clustered", "whole", "scales", "tiny", "huge", "odd", "outlier", "nested"]
 

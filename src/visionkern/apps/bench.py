@@ -1,4 +1,4 @@
-"""Time each kernel beside PyTorch and the ceilings of this machine."""
+"""Time each kernel beside PyTorch and its roofline bound on this machine."""
 
 import argparse
 import json
@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from itertools import product
 
-from ..bench.case import Case
-from ..bench.cases import cases_for
 from ..bench.measure import DTYPES, Machine, Timing, measure_machine, time_case
 from ..data.errors import first_line
 from ..models.load import read_device
 from ..ops import backend
+from ..ops.cases import Timed, timed_cases
 from .report import report
 
-_ROW = "{:<26} {:<19} {:<8} {:>8} {:>9} {:>7} {:>8}  {}"
+_ROW = "{:<26} {:<19} {:<8} {:>8} {:>9} {:>7} {:>9}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     device = read_device(args.device)
-    cases = [case for case in cases_for(device) if case.quick or not args.quick]
+    cases = [case for case in timed_cases(device) if case.quick or not args.quick]
     cases = [case for case in cases if args.compiled or not case.must_compile]
     for part in args.ops:
         if not any(part in case.op for case in cases):
@@ -70,7 +69,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _timings(
-    cases: Sequence[Case], dtypes: Sequence[str], machine: Machine, args: argparse.Namespace
+    cases: Sequence[Timed], dtypes: Sequence[str], machine: Machine, args: argparse.Namespace
 ) -> Iterator[Timing]:
     """A case that fails, as one too large for the device does, is reported and left out."""
     for case, dtype in product(cases, dtypes):
@@ -87,8 +86,8 @@ def _heading(machine: Machine) -> str:
         if machine.device == "cpu"
         else machine.backend
     )
-    columns = _ROW.format("op", "shape", "dtype", "ours ms", "peer ms", "ratio", "ceiling", "peer")
-    return f"{build}, torch {machine.torch}\nceilings: {rates}, {machine.gb_per_s:.0f} GB/s\n\n{columns}"
+    columns = _ROW.format("op", "shape", "dtype", "ours ms", "peer ms", "ratio", "% of peak", "peer")
+    return f"{build}, torch {machine.torch}\npeak: {rates}, {machine.gb_per_s:.0f} GB/s\n\n{columns}"
 
 
 def _row(t: Timing) -> str:

@@ -14,9 +14,9 @@ import torch
 from .. import _C
 from ..models.load import read_device
 from ..ops import backend
+from ..ops.cases import all_cases
 from ..ops.processors import Cpu, Gpu
 from ..ops.registry import KERNELS
-from ..ops.samples import dtypes_of
 from ..ops.selfcheck import find_fault
 from .isolation import isolated
 
@@ -81,5 +81,5 @@ def _faults(device: torch.device, backend_name: str, op: str) -> str:
     """What is wrong with an op, in each dtype. A child process has to be told the back end."""
     with backend.use(backend_name):
         processor = _open(device)
-        found = {dtype: find_fault(KERNELS[op], processor, dtype) for dtype in dtypes_of(op)}
+        found = {dtype: find_fault(KERNELS[op], processor, dtype) for dtype in all_cases()[op].dtypes}
     return "; ".join(f"{dtype}: {fault}" for dtype, fault in found.items() if fault)

@@ -1,1 +1,1 @@
-"""Microbenchmarks: each op beside its PyTorch peers and the ceilings of the machine."""
+"""Microbenchmarks: the timed cases of `ops/cases/`, beside their PyTorch peers and their roofline bounds."""

@@ -1,4 +1,4 @@
-"""Timing on a GPU: without Python's share, and with the inputs out of the L2 cache."""
+"""Timing on a GPU: without Python's overhead, and with the inputs out of the L2 cache."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -27,8 +27,8 @@ def median_times(calls: Sequence[Callable[[], object]], seconds: float) -> list[
     return [statistics.median(samples) for samples in times]
 
 
-def product_rate(dtype: torch.dtype, side: int = 8192) -> float:
-    """The GFLOP/s of a large product in cuBLAS."""
+def gemm_rate(dtype: torch.dtype, side: int = 8192) -> float:
+    """The GFLOP/s of a large GEMM in cuBLAS."""
     a, b = torch.randn(2, side, side, dtype=dtype, device="cuda")
     return 2 * side**3 / median_times([partial(torch.mm, a, b.T)], 0.1)[0] / 1e9
 

@@ -1,4 +1,4 @@
-"""Timing, and the ceilings that times are set against."""
+"""Timing, and the machine's peak FLOP/s and bandwidth, which give a case's roofline bound."""
 
 import platform
 import statistics
@@ -12,8 +12,8 @@ from torch.utils.dlpack import to_dlpack
 
 from .. import _C
 from ..ops import backend
+from ..ops.cases import Timed
 from . import gpu
-from .case import Case
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -25,9 +25,12 @@ class Machine:
     threads: int
     torch: str
     visionkern: str
-    gflops: dict[str, float]  # by dtype: of multiply-adds in registers, or on a GPU of cuBLAS
-    gb_per_s: float  # of main memory
+    gflops: dict[str, float]  # the peak by dtype: of multiply-adds in registers, or on a GPU of cuBLAS
+    gb_per_s: float  # the peak bandwidth of main memory
     device: str
+
+    def roofline_seconds(self, flops: float, dtype: str, nbytes: int) -> float:
+        return max(flops / self.gflops[dtype], nbytes / self.gb_per_s) / 1e9
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,8 @@ class Timing:
     ours_ms: float
     peer_ms: float
     ratio: float
-    floor_ms: float  # the longer of the arithmetic and the bytes, each at its ceiling
-    ceiling_share: float
+    floor_ms: float  # the roofline bound: the longer of the FLOPs and the bytes, each at its peak
+    ceiling_share: float  # the fraction of peak, which is that bound over our time
 
 
 def measure_machine(device: torch.device, dtypes: Sequence[str]) -> Machine:
@@ -51,7 +54,7 @@ def measure_machine(device: torch.device, dtypes: Sequence[str]) -> Machine:
     else:
         with torch.cuda.device(device):
             name, gb_per_s = torch.cuda.get_device_name(), gpu.memory_rate()
-            gflops = {each: gpu.product_rate(DTYPES[each]) for each in dtypes}
+            gflops = {each: gpu.gemm_rate(DTYPES[each]) for each in dtypes}
     versions = str(torch.__version__), version("visionkern")
     return Machine(
         platform.machine(), name, torch.get_num_threads(), *versions, gflops, gb_per_s, str(device)
@@ -85,7 +88,7 @@ def median_times(calls: Sequence[Callable[[], object]], seconds: float, rounds: 
 
 @torch.no_grad()
 def time_case(
-    case: Case, dtype: str, machine: Machine, *, compiled: bool = False, seconds: float = 0.5
+    case: Timed, dtype: str, machine: Machine, *, compiled: bool = False, seconds: float = 0.5
 ) -> Timing:
     """With `compiled`, the peer is the faster of eager PyTorch and torch.compile."""
     with torch.device(machine.device):
@@ -103,5 +106,5 @@ def time_case(
             times = gpu.median_times(calls, seconds)
     ours, *others = (t * 1e3 for t in times)
     theirs, peer = min(zip(others, peers, strict=True))
-    floor = max(work.flops / machine.gflops[dtype], work.bytes / machine.gb_per_s) / 1e6
-    return Timing(case.op, case.shape, dtype, peer, ours, theirs, theirs / ours, floor, floor / ours)
+    bound = machine.roofline_seconds(work.flops, dtype, work.bytes) * 1e3
+    return Timing(case.op, case.shape, dtype, peer, ours, theirs, theirs / ours, bound, bound / ours)

@@ -1,7 +1,9 @@
 """The ops. `visionkern.reference` defines each in plain PyTorch."""
 
+from importlib import import_module
+from pkgutil import iter_modules
+
 from ..reference.nms import Detections
-from . import beams, checksum, falcon, fused, int8, upsampler  # noqa: F401 (so that every op is registered)
 from .box_nms import batched_nms, detection_nms, nms
 from .cache import append_kv, copy_pages
 from .channel import channel_attention
@@ -15,6 +17,11 @@ from .instance_masks import binarize_masks, decode_masks, mask_logits
 from .mask_suppression import mask_nms
 from .paged import paged_attention
 from .window import window_attention
+
+# Importing a module registers its ops, the private ones too. The package of cases waits until it is needed.
+for _module in iter_modules(__path__):
+    if not _module.ispkg:
+        import_module(f".{_module.name}", __name__)
 
 prepare_for_forks()
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .. import reference
+from ..reference import paged as reference
 from .checks import INDICES, autocasting, expect, expect_caches, expect_writable
 from .registry import define
 

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..reference import attention as reference
 from ..reference import attention_backward
 from . import gemm
 from .checks import autocast, expect, expect_same_qkv

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..reference import coords as reference
 from .checks import expect
 from .registry import define
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..reference import fourier as reference
 from .checks import FLOATS, expect
 from .registry import define, recomputed
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NoReturn, overload
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..reference import attention as reference
 from ..reference import attention_backward
 from ..reference.attention_backward import Gradients
 from .checks import FLOATS, INDICES, as_float32, autocast, expect, packed_outputs

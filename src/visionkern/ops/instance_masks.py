@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
+from ..reference import instance_masks as reference
 from .checks import FLOATS, autocast, expect
 from .registry import define
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from .. import reference
+from ..reference import paged as reference
 from .checks import INDICES, as_float32, autocast, autocasting, expect, expect_caches, packed_outputs
 from .paged_backward import paged_attention_backward
 from .registry import define

@@ -9,7 +9,6 @@ from . import backend
 from .checks import FLOATS
 from .kernel import Kernel
 from .processors import Cpu, Gpu
-from .samples import Samples, dtypes_of
 
 
 def trusted(kernel: Kernel, gpu: Gpu, dtype: torch.dtype) -> bool:
@@ -30,7 +29,10 @@ def trusted(kernel: Kernel, gpu: Gpu, dtype: torch.dtype) -> bool:
 @torch.no_grad()
 def find_fault(kernel: Kernel, processor: Cpu | Gpu, dtype: torch.dtype) -> str | None:
     """What is wrong with the kernel on its samples, if anything. The reference runs on the CPU."""
-    for sample in getattr(Samples(dtype), kernel.name)():
+    from .cases import all_cases  # `import visionkern` does not wait for them
+
+    cases = all_cases()[kernel.name]
+    for sample in cases.samples(dtype):
         try:
             ours = [x.to(processor.device, copy=True) if isinstance(x, Tensor) else x for x in sample]
             results = kernel.allocate(ours)
@@ -41,7 +43,7 @@ def find_fault(kernel: Kernel, processor: Cpu | Gpu, dtype: torch.dtype) -> str 
         except RuntimeError as error:
             return str(error).partition("\n")[0]
         # In float32, the caller's choice of matmul precision would reach the reference.
-        exact = [_widened(x) for x in sample] if dtypes_of(kernel.name) == FLOATS else sample
+        exact = [_widened(x) for x in sample] if cases.dtypes == FLOATS else sample
         for result, wanted in zip(
             got, (*kernel.reference(exact), *(exact[i] for i in kernel.mutated)), strict=True
         ):

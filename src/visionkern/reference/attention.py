@@ -6,6 +6,8 @@ from torch import Tensor
 
 from .precision import einsum
 
+__all__ = ["channel_attention", "hybrid_attention", "split_qkv", "window_attention"]
+
 
 def window_attention(
     q: Tensor,

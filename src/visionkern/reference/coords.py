@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor
 
+__all__ = ["dequantize_coords", "quantize_coords"]
+
 
 def quantize_coords(
     coords: Tensor, size: tuple[float, float], *, bins: int = 1000, rule: str = "florence"

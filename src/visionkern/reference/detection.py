@@ -6,6 +6,8 @@ from torch import Tensor
 
 from . import precision
 
+__all__ = ["max_sigmoid_attention"]
+
 BINS = 16  # of the distance to each side of a box
 PADDING = 114  # the grey around a letterboxed image
 

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from . import precision
 
+__all__ = ["fourier_encode"]
+
 
 def fourier_encode(coords: Tensor, projection: Tensor) -> Tensor:
     # No matrix product, which a GPU may round to TF32.

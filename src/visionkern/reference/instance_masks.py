@@ -6,6 +6,8 @@ from torch import Tensor
 
 from . import precision
 
+__all__ = ["binarize_masks", "decode_masks", "mask_logits", "mask_nms"]
+
 
 def mask_logits(seg_tokens: Tensor, features: Tensor) -> Tensor:
     return precision.einsum("nc,hwc->nhw", seg_tokens, features).to(seg_tokens.dtype)

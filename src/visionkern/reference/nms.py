@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+__all__ = ["Detections", "batched_nms", "detection_nms", "nms"]
+
 
 @dataclass(frozen=True)
 class Detections:

@@ -3,6 +3,8 @@ from torch import Tensor
 
 from .attention import hybrid_attention
 
+__all__ = ["append_kv", "copy_pages", "paged_attention"]
+
 
 def paged_attention(
     q: Tensor,

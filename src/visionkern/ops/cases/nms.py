@@ -1,4 +1,4 @@
-"""Non-maximum suppression of clustered boxes. benchmarks/nms.py has the peers that are not plain PyTorch."""
+"""Non-maximum suppression of boxes. benchmarks/nms.py has the peers that are not plain PyTorch."""
 
 import math
 from functools import partial
@@ -6,10 +6,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .. import ops
-from .case import Case, Work
+from ... import ops
+from . import Draw, Samples, Timed, Work, register
 
 IOU_THRESHOLD = 0.7
+
+# torch.compile unrolls the peers' loops for minutes, into code that can abort the process.
+_eager = partial(Timed, may_compile=False)
 
 
 def scene(count: int, classes: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -35,6 +38,13 @@ def _greedy(boxes: Tensor, labels: Tensor, steps: int) -> Tensor:
     return torch.cat(kept, 1)
 
 
+def _boxes(draw: Draw, *shape: int) -> Tensor:
+    """Most of them overlap."""
+    corners = draw.float32(*shape, 4)
+    corners[..., 2:] += 5
+    return corners
+
+
 def _batched(count: int, classes: int, dtype: torch.dtype) -> Work:
     boxes, scores, labels = scene(count, classes)
     scores = scores.to(dtype).float()
@@ -49,6 +59,12 @@ def _batched(count: int, classes: int, dtype: torch.dtype) -> Work:
         return order[_greedy(boxes[None, order], labels[None, order], length)[0]]
 
     return Work(ours, peer, 0, boxes.nbytes + scores.nbytes + 2 * labels.nbytes)
+
+
+@register(_eager("1000, 80 classes", "sort + a loop", partial(_batched, 1000, 80)), dtypes=[torch.float32])
+def batched_nms(draw: Draw) -> Samples:
+    yield _boxes(draw, 70), draw.float32(70), draw.float32(70).long(), 0.5
+    yield _boxes(draw, 2100), draw.float32(2100).round(), None, 0.3  # two tiles to merge, and two rounds
 
 
 def _detection(batch: int, count: int, classes: int, multi_label: bool, dtype: torch.dtype) -> Work:
@@ -83,11 +99,15 @@ def _detection(batch: int, count: int, classes: int, multi_label: bool, dtype: t
     return Work(ours, peer, 0, boxes.nbytes + scores.nbytes)
 
 
-# torch.compile unrolls the peers' loops for minutes, into code that can abort the process.
-_eager = partial(Case, may_compile=False)
-
-CASES = (
-    _eager("batched_nms", "1000, 80 classes", "sort + a loop", partial(_batched, 1000, 80)),
-    _eager("detection_nms", "4x8400x80", "max + sort + a loop", partial(_detection, 4, 8400, 80, False)),
-    _eager("detection_nms", "8400x1203, multi", "topk + a loop", partial(_detection, 1, 8400, 1203, True)),
+@register(
+    _eager("4x8400x80", "max + sort + a loop", partial(_detection, 4, 8400, 80, False)),
+    _eager("8400x1203, multi", "topk + a loop", partial(_detection, 1, 8400, 1203, True)),
+    dtypes=[torch.float32],
 )
+def detection_nms(draw: Draw) -> Samples:
+    for dtype, classes, most in (torch.float32, 3, 4), (torch.float16, 20, 30), (torch.bfloat16, 130, 9):
+        boxes, scores = _boxes(draw, 2, 20), draw.float32(2, 20, classes).sigmoid().to(dtype)
+        for multi_label in False, True:
+            yield boxes, scores, None, 0.1, 0.4, most, 50, multi_label, dtype == torch.float16
+    ids = draw.float32(2, 40).int()
+    yield _boxes(draw, 2, 40), draw.float32(2, 40, 1), ids, -0.5, 0.4, 20, 30, False, False

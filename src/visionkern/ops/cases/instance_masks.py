@@ -1,24 +1,13 @@
-"""Fourier features and instance masks."""
+"""Instance masks, and their non-maximum suppression."""
 
-import math
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ops
-from .case import Case, Work
-
-
-def _fourier(rows: int, frequencies: int, dtype: torch.dtype) -> Work:
-    coords, projection = torch.rand(rows, 2), torch.randn(frequencies, 2).to(dtype)
-
-    def peer() -> Tensor:
-        angles = 2 * math.pi * coords @ projection.float().T
-        return torch.cat([angles.cos(), angles.sin()], -1)
-
-    return Work(lambda: ops.fourier_encode(coords, projection), peer, 0, 8 * rows * frequencies)
+from ... import ops
+from . import Draw, Samples, Timed, Work, register
 
 
 def _logits(instances: int, side: int, channels: int, dtype: torch.dtype) -> Work:
@@ -32,6 +21,15 @@ def _logits(instances: int, side: int, channels: int, dtype: torch.dtype) -> Wor
     )
 
 
+@register(
+    Timed("4x256x256x256", "matmul", partial(_logits, 4, 256, 256)),
+    Timed("96x256x256x256", "matmul", partial(_logits, 96, 256, 256)),
+)
+def mask_logits(draw: Draw) -> Samples:
+    for instances, width, channels in (5, 4, 72), (35, 5, 40), (3, 5, 36), (3, 4, 7):
+        yield draw(instances, channels), draw(9, width, channels)
+
+
 def _discs(count: int, width: int, height: int) -> Tensor:
     """Logits of round objects. As whole numbers, they resize by a power of two without rounding."""
     x, y, radius = torch.rand(3, count, 1, 1)
@@ -41,6 +39,11 @@ def _discs(count: int, width: int, height: int) -> Tensor:
 
 def _resized(logits: Tensor, scale: int) -> Tensor:
     return F.interpolate(logits[:, None].float(), scale_factor=scale, mode="bilinear")[:, 0].sigmoid() > 0.3
+
+
+def _whole(draw: Draw, *shape: int) -> Tensor:
+    """Resized as below, these are multiples of 1/40 or 1/32, and none is near the threshold."""
+    return draw(*shape).round()
 
 
 def _binarize(count: int, width: int, height: int, scale: int, dtype: torch.dtype) -> Work:
@@ -53,6 +56,12 @@ def _binarize(count: int, width: int, height: int, scale: int, dtype: torch.dtyp
     )
 
 
+@register(Timed("4x192x256 to 1536x2048", "interpolate + sigmoid", partial(_binarize, 4, 256, 192, 8)))
+def binarize_masks(draw: Draw) -> Samples:
+    for width, packed in (15, True), (15, False), (24, False):
+        yield _whole(draw, 2, 5, 6), width, 10, 0.3, packed
+
+
 def _decode(count: int, side: int, channels: int, scale: int, dtype: torch.dtype) -> Work:
     tokens = torch.eye(count, channels).to(dtype)
     features = F.pad(_discs(count, side, side).movedim(0, 2), (0, channels - count)).to(dtype).contiguous()
@@ -62,6 +71,14 @@ def _decode(count: int, side: int, channels: int, scale: int, dtype: torch.dtype
         2 * count * features.numel(),
         features.nbytes + count * (scale * side) ** 2,
     )
+
+
+@register(
+    Timed("8x256x256x256 to 1024x1024", "matmul + interpolate + sigmoid", partial(_decode, 8, 256, 256, 4))
+)
+def decode_masks(draw: Draw) -> Samples:
+    for instances, width, channels in (3, 6, 8), (33, 3, 8), (2, 6, 3):
+        yield _whole(draw, instances, channels), _whole(draw, 2, width, channels), 15, 4, 0.3, True
 
 
 def _nms(count: int, side: int, dtype: torch.dtype) -> Work:
@@ -81,14 +98,9 @@ def _nms(count: int, side: int, dtype: torch.dtype) -> Work:
     return Work(lambda: torch.ops.visionkern.mask_nms(masks, order, 0.5), peer, 0, masks.nbytes)
 
 
-_RESIZE = "interpolate + sigmoid"
-CASES = (
-    Case("fourier_encode", "600x2x256", "matmul + cos + sin", partial(_fourier, 600, 256)),
-    Case("mask_logits", "4x256x256x256", "matmul", partial(_logits, 4, 256, 256)),
-    Case("mask_logits", "96x256x256x256", "matmul", partial(_logits, 96, 256, 256)),
-    Case("binarize_masks", "4x192x256 to 1536x2048", _RESIZE, partial(_binarize, 4, 256, 192, 8)),
-    Case(
-        "decode_masks", "8x256x256x256 to 1024x1024", f"matmul + {_RESIZE}", partial(_decode, 8, 256, 256, 4)
-    ),
-    Case("mask_nms", "100x256x256", "matmul + a loop", partial(_nms, 100, 256)),
-)
+@register(Timed("100x256x256", "matmul + a loop", partial(_nms, 100, 256)), dtypes=[torch.bool, torch.uint8])
+def mask_nms(draw: Draw) -> Samples:
+    for count, width in (35, 8), (4, 7):
+        bits = (draw.float32(count, 2, width) * 1000).long()
+        masks = bits > 0 if draw.dtype == torch.bool else bits.to(torch.uint8)
+        yield masks, draw.float32(count).argsort(), 0.4

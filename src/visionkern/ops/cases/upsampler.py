@@ -1,20 +1,25 @@
-"""Falcon Perception's upsampler, beside the same steps in plain PyTorch."""
+"""Falcon Perception's upsampler."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops import upsampler as ops
-from ..reference.upsampler import CHANNELS, GROUPS, TAPS, group_moments, windows
-from .case import Case, Work
+from ...reference.upsampler import CHANNELS, GROUPS, TAPS, group_moments, windows
+from .. import upsampler as ops
+from . import Cost, Draw, Samples, Timed, Work, register
 
 _HEADS, _DIM, _VALUE_DIM = 4, 32, 64
 
 
 def _planes(x: Tensor) -> Tensor:
     return x[None].movedim(3, 1)
+
+
+def _norm(draw: Draw) -> tuple[Any, ...]:
+    return draw.float32(2, GROUPS).exp(), *draw(2, CHANNELS), 1e-5
 
 
 def _linear(side: int, dtype: torch.dtype) -> Work:
@@ -33,6 +38,20 @@ def _linear(side: int, dtype: torch.dtype) -> Work:
     return Work(ours, peer, 2 * x.numel() * CHANNELS, 2 * x.nbytes)
 
 
+@register(
+    Timed("256x256x128", "group_norm + silu + conv2d + add", partial(_linear, 256)),
+    cost=lambda into, **_: Cost(2 * into.numel() * CHANNELS, into.dtype),
+)
+def pixel_linear(draw: Draw) -> Samples:
+    def weight() -> torch.Tensor:
+        return draw(CHANNELS, CHANNELS) / 8
+
+    into, x, residual = draw(3, 7, 10, CHANNELS)
+    yield into, x, weight(), *_norm(draw), residual, None, draw.float32(10, 2, 2, CHANNELS)
+    colours, stem = draw.float32(2, 3, 3), draw.float32(3, CHANNELS)
+    yield draw(2, 3, CHANNELS), colours, weight(), None, None, None, 0.0, colours, stem, None
+
+
 def _pool(side: int, factor: int, dtype: torch.dtype) -> Work:
     x, residual = torch.randn(2, side, side, CHANNELS).to(dtype)
     moments, (gain, bias) = group_moments(x), torch.randn(2, CHANNELS).to(dtype)
@@ -49,6 +68,11 @@ def _pool(side: int, factor: int, dtype: torch.dtype) -> Work:
     )
 
 
+@register(Timed("256x256x128 by 2", "group_norm + silu + avg_pool2d", partial(_pool, 256, 2)))
+def pixel_pool(draw: Draw) -> Samples:
+    yield draw(3, 15, CHANNELS), *_norm(draw), draw(3, 15, CHANNELS), 3
+
+
 def _unify(cells: int, channels: int, dtype: torch.dtype) -> Work:
     x, basis = torch.randn(cells, cells, channels).to(dtype), torch.randn(CHANNELS, TAPS, TAPS).to(dtype)
     inside = F.avg_pool2d(torch.ones_like(x[..., 0])[None], TAPS, 1, TAPS // 2, divisor_override=1)
@@ -59,6 +83,11 @@ def _unify(cells: int, channels: int, dtype: torch.dtype) -> Work:
         return responses.view(CHANNELS, channels, cells, cells).softmax(0).mean(1).movedim(0, 2)
 
     return Work(lambda: ops.unify_features(x, basis), peer, 2 * x.numel() * basis.numel(), x.nbytes)
+
+
+@register(Timed("16x16x256", "conv2d + softmax + mean", partial(_unify, 16, 256)))
+def unify_features(draw: Draw) -> Samples:
+    yield draw(2, 3, 12), draw(CHANNELS, TAPS, TAPS) * 4
 
 
 def _local(side: int, cells: int, count: int | None, dtype: torch.dtype) -> Work:
@@ -91,10 +120,13 @@ def _local(side: int, cells: int, count: int | None, dtype: torch.dtype) -> Work
     )
 
 
-CASES = (
-    Case("pixel_linear", "256x256x128", "group_norm + silu + conv2d + add", partial(_linear, 256)),
-    Case("pixel_pool", "256x256x128 by 2", "group_norm + silu + avg_pool2d", partial(_pool, 256, 2)),
-    Case("unify_features", "16x16x256", "conv2d + softmax + mean", partial(_unify, 16, 256)),
-    Case("local_attention", "128x128 of 16x16", "SDPA in masked bands", partial(_local, 128, 16, None)),
-    Case("local_logits", "8x128x128 of 16x16", "SDPA in masked bands + sum", partial(_local, 128, 16, 8)),
-)
+@register(Timed("128x128 of 16x16", "SDPA in masked bands", partial(_local, 128, 16, None)))
+def local_attention(draw: Draw) -> Samples:
+    for dim, width in (32, 64), (8, 5):
+        yield draw(4, 9, 1, dim), draw(10, 10, 1, dim), draw(10, 10, 1, width), 20
+
+
+@register(Timed("8x128x128 of 16x16", "SDPA in masked bands + sum", partial(_local, 128, 16, 8)))
+def local_logits(draw: Draw) -> Samples:
+    for dim, width in (32, 32), (8, 5):
+        yield draw(4, 5, 2, dim), draw(10, 10, 2, dim), draw(10, 10, 2, width), 20, 3

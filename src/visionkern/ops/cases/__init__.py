@@ -1,0 +1,132 @@
+"""Each op's cases, which the first-use check, `doctor`, `bench`, the GPU check and the tests all read.
+
+A module here is named as its ops' module in `reference/`. It is found without a list, and is imported only
+when cases are first asked for.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checks import FLOATS
+
+Samples = Iterator[tuple[Any, ...]]  # each holds the arguments of one call, in the order of the op's schema
+
+
+class Draw:
+    """Normal values from a seeded generator of its own, so the caller's random numbers are not disturbed."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self._generator = dtype, torch.Generator().manual_seed(0)
+
+    def __call__(self, *shape: int) -> Tensor:
+        """In the dtype that is being checked."""
+        return self.float32(*shape).to(self.dtype)
+
+    def float32(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
+
+
+def ints(*values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cpu")
+
+
+@dataclass(frozen=True)
+class Work:
+    """A timed case with its inputs made. Ours and the PyTorch peer give the same result."""
+
+    ours: Callable[[], Tensor]
+    peer: Callable[[], Tensor]
+    flops: int  # of its GEMMs. Elementwise arithmetic is small beside its memory traffic, and is not counted
+    bytes: int  # each input read once and each output written once
+    # The inputs of ours and of the peer, where they require gradients.
+    leaves: tuple[tuple[Tensor, ...], tuple[Tensor, ...]] = (), ()
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A row of `visionkern bench`."""
+
+    shape: str
+    peer: str
+    make: Callable[[torch.dtype], Work]
+    quick: bool = False  # part of the short table
+    gpu_only: bool = False  # sized to fill a GPU
+    must_compile: bool = False  # its peer is meant for torch.compile, and is timed only with it
+    may_compile: bool = True
+    op: str = ""  # `register` fills it in
+
+    @property
+    def name(self) -> str:
+        return f"{self.op} {self.shape}"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What one call adds to the roofline bound of a whole prediction."""
+
+    flops: float = 0
+    dtype: torch.dtype = torch.float32  # whose peak the FLOPs are set against
+    bytes: int | None = None  # None counts every argument and result once
+    part: str = "other kernels"  # the column of the profile
+
+
+@dataclass(frozen=True)
+class Cases:
+    sampler: Callable[[Draw], Samples]
+    dtypes: tuple[torch.dtype, ...]
+    timed: tuple[Timed, ...]
+    cost: Callable[..., Cost]
+
+    def samples(self, dtype: torch.dtype) -> Samples:
+        """On the CPU, and the same at every call."""
+        return self.sampler(Draw(dtype))
+
+
+_REGISTERED: dict[str, Cases] = {}
+
+
+def register(
+    *timed: Timed,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+    cost: Callable[..., Cost] = lambda **_: Cost(),
+) -> Callable[[Callable[[Draw], Samples]], Callable[[Draw], Samples]]:
+    """Decorates a function that has an op's name, and yields small samples that reach each CUDA variant.
+
+    Args:
+        timed: the op's rows in `visionkern bench`.
+        dtypes: those that its first argument can have.
+        cost: takes a call's arguments by their names. The default is for a memory-bound op.
+    """
+
+    def decorate(sampler: Callable[[Draw], Samples]) -> Callable[[Draw], Samples]:
+        op = sampler.__name__
+        if op in _REGISTERED:
+            raise ValueError(f"{op} already has cases, in {_REGISTERED[op].sampler.__module__}")
+        _REGISTERED[op] = Cases(sampler, tuple(dtypes), tuple(replace(each, op=op) for each in timed), cost)
+        return sampler
+
+    return decorate
+
+
+@cache
+def all_cases() -> dict[str, Cases]:
+    """By op, in the order of the modules' names, whichever was imported first."""
+    for module in iter_modules(__path__):
+        import_module(f".{module.name}", __name__)
+    return dict(sorted(_REGISTERED.items(), key=lambda item: item[1].sampler.__module__))
+
+
+def timed_cases(device: torch.device) -> list[Timed]:
+    """On a GPU, those that fill it come first, and they alone make the short table."""
+    every = [each for cases in all_cases().values() for each in cases.timed]
+    small = [each for each in every if not each.gpu_only]
+    if device.type == "cpu":
+        return small
+    return [each for each in every if each.gpu_only] + [replace(each, quick=False) for each in small]

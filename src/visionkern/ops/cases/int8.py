@@ -1,0 +1,42 @@
+"""The linear layer with int8 weights."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import backend, int8
+from . import Cost, Draw, Samples, Timed, Work, register
+from .fused import few_row_linear
+
+
+def _int8_linear(rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> Work:
+    x, weight = (
+        torch.randn(rows, inputs).to(dtype),
+        torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8),
+    )
+    scale, whole = torch.full((outputs,), 2.0**-11), (weight * 2.0**-11).to(dtype)
+    return Work(
+        lambda: int8.int8_linear(x, weight, scale, None, None, "none", False),
+        lambda: F.linear(x, whole),
+        2 * rows * weight.numel(),
+        weight.nbytes,
+    )
+
+
+def _cost(x: Tensor, weight: Tensor, round_inputs: bool, **_: object) -> Cost:
+    """An int8 GEMM has four times the peak of float32, or on AMX twice that of bfloat16."""
+    flops = 2 * len(x) * weight.numel()
+    if not round_inputs:
+        return Cost(flops, x.dtype, part="GEMV")
+    if backend.current() == "amx":
+        return Cost(flops / 2, torch.bfloat16, part="GEMM")
+    return Cost(flops / 4, torch.float32, part="GEMM")
+
+
+@register(Timed("3x768x51289", "linear, unquantised", partial(_int8_linear, 3, 768, 51289)), cost=_cost)
+def int8_linear(draw: Draw) -> Samples:
+    for x, weight, bias, activation in few_row_linear(draw):
+        steps = (weight * 40).clamp(-127, 127).to(torch.int8)
+        yield x, steps, draw.float32(20) / 40, bias, draw(11, 20), activation, False
