@@ -8,7 +8,7 @@
 
 namespace vk {
 
-// A checked copy of the slots of a cache that some tokens are written to.
+// A checked copy of the slots of a KV cache that some tokens are written to.
 inline std::vector<int64_t> read_slots(const Tensor& slot_mapping, const Tensor& cache) {
   const int64_t capacity = cache.shape[0] * cache.shape[1];
   std::vector<int64_t> slots(slot_mapping.shape[0]);

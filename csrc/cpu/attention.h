@@ -19,7 +19,7 @@ constexpr int kTileKeys = 144;                 // a 12 x 12 window is one tile
 template <class T>
 class AttentionBlock {
  public:
-  Lookahead lookahead;  // stepped once per tile product
+  Lookahead lookahead;  // stepped once per tile matmul
 
   static int64_t workspace_floats(int64_t dim, int64_t value_dim) {
     return (kBlockQueries + kTileKeys) * (key_stride(dim) + value_stride(value_dim)) + kTileKeys * kStrip;
@@ -39,7 +39,7 @@ class AttentionBlock {
 
   int64_t strips() const { return ceil_div(query_count_, kStrip); }
 
-  // The tile products that attending to a whole tile of keys takes.
+  // The tile matmuls that attending to a whole tile of keys takes.
   int64_t products() const { return strips() * ceil_div(key_count_ + value_dim_, kRows); }
 
   // Starts over with 1 to kBlockQueries queries.
@@ -125,7 +125,7 @@ class AttentionBlock {
   static constexpr int kKeyWords = round_up(words_in<T>(kTileKeys), kLanes);
 
   static int64_t key_stride(int64_t dim) { return round_up(words_in<T>(dim), kLanes); }
-  // Products walk down the columns of the values; an odd number of cache lines spreads them over the cache.
+  // Matmuls walk down the columns of the values; an odd number of cache lines spreads them over the cache.
   static int64_t value_stride(int64_t dim) { return (ceil_div(dim, 16) | 1) * 16; }
 
   // Transposed rows are stored as [strip][word][query in the strip].

@@ -1,7 +1,7 @@
 // The gradient of attention for a block of one head's queries, in float32.
 //
 // The block keeps the weights of all its keys, so it needs nothing from the forward pass, and takes five
-// products: QKᵀ and dO Vᵀ in `score`, and those for dQ, dK and dV in `propagate`. As in the forward pass,
+// matmuls: QKᵀ and dO Vᵀ in `score`, and those for dQ, dK and dV in `propagate`. As in the forward pass,
 // each query has a vector lane.
 #pragma once
 
@@ -116,7 +116,7 @@ class AttentionGradient {
   // The register tile of dK and dV is two vectors wide, which divides a head of 32 in every instruction set.
   static constexpr int kSumRows = kTileRows * kTileVectors / 2;
 
-  // Products walk down the columns; an odd number of cache lines spreads those over the cache.
+  // Matmuls walk down the columns; an odd number of cache lines spreads those over the cache.
   static int64_t stride_for(int64_t dim) { return (round_up(dim, 2 * kLanes) + 15) / 16 * 16 | 16; }
 
   // The keys with the queries, or the values with the gradients of the outputs.

@@ -1,4 +1,4 @@
-// Products of 8-bit integers, on processors for which cpu::has_byte_dot().
+// Dot products of 8-bit integers, on processors for which cpu::has_byte_dot().
 #pragma once
 
 #include "cpu/bits.h"

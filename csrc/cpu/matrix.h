@@ -6,7 +6,7 @@
 
 namespace vk::VK_ISA {
 
-// Whether products of Dot's words go to the matrix unit.
+// Whether matmuls of Dot's words go to the matrix unit (AMX).
 template <class Dot>
 constexpr bool kOnMatrixUnit =
 #if defined(VK_AMX) && VK_RECENT_ASSEMBLER

@@ -6,7 +6,7 @@
 
 #include "cpu/memory.h"
 
-// Older toolchains can assemble neither AMX nor the byte product of AVX2's width.
+// Older toolchains can assemble neither AMX nor the int8 dot product (VNNI) of AVX2's width.
 #if __GNUC__ >= 11 || __clang_major__ >= 12
 #define VK_RECENT_ASSEMBLER 1
 #else

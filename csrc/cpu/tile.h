@@ -1,4 +1,4 @@
-// Tile products, accumulated in float32.
+// Tile matmuls, the GEMM microkernels, accumulated in float32.
 //
 // Operands are made of 32-bit words, stored as floats. A word holds one float32, or, where the processor has
 // a bfloat16 dot product, two bfloat16 that are neighbours along the summed axis.

@@ -1,4 +1,4 @@
-// Copies of one token's keys or values, for the ops that write to a cache.
+// Copies of one token's keys or values, for the ops that write to the KV cache.
 #pragma once
 
 #include "cuda/launch.h"

@@ -4,7 +4,7 @@
 
 namespace vk::cuda {
 
-// Divides numbers below 2^31 by a constant of the call, with a product and a shift. A GPU has no divider.
+// Divides numbers below 2^31 by a constant of the call, by a multiply and a shift. A GPU has no divider.
 class Divisor {
  public:
   explicit Divisor(int64_t value) : value_(value < 1 ? 1 : value < INT32_MAX ? value : INT32_MAX) {

@@ -1,4 +1,4 @@
-// Tiled products in float32 without tensor cores, for any dtype, width and alignment.
+// Tiled GEMMs in float32 without tensor cores, for any dtype, width and alignment.
 //
 // A block is 16 x 16 threads. Each holds R x C results, at rows plain_row() + 16 r and columns
 // plain_column() + 16 c.
@@ -45,7 +45,7 @@ struct Panel {
   }
 };
 
-// sums += a bᵀ. Each panel's product is summed on its own first, which keeps the rounding of long sums small.
+// sums += a bᵀ. Each panel's matmul is summed on its own first, which keeps the rounding of long sums small.
 template <int R, int C, int kDepth>
 VK_DEVICE void add_panel_products(float (&sums)[R][C], const Panel<16 * R, kDepth>& a,
                                   const Panel<16 * C, kDepth>& b) {
@@ -63,7 +63,7 @@ VK_DEVICE void add_panel_products(float (&sums)[R][C], const Panel<16 * R, kDept
   VK_UNROLLED (int i = 0; i < R * C; ++i) sums[i / C][i % C] += part[i / C][i % C];
 }
 
-// Both operands of a product whose sum is taken 32 terms at a time.
+// Both operands of a GEMM whose sum is taken 32 terms at a time.
 template <int R, int C>
 struct Panels {
   Panel<16 * R, 32> a;

@@ -36,7 +36,7 @@ struct WarpAttention {
     VK_UNROLLED (int r = 0; r < 2 * M; ++r) factors[r] = rows[r].raise(warp_reduce<Max>(factors[r], 4));
     for_each(out, [&](int r, int, float& sum) { sum *= factors[r]; });
     for_each(logits, [&](int r, int, float& logit) { logit = rows[r].add(logit); });
-    // Two neighbouring blocks of results are laid out just as the left operand of the next product.
+    // Two neighbouring blocks of results are laid out just as the left operand of the next matmul.
     VK_UNROLLED (int n = 0; n < N; ++n) {
       VK_UNROLLED (int r = 0; r < 2 * M; ++r) {
         const float* pair = logits[r / 2][n] + r % 2 * 2;

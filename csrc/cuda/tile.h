@@ -1,4 +1,4 @@
-// Rows of 16-bit values in shared memory, and their products on tensor cores.
+// Rows of 16-bit values in shared memory, and their matmuls on tensor cores.
 #pragma once
 
 #include "cuda/reduce.h"

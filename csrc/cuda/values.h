@@ -103,7 +103,7 @@ VK_DEVICE void store_float(void* row, DType dtype, int64_t i, float x) {
         dtype == DType::float16 ? narrow<Half>(x).bits : narrow<BFloat16>(x).bits);
 }
 
-// A row of a tensor whose strides are in bytes. Indices without a sign make the 64-bit products shorter.
+// A row of a tensor whose strides are in bytes. Indices without a sign shorten the 64-bit multiplications.
 template <class... Index>
 VK_DEVICE char* row_at(const Tensor& x, Index... index) {
   return x.at<char>(static_cast<uint32_t>(index)...);

@@ -48,13 +48,13 @@ def test_keys_twice_as_wide_as_their_values_are_read_once():
 def test_hybrid_attention_skips_the_tiles_that_no_query_sees(dim):
     qkv, ends = randn(3, 512, 1, dim), torch.arange(1, 513)
 
-    def products(ranges):
+    def matmuls(ranges):
         return counted(ops.hybrid_attention, *qkv, ranges)["products"] / (2 * 512 * 512 * dim / 2048)
 
-    assert products(masks.full([0, 512], [0, 512])) == 1
-    assert products(masks.full([0, 128, 512], [0, 256, 512])) == 0.5
-    assert products(torch.tensor([[[0, 64], [448, 512]]]).expand(512, 2, 2)) == 0.25
-    assert products(torch.stack([0 * ends, ends], 1)[:, None]) <= 0.625
+    assert matmuls(masks.full([0, 512], [0, 512])) == 1
+    assert matmuls(masks.full([0, 128, 512], [0, 256, 512])) == 0.5
+    assert matmuls(torch.tensor([[[0, 64], [448, 512]]]).expand(512, 2, 2)) == 0.25
+    assert matmuls(torch.stack([0 * ends, ends], 1)[:, None]) <= 0.625
 
 
 @pytest.mark.parametrize("dim", [32, 64, 128])

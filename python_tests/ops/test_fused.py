@@ -80,7 +80,7 @@ def convolution(shape, outputs, taps, stride, padding, dtype, dense):
     [
         ((1, 1, 1300, 40), 130, (1, 1), 1, 0),  # several blocks of rows and of outputs
         ((1, 1, 50, 1100), 33, (1, 1), 1, 0),  # several slices of the sum
-        ((2, 40, 31, 6), 70, (1, 1), 1, 0),  # a tall product, whose strips cross lines
+        ((2, 40, 31, 6), 70, (1, 1), 1, 0),  # a tall GEMM, whose strips cross lines
         ((1, 6, 7, 250), 40, (3, 3), 2, 1),  # slices that end inside a tap
         ((2, 33, 29, 3), 64, (7, 7), 2, 3),
         ((2, 9, 12, 72), 70, (2, 3), 2, 1),

@@ -130,7 +130,7 @@ def test_results_do_not_depend_on_the_threads():
     assert all(map(torch.equal, *outcomes))
 
 
-def test_products_follow_autocast():
+def test_matmuls_follow_autocast():
     tokens, features = torch.randn(3, 8), torch.randn(4, 5, 8)
     with torch.autocast("cpu", torch.bfloat16):
         logits, masks = ops.mask_logits(tokens, features), ops.decode_masks(tokens, features, (50, 40))

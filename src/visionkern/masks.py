@@ -11,8 +11,13 @@ __all__ = ["full", "hybrid"]
 def hybrid(is_image: Tensor, cu_seqlens: Tensor | Sequence[int] | None = None) -> Tensor:
     """Causal in each document, and bidirectional inside each run of image tokens.
 
-    `is_image` is bool [tokens]. `cu_seqlens` gives where each document starts, then the number of tokens;
-    without it there is one document. A run of image tokens ends with its document.
+    Args:
+        is_image: bool `[tokens]`. A run of image tokens ends with its document.
+        cu_seqlens: `[documents + 1]`, where each document starts, and then the number of tokens. By default
+            there is one document.
+
+    Returns:
+        int32 `[tokens, 1, 2]`, on the device of is_image.
     """
     is_image = torch.as_tensor(is_image)
     if is_image.dtype != torch.bool:
@@ -32,7 +37,15 @@ def hybrid(is_image: Tensor, cu_seqlens: Tensor | Sequence[int] | None = None) -
 
 
 def full(cu_seqlens_q: Tensor | Sequence[int], cu_seqlens_k: Tensor | Sequence[int]) -> Tensor:
-    """Every query of a sequence sees every key of that sequence: encoders and cross-attention."""
+    """Every query of a sequence sees every key of that sequence: encoders and cross-attention.
+
+    Args:
+        cu_seqlens_q: `[sequences + 1]`, where each sequence's queries start, and then their number.
+        cu_seqlens_k: the same for the keys.
+
+    Returns:
+        int32 `[queries, 1, 2]`.
+    """
     queries, keys = _read_starts("cu_seqlens_q", cu_seqlens_q), _read_starts("cu_seqlens_k", cu_seqlens_k)
     if queries.shape != keys.shape:
         raise ValueError(

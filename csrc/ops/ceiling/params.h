@@ -1,4 +1,4 @@
-// Not ops: loops that do nothing but multiply or read, by which the benchmarks measure the machine.
+// Not ops: loops that do nothing but multiply or read, which measure the peaks of the machine's roofline.
 #pragma once
 
 #include "cpu/runtime.h"

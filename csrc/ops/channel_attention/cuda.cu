@@ -1,4 +1,4 @@
-// Three passes: QᵀK over each split of the tokens, the softmax of the splits' sum, and its product with V.
+// Three passes: QᵀK over each split of the tokens, the softmax of the splits' sum, and its matmul with V.
 // The gradient is made of the same passes.
 #include "cuda/divisor.h"
 #include "cuda/launch.h"

@@ -1,4 +1,4 @@
-// A product of pixels and outputs, 64 by 64 to a block, whose sum runs over taps and inputs.
+// An implicit GEMM of pixels and outputs, 64 by 64 to a block, whose sum runs over taps and inputs.
 #include "cuda/divisor.h"
 #include "cuda/launch.h"
 #include "cuda/plain_product.h"

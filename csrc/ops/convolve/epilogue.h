@@ -1,4 +1,4 @@
-// What both ways of convolving share: the pixels in order, and the way from their sums to the output.
+// What both ways of convolving share: the pixels in order, and the epilogue from sums to output.
 #pragma once
 
 #include "cpu/math.h"
@@ -11,7 +11,7 @@ struct Pixel {
   int64_t image, y, x;
 };
 
-// The rows of a product: the places of a batch of grids, in order.
+// The rows of a GEMM: the places of a batch of grids, in order.
 struct Grid {
   int64_t batch, height, width;
 

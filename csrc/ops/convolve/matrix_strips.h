@@ -1,4 +1,4 @@
-// A product's rows, 32 at a time, on the matrix unit. While it multiplies a strip by one panel, the vector
+// A GEMM's rows, 32 at a time, on the matrix unit. While it multiplies a strip by one panel, the vector
 // units finish the sums of the panel before.
 #pragma once
 

@@ -1,4 +1,4 @@
-// How a product's weight is cut into panels, and where the rows of its strips lie.
+// How a GEMM's weight is cut into panels, and where the rows of its strips lie.
 #pragma once
 
 #include "ops/convolve/windows.h"

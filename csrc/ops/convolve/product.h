@@ -1,4 +1,4 @@
-// Any convolution or linear layer as one product, whose rows are the pixels' windows.
+// Any convolution or linear layer as one implicit GEMM, whose rows are the pixels' windows.
 //
 // A block of the weight is transposed into the second-level cache, and strips of a few rows pass by it.
 #pragma once
@@ -21,7 +21,7 @@ class Product {
                   threads = plan_.p.threads;
     const bool sliced = plan_.windows.slices() > 1, tall = rows > kTallest;
     int64_t most = max(1, cpu::cache_bytes() * 3 / 8 / (plan_.words * plan_.width * sizeof(Vec)));
-    // Each band may transpose its block again, so a short product is shared out by its outputs.
+    // Each band may transpose its block again, so a short GEMM is shared out by its outputs.
     if (!tall) most = ceil_div(panels, round_up(ceil_div(panels, most), threads));
     const int64_t across = ceil_div(panels, most), block = ceil_div(panels, across);
     int64_t down = ceil_div(rows, tall && !sliced ? kShortest : kTallest);

@@ -1,4 +1,4 @@
-// A product's rows, a few at a time, in vector registers. A strip is read where it lies in x, unless it must
+// A GEMM's rows, a few at a time, in vector registers. A strip is read where it lies in x, unless it must
 // be widened or reaches into the padding.
 #pragma once
 

@@ -1,4 +1,4 @@
-// A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products for a tile of 4x4 outputs, where the
+// A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 multiplies for a tile of 4x4 outputs, where the
 // direct way takes 144. Its points are 0, ±3/4, ±3/2 and infinity. They err about as little as a direct sum
 // in float32, and the textbook's ±1 and ±2 four times as much.
 #pragma once

@@ -1,4 +1,4 @@
-// A linear layer of few rows on the matrix unit. The weight is the left operand, 16 outputs at a time and as
+// A GEMV of a few rows on the matrix unit. The weight is the left operand, 16 outputs at a time and as
 // it is stored, and the rows of x are the columns on the right.
 #pragma once
 

@@ -1,5 +1,5 @@
-// With few rows a linear layer is bound by reading its weight. This streams the weight once, as nn.Linear
-// stores it, so nothing has to be packed.
+// With few rows a linear layer is a GEMV, bound by reading its weight. This streams the weight once, as
+// nn.Linear stores it, so nothing has to be packed.
 #pragma once
 
 #include "cpu/math.h"

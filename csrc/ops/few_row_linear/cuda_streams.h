@@ -37,7 +37,7 @@ VK_DEVICE uint32_t pair_of(const Pack<uint32_t, N>& eight, int i) {
 }
 
 // The warps share out the inputs. A sum may take its terms in any order, so each lane reads one whole chunk
-// of both operands, and calls its values the terms that the product expects from it.
+// of both operands, and calls its values the terms that the MMA expects from it.
 template <class T, class W>
 VK_KERNEL(kThreads, 2) linear_kernel(const Params p) {
   const int64_t first_output = int64_t{p.row_groups.quotient(block_index())} * kOutputs;

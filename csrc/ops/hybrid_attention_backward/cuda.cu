@@ -17,7 +17,7 @@ struct Params {
   Tensor dq, dk, dv, grad, q, k, v;  // in bytes
   Tensor dsinks, grad_lse, key_ranges, sinks, key_mask;
   Heads heads;
-  Divisor key_group, value_group;  // query heads for each key head, and for each value head
+  Divisor key_group, value_group;  // grouped-query attention: query heads for each key or value head
   Divisor span, spans;             // the heads that a block takes, and how many blocks take them all
   int queries, keys;
   Ranges* ranges;

@@ -88,7 +88,7 @@ VK_INLINE void sum_step(float* out, int64_t out_stride, const float* weights, co
   }
 }
 
-// One split of a sequence's keys, for all its queries and a group of heads. The cache is read once, in the
+// One split of a sequence's keys, for all its queries and a group of heads. The KV cache is read once, in the
 // order of memory. A row below is one head of one query, numbered head * queries + query.
 template <class T>
 class SplitStream {

@@ -1,13 +1,13 @@
 // Decoding on a GPU. A block takes one split of a sequence's keys, for all the queries and query heads that
-// read the same rows of the cache. The splits are then merged in order.
+// read the same rows of the KV cache. The splits are then merged in order.
 #pragma once
 
 #include "ops/paged_attention/sequence.h"
 
 namespace vk::cuda::paged {
 
-// A part is the query heads that share both their key head and their value head. Where keys and values have
-// different head counts, a block takes the 2 or 4 parts that share one of them.
+// Grouped-query attention. A part is the query heads that share both their key head and their value head.
+// Where keys and values have different head counts, a block takes the 2 or 4 parts that share one of them.
 struct Sharing {
   Divisor part_heads, groups, splits;
   int parts;

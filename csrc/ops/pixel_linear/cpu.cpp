@@ -77,7 +77,7 @@ class PixelLinear {
   }
 
   __attribute__((flatten)) void gather(Operand* to, int64_t y, int64_t x) const {
-    if constexpr (kOnMatrixUnit<Words<T>>) {  // whose products are too short to hide the fetching
+    if constexpr (kOnMatrixUnit<Words<T>>) {  // whose matmuls are too short to hide the fetching
       if (p_.x.shape[2] == kMapChannels) prefetch(p_.x.at<T>(y, x + kRows), kMapChannels * sizeof(T));
       prefetch(p_.out.at<T>(y, x + kRows), kMapChannels * sizeof(T));
     }
@@ -92,7 +92,7 @@ class PixelLinear {
                                [&](int r, int v, Vec sum) { store(&out[r][o + v * kLanes], sum); });
   }
 
-  // Meanwhile the strip after the next is fetched a line at a time, since a burst would stall the products.
+  // Meanwhile the strip after the next is fetched a line at a time, since a burst would stall the GEMM.
   __attribute__((noinline)) void multiply(Strip& out, const Strip& inputs, int64_t y, int64_t x) const {
     constexpr int kSteps = kLanes == 16 ? 4 : 16, kPixelBytes = kMapChannels * sizeof(T);
     constexpr int kStepBytes = kRows * kPixelBytes / (kMapChannels / kPanel * kDepth / kSteps);

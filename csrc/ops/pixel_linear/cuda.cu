@@ -1,4 +1,4 @@
-// A block takes a span of pixels, 64 at a step. Around the product, a thread has four channels of each half
+// A block takes a span of pixels, 64 at a step. Around the GEMM, a thread has four channels of each half
 // of a pixel, which are the ones that RoPE mixes. A second kernel adds up the blocks' sums.
 #include "cuda/divisor.h"
 #include "cuda/plain_product.h"

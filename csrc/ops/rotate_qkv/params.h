@@ -7,9 +7,9 @@ namespace vk {
 struct RotateQkvParams {
   int threads;
   Tensor q;                 // [tokens, heads, dim]
-  Tensor qkv;               // [tokens, heads + 2 * shared heads, dim]
+  Tensor qkv;               // [tokens, heads + 2 * KV heads, dim]
   Tensor turns;             // float32 [tokens, 1 or heads, dim]: cos, sin, cos, sin...
-  Tensor k_cache, v_cache;  // [pages, page_size, heads or shared heads, dim]
+  Tensor k_cache, v_cache;  // [pages, page_size, heads or KV heads, dim]
   const int64_t* slots;     // per token: page * page_size + place, or -1
   float eps;
 };

@@ -106,7 +106,7 @@ class Strip {
     }
   }
 
-  // Calls emit(text, vector of pixels, products with their bias), in the order of the texts.
+  // Calls emit(text, vector of pixels, dot products with their bias), in the order of the texts.
   template <class Emit>
   VK_INLINE void multiply(int64_t head, int64_t begin, int64_t end, Emit emit) const {
     const float *const rows = texts_.of(image_, head), *const biases = texts_.biases(), *const panel = panel_;

@@ -1,4 +1,4 @@
-// One product of pixels and texts serves four ops, which differ in what they keep of it.
+// One GEMM of pixels and texts serves four ops, which differ in their epilogues.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,9 @@
-"""The ops. `visionkern.reference` defines each in plain PyTorch."""
+"""The ops. `visionkern.reference` defines each in plain PyTorch.
+
+A wrong dtype raises TypeError, and a wrong shape or device raises ValueError, before anything is written.
+Views whose last axis is contiguous are read in place. Kernels release the GIL, and on a CPU they use
+`torch.get_num_threads()` threads.
+"""
 
 from importlib import import_module
 from pkgutil import iter_modules

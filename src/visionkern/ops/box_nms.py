@@ -28,17 +28,39 @@ _REALS = (*FLOATS, torch.float64)
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """The int64 indices of the boxes that no better, kept box overlaps with an IoU above the threshold.
+    """Greedy non-maximum suppression of boxes, with the result of torchvision's CPU `nms` on every device.
 
-    boxes is [n, 4] as x1, y1, x2, y2, and scores is [n]. The indices come by falling score, with NaN first
-    and ties to the lower index. On every device they are those of torchvision's `nms` on a CPU.
+    The IoU is computed in float32, and float64 inputs go to the reference. At thresholds from 0 up, an empty,
+    inverted or NaN box is kept and suppresses nothing. The result's length depends on the data, so the call
+    waits for a GPU.
+
+    Args:
+        boxes: `[n, 4]` as x1, y1, x2, y2, in any float dtype. `n` is up to 2²⁴.
+        scores: `[n]` in any float dtype.
+        iou_threshold: a box is dropped if its IoU with a kept one of higher score is above it.
+
+    Returns:
+        The int64 indices of the kept boxes by falling score, with NaN first and ties to the lower index.
     """
     _expect_tensors(boxes=boxes, scores=scores)
     return _suppress(boxes, scores, None, iou_threshold)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """As `nms`, but a box suppresses only those with the same value in idxs [n], such as its class."""
+    """As `nms`, but a box suppresses only those of its own class.
+
+    Classes are never parted by shifting their coordinates, so the result is exact for any number of them.
+
+    Args:
+        boxes: `[n, 4]` as x1, y1, x2, y2, in any float dtype. `n` is up to 2²⁴.
+        scores: `[n]` in any float dtype.
+        idxs: `[n]`, each box's class or other group, as real numbers of any dtype.
+        iou_threshold: a box is dropped if its IoU with a kept one of its class and of higher score is above
+            it.
+
+    Returns:
+        The int64 indices of the kept boxes by falling score, with NaN first and ties to the lower index.
+    """
     _expect_tensors(boxes=boxes, scores=scores, idxs=idxs)
     if idxs.is_complex():
         raise TypeError(f"idxs must be real numbers, not {idxs.dtype}")
@@ -59,14 +81,25 @@ def detection_nms(
     class_agnostic: bool = False,
     class_ids: Tensor | None = None,
 ) -> Detections:
-    """Each image's best detections, from boxes [batch, n, 4] and scores [batch, n, classes].
+    """A detector's whole post-processing for a batch: a score threshold, top-k and per-class NMS.
 
-    A box is a candidate with its best class, or with every class if `multi_label`, where the score is above
-    `score_threshold`. The best `max_candidates` go through `batched_nms`, or `nms` if `class_agnostic`. Ties
-    go to the lower box and then the lower class. Shapes are fixed, so a GPU is never waited for.
+    Overlaps are judged as in `nms`. Ties go to the lower box and then the lower class, and a NaN score is no
+    candidate. Shapes are fixed, so it never waits for a GPU, and a CUDA graph can hold it.
 
-    `class_ids` [batch, n] gives each box's class instead. scores is then [batch, n, 1], and a box with a
-    negative id is no candidate.
+    Args:
+        boxes: `[batch, n, 4]` as x1, y1, x2, y2, in any float dtype. `n` is up to 2²⁴.
+        scores: `[batch, n, classes]` in any float dtype, up to 2³⁰ for an image.
+        score_threshold: a candidate's score is above it.
+        iou_threshold: a candidate is dropped if its IoU with a kept one of higher score is above it.
+        max_detections: the length to which each image's result is cut or padded.
+        max_candidates: how many of an image's best candidates go through NMS.
+        multi_label: a box is a candidate with every class that passes, and not only its best.
+        class_agnostic: boxes of different classes suppress each other too.
+        class_ids: int32 or int64 `[batch, n]`, each box's class. scores is then `[batch, n, 1]`, and a box
+            with a negative id is no candidate.
+
+    Returns:
+        Each image's detections by falling score, and their counts. Floats are float32, unless given float64.
     """
     _expect_tensors(boxes=boxes, scores=scores)
     if class_ids is not None:

@@ -1,4 +1,4 @@
-"""In-place writes to a paged key-value cache. No gradient flows through them."""
+"""In-place writes to a paged KV cache. No gradient flows through them."""
 
 from torch import Tensor
 
@@ -8,9 +8,19 @@ from .registry import define
 
 
 def append_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mapping: Tensor) -> None:
-    """Writes k and v, [tokens, heads, dim], into caches of [pages, page_size, heads, dim].
+    """Writes new tokens into a paged KV cache, in place. No gradient flows through it.
 
-    `slot_mapping` [tokens] gives each token its own slot, `page * page_size + place`, or -1 to skip it.
+    A slot that is outside the cache, or is given twice, raises ValueError on a CPU. A GPU skips the first
+    kind, and leaves a mix of both tokens in the second.
+
+    Args:
+        k: `[tokens, key_heads, dim]` in the KV cache's dtype, to which autocast casts it.
+        v: `[tokens, value_heads, value_dim]`, likewise.
+        k_cache: `[pages, page_size, key_heads, dim]` in float32, bfloat16 or float16, with a contiguous last
+            axis.
+        v_cache: `[pages, page_size, value_heads, value_dim]`, likewise.
+        slot_mapping: int32 or int64 `[tokens]`. Each token's slot is `page * page_size + place`, or -1 to
+            skip it.
     """
     if autocasting(k):
         k, v = k.to(k_cache.dtype), v.to(v_cache.dtype)
@@ -20,9 +30,18 @@ def append_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mappi
 
 
 def copy_pages(k_cache: Tensor, v_cache: Tensor, source: Tensor, target: Tensor) -> None:
-    """Copies page `source[i]` over page `target[i]` in both caches, for copy-on-write.
+    """Copies page `source[i]` over page `target[i]` of a KV cache, in place, for copy-on-write.
 
-    A page that is written may not appear in any other pair.
+    A page that is written may not appear in any other pair. That, or a page outside the cache, raises
+    ValueError on a CPU. A GPU skips a page outside the cache, and leaves a mix in a target that is given
+    twice.
+
+    Args:
+        k_cache: `[pages, page_size, key_heads, dim]` in float32, bfloat16 or float16, with a contiguous last
+            axis.
+        v_cache: `[pages, page_size, value_heads, value_dim]`, likewise.
+        source: int32 or int64 `[copies]`.
+        target: int32 or int64 `[copies]`.
     """
     _copy_pages(k_cache, v_cache, source, target)
 

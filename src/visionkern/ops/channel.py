@@ -15,7 +15,16 @@ from .registry import define, recomputed
 def channel_attention(q: Tensor, k: Tensor, v: Tensor, *, softmax_scale: float | None = None) -> Tensor:
     """Attention between the channels of each group: `softmax(scale * QᵀK)` applied to V.
 
-    q, k, v and the result are [batch, tokens, groups, dim]. The scale defaults to `tokens ** -0.5`.
+    It follows autocast, accumulates in float32, and has first and second derivatives.
+
+    Args:
+        q: `[batch, tokens, groups, dim]` in float32, bfloat16 or float16. `dim` is 1 to 256.
+        k: like q.
+        v: like q.
+        softmax_scale: defaults to `tokens ** -0.5`.
+
+    Returns:
+        A tensor with the shape and dtype of q.
     """
     return _op(*autocast(q, k, v), softmax_scale)
 

@@ -17,10 +17,16 @@ MAX_BINS = 1 << 24  # float32 counts exactly up to here
 def quantize_coords(
     coords: Tensor, size: tuple[float, float], *, bins: int = 1000, rule: str = "florence"
 ) -> Tensor:
-    """The int64 bin of each coordinate. The last axis is x, y, x, y..., and `size` is (width, height).
+    """Turns pixel coordinates into location bins, computing in float32.
 
-    "florence" is `floor(x / (side / bins))` and "pix2seq" is `floor(x / side * (bins - 1))`. Both clamp to
-    the bins, and NaN gives bin 0.
+    Args:
+        coords: real numbers of any dtype and shape, whose last axis is x, y, x, y...
+        size: the image's `(width, height)`, both positive.
+        bins: on each axis, 2 to 2²⁴.
+        rule: "florence" is `floor(x / (side / bins))`, and "pix2seq" is `floor(x / side * (bins - 1))`.
+
+    Returns:
+        int64 in the shape of coords, clamped to the bins. NaN gives bin 0.
     """
     _expect_pairs("coords", coords, size)
     if coords.dtype == torch.bool or coords.is_complex():
@@ -31,9 +37,17 @@ def quantize_coords(
 def dequantize_coords(
     tokens: Tensor, size: tuple[float, float], *, bins: int = 1000, rule: str = "florence"
 ) -> Tensor:
-    """The float32 coordinate of each bin, after clamping to the bins.
+    """Turns location bins into pixel coordinates.
 
-    "florence" gives the bin's centre and "pix2seq" gives `token / (bins - 1) * side`.
+    Args:
+        tokens: integers of any dtype and shape, whose last axis is x, y, x, y... They are clamped to the
+            bins.
+        size: the image's `(width, height)`, both positive.
+        bins: on each axis, 2 to 2²⁴.
+        rule: "florence" gives the bin's centre, and "pix2seq" gives `token / (bins - 1) * side`.
+
+    Returns:
+        float32 in the shape of tokens.
     """
     _expect_pairs("tokens", tokens, size)
     if tokens.dtype == torch.bool or tokens.is_floating_point() or tokens.is_complex():

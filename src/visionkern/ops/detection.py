@@ -21,11 +21,18 @@ _FLOAT32 = (torch.float32,)
 
 
 def max_sigmoid_attention(features: Tensor, guide: Tensor, bias: Tensor) -> Tensor:
-    """The gate of YOLO-World's neck: sigmoid(max over texts of <features, guide> / sqrt(dim) + bias).
+    """The gate of YOLO-World's neck: `sigmoid(max over texts of features·guide / sqrt(dim) + bias)`.
 
-    Takes features [b, h, w, heads, dim], guide [b or 1, texts, heads, dim] and bias [heads], which may have
-    any float dtype, and returns [b, h, w, heads]. Neither pass stores the pixels' products with every text.
-    Of texts that tie, the first gets the gradient. `dim` is up to 256.
+    It follows autocast and has gradients. Neither pass stores the pixels × texts matrix of dot products. Of
+    texts that tie, the first gets the gradient.
+
+    Args:
+        features: `[batch, height, width, heads, dim]` in float32, bfloat16 or float16. `dim` is 1 to 256.
+        guide: `[batch or 1, texts, heads, dim]` in the same dtype, with at least one text.
+        bias: `[heads]` in any of those three dtypes.
+
+    Returns:
+        `[batch, height, width, heads]` in the dtype of features.
     """
     for name, x in ("features", features), ("guide", guide), ("bias", bias):
         if not isinstance(x, Tensor):

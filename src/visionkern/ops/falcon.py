@@ -1,4 +1,4 @@
-"""Private ops that fuse the work between Falcon's products."""
+"""The private fused ops between Falcon's GEMMs."""
 
 import torch
 from torch import Tensor
@@ -52,21 +52,21 @@ def _rotate_outputs(
     expect_caches(k_cache, v_cache)
     expect_writable(k_cache=k_cache, v_cache=v_cache)
     expect_head_size("the keys", k_cache)
-    (heads, dim), shared = k_cache.shape[2:], v_cache.shape[2]
-    if dim % 4 or v_cache.shape[3] != dim or not 1 <= shared <= heads or heads % shared:
+    (heads, dim), kv_heads = k_cache.shape[2:], v_cache.shape[2]
+    if dim % 4 or v_cache.shape[3] != dim or not 1 <= kv_heads <= heads or heads % kv_heads:
         raise ValueError(
             "the caches need one head size, a multiple of 4, and value heads that divide the key heads; "
             f"they are {list(k_cache.shape)} and {list(v_cache.shape)}"
         )
-    expect("qkv", qkv, ("tokens", heads + 2 * shared, dim), (k_cache.dtype,))
+    expect("qkv", qkv, ("tokens", heads + 2 * kv_heads, dim), (k_cache.dtype,))
     tokens = qkv.shape[0]
     expect("turns", turns, (tokens, 1 if turns.shape[1:2] == (1,) else heads, dim), _FLOAT)
     expect("slot_mapping", slot_mapping, (tokens,), INDICES)
     return (qkv.new_empty((tokens, heads, dim)),)
 
 
-# Gives queries and keys a weightless RMS norm, and turns each neighbouring pair by the cosine and sine that
-# `turns` holds in its place. Returns the queries, and writes keys and values as `append_kv` does.
+# Gives queries and keys a weightless RMS norm, then RoPE: each neighbouring pair is rotated by the cosine and
+# sine that `turns` holds in its place. Returns the queries, and writes the KV cache as `append_kv` does.
 rotate_qkv = define(
     "rotate_qkv(Tensor qkv, Tensor turns, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slot_mapping, "
     "float eps) -> Tensor",

@@ -11,10 +11,17 @@ from .registry import define, recomputed
 
 
 def fourier_encode(coords: Tensor, projection: Tensor) -> Tensor:
-    """The cosines, and then the sines, of `2π * coords @ projection.T`.
+    """Fourier features: the cosines, and then the sines, of `2π * coords @ projection.T`.
 
-    coords is [..., n], projection is [f, n] and the result is float32 [..., 2f]. Whole turns are dropped
-    before any rounding, so a large angle is as accurate as a small one.
+    It computes in float32, under autocast too, and has gradients. Whole turns are dropped before any
+    rounding, so a large angle is as accurate as a small one.
+
+    Args:
+        coords: `[..., n]`, real numbers of any dtype.
+        projection: `[frequencies, n]` in any float dtype.
+
+    Returns:
+        float32 `[..., 2 * frequencies]`.
     """
     for name, x in ("coords", coords), ("projection", projection):
         if not isinstance(x, Tensor):

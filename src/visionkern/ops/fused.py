@@ -1,4 +1,4 @@
-"""Private ops: GEMMs with their epilogues, and the work between them. Tensors of one call share a dtype."""
+"""Private ops: GEMMs with their epilogues, and fused ops between them. Tensors of one call share a dtype."""
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ def _linear_outputs(x: Tensor, weight: Tensor, bias: Tensor | None, activation: 
     return (x.new_empty((rows, outputs)),)
 
 
-# A linear layer and its activation, for so few rows that reading the weight is the cost.
+# A GEMV with its epilogue: a linear layer and its activation, of so few rows that it is memory-bound.
 few_row_linear = define(
     "few_row_linear(Tensor x, Tensor weight, Tensor? bias, str activation) -> Tensor",
     _linear_outputs,

@@ -9,7 +9,16 @@ from ..reference import attention as reference
 
 
 def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`qkv.unbind(-3)`, of [..., 3, heads, dim], for window or channel attention."""
+    """Splits a fused QKV projection for window or channel attention, as `qkv.unbind(-3)` does.
+
+    Their backward kernels write the three gradients side by side, so that these join without a copy.
+
+    Args:
+        qkv: `[..., 3, heads, dim]` in any dtype.
+
+    Returns:
+        q, k and v as views, each `[..., heads, dim]`.
+    """
     if qkv.ndim < 3 or qkv.shape[-3] != 3:
         raise ValueError(f"qkv must have shape [..., 3, heads, dim], not {list(qkv.shape)}")
     if torch.compiler.is_compiling() or not (qkv.requires_grad and torch.is_grad_enabled()):

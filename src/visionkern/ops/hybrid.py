@@ -41,15 +41,25 @@ def hybrid_attention(  # type: ignore[misc]
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over packed tokens, where each query sees up to two ranges of keys.
 
-    Args:
-        q, k, v: [tokens, heads, dim]. k and v may each have fewer heads, and v another width.
-        key_ranges: int32 [queries, 1 or 2, 2], half-open and disjoint; see `visionkern.masks`.
-        softmax_scale: defaults to `dim ** -0.5`.
-        sinks: [heads], one more unscaled logit with a zero value.
-        key_mask: bool [queries, m] for the last m keys of each query's last range. False hides a key.
-        return_lse: also return float32 [queries, heads], the log-sum-exp of the logits and the sink.
+    Tiles of keys outside the ranges are skipped, and a query that sees no key gives zeros. A sequence's
+    result is the same to the bit in any batch, unless its ranges interleave with another's. It follows
+    autocast, accumulates in float32, and has a first derivative only.
 
-    A query that sees no key gives zeros.
+    Args:
+        q: `[queries, heads, dim]` in float32, bfloat16 or float16. `dim` is 1 to 256.
+        k: `[keys, key_heads, dim]` in q's dtype. For grouped-query attention, `key_heads` divides `heads`.
+        v: `[keys, value_heads, value_dim]` in q's dtype. `value_heads` divides `heads` too, and `value_dim`
+            is 1 to 256.
+        key_ranges: int32 or int64 `[queries, 1 or 2, 2]`, half-open and disjoint; see `visionkern.masks`. A
+            bad range raises ValueError on a CPU, and makes its row NaN on a GPU.
+        softmax_scale: defaults to `dim ** -0.5`.
+        sinks: `[heads]`, attention sinks. Each is one more unscaled logit with a zero value.
+        key_mask: bool `[queries, m]` for the last m keys of each query's last range. False hides a key.
+        return_lse: also return the log-sum-exp of the logits and the sink, as float32 `[queries, heads]`. It
+            is -inf where there is neither.
+
+    Returns:
+        `[queries, heads, value_dim]` in q's dtype, or a pair of that and the log-sum-exp.
     """
     out, lse = _op(*autocast(q, k, v), key_ranges, softmax_scale, as_float32(sinks), key_mask)
     return (out, lse) if return_lse else out

@@ -16,7 +16,18 @@ MAX_COUNT = 1 << 30  # of instances, pixels of the features, and channels
 
 
 def mask_logits(seg_tokens: Tensor, features: Tensor) -> Tensor:
-    """The dot product of each of seg_tokens [n, c] with each pixel of features [h, w, c], as [n, h, w]."""
+    """The dot product of each segmentation token with each pixel's features.
+
+    It follows autocast, accumulates in float32 and has gradients. The order of the sum depends on `n`, so a
+    logit is the same in any batch only to rounding.
+
+    Args:
+        seg_tokens: `[n, channels]` in float32, bfloat16 or float16.
+        features: `[h, w, channels]` in the same dtype, of up to 2³⁰ pixels.
+
+    Returns:
+        `[n, h, w]` in that dtype.
+    """
     _expect_tensors(seg_tokens=seg_tokens, features=features)
     return _logits(*autocast(seg_tokens, features))
 
@@ -24,10 +35,20 @@ def mask_logits(seg_tokens: Tensor, features: Tensor) -> Tensor:
 def binarize_masks(
     logits: Tensor, size: tuple[int, int], *, threshold: float = 0.5, packed: bool = False
 ) -> Tensor:
-    """Resizes logits [n, h, w] to `size`, which is (width, height), and keeps `sigmoid > threshold`.
+    """Resizes mask logits and keeps `sigmoid > threshold`, without storing floats at the full size.
 
-    The resize is torch's bilinear one, with half-pixel centres and no antialiasing. The result is bool
-    [n, height, width]; or if `packed`, uint8 [n, height, ceil(width / 8)] as `numpy.packbits` makes it.
+    The resize is torch's bilinear one, with half-pixel centres and no antialiasing. As there, an infinite
+    logit with a weight of 0 gives NaN, and NaN is outside the mask.
+
+    Args:
+        logits: `[n, h, w]` in float32, bfloat16 or float16.
+        size: the masks' `(width, height)`, each 1 to 2²⁰.
+        threshold: a probability, 0 to 1.
+        packed: give 8 columns a byte, as `numpy.packbits` does. The first is the highest bit, and padding is
+            zero.
+
+    Returns:
+        bool `[n, height, width]`, or if packed, uint8 `[n, height, ceil(width / 8)]`.
     """
     _expect_tensors(logits=logits)
     return _binarize(logits, *_sides(size), threshold, packed)
@@ -41,7 +62,22 @@ def decode_masks(
     threshold: float = 0.5,
     packed: bool = False,
 ) -> Tensor:
-    """`binarize_masks` of `mask_logits`, whose logits stay in float32 and are made a chunk at a time."""
+    """`mask_logits` and `binarize_masks` in one call.
+
+    It follows autocast. The logits stay in float32, in chunks of up to 128 MiB, or of one instance if that is
+    more.
+
+    Args:
+        seg_tokens: `[n, channels]` in float32, bfloat16 or float16.
+        features: `[h, w, channels]` in the same dtype, of up to 2³⁰ pixels.
+        size: the masks' `(width, height)`, each 1 to 2²⁰.
+        threshold: a probability, 0 to 1.
+        packed: give 8 columns a byte, as `numpy.packbits` does. The first is the highest bit, and padding is
+            zero.
+
+    Returns:
+        bool `[n, height, width]`, or if packed, uint8 `[n, height, ceil(width / 8)]`.
+    """
     _expect_tensors(seg_tokens=seg_tokens, features=features)
     return _decode(*autocast(seg_tokens, features), *_sides(size), threshold, packed)
 

@@ -10,7 +10,7 @@ from .checks import FLOATS, expect
 from .fused import expect_activation
 from .registry import define
 
-MOST_INPUTS = 1 << 16  # a sum of so many products of bytes still fits an int32
+MOST_INPUTS = 1 << 16  # a dot product of so many bytes still fits an int32
 
 
 def can_round_inputs(device: torch.device) -> bool:

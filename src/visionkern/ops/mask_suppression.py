@@ -12,10 +12,19 @@ MAX_PIXELS = 1 << 30
 
 
 def mask_nms(masks: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """The int64 indices of the masks that no better, kept mask overlaps with an IoU above the threshold.
+    """Greedy non-maximum suppression of masks, which counts their pixels exactly.
 
-    masks is bool [n, height, width], or uint8 with 8 columns a byte and zeros as padding. The indices come
-    by falling score, and ties go to the lower index. An empty mask is kept, and suppresses nothing.
+    An empty mask is kept, and suppresses nothing. The result's length depends on the data, so the call waits
+    for a GPU.
+
+    Args:
+        masks: bool `[n, height, width]`, or uint8 with 8 columns a byte and zeros as padding. There can be up
+            to 32,768, of 2³⁰ pixels each.
+        scores: `[n]`, real numbers of any dtype.
+        iou_threshold: 0 to 1. A mask is dropped if its IoU with a kept one of higher score is above it.
+
+    Returns:
+        The int64 indices of the kept masks by falling score, with NaN first and ties to the lower index.
     """
     for name, x in ("masks", masks), ("scores", scores):
         if not isinstance(x, Tensor):

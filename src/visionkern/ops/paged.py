@@ -39,16 +39,33 @@ def paged_attention(  # type: ignore[misc]
     sinks: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Attention of each sequence's last tokens over its pages of a key-value cache.
+    """Attention of each sequence's last tokens over its pages of a KV cache.
+
+    Token `t` of sequence `s` lies in page `block_table[s, t // page_size]`, at place `t % page_size`. The
+    tables are int32 or int64. A bad entry raises ValueError on a CPU. On a GPU the rows that read it are NaN,
+    and all rows are for a bad `cu_seqlens_q`.
+
+    It accumulates in float32, and has a first derivative only. Under autocast it computes in the KV cache's
+    dtype, and casts the result.
 
     Args:
-        q: [queries, heads, dim].
-        k_cache, v_cache: [pages, page_size, heads, dim], each with its own heads, and v with its own width.
-        block_table: [sequences, pages]. Entries past a sequence's length are not read.
-        cache_seqlens: [sequences], counting the new tokens too. A length of 0 gives zeros.
-        cu_seqlens_q: [sequences + 1], where each sequence's queries start. Without it each has one.
-        prefix_lens: [sequences]. The query at position p sees the keys below `max(p + 1, prefix)`.
-        softmax_scale, sinks, return_lse: as in `hybrid_attention`.
+        q: `[queries, heads, dim]` in the KV cache's dtype. `dim` is 1 to 256.
+        k_cache: `[pages, page_size, key_heads, dim]` in float32, bfloat16 or float16. For grouped-query
+            attention, `key_heads` divides `heads`.
+        v_cache: `[pages, page_size, value_heads, value_dim]` in the same dtype. `value_heads` divides `heads`
+            too, and `value_dim` is 1 to 256.
+        block_table: `[sequences, max_pages]`. Entries past a sequence's length are not read.
+        cache_seqlens: `[sequences]`, counting the new tokens too, so call `append_kv` first. A length of 0
+            gives zeros.
+        cu_seqlens_q: `[sequences + 1]`, where each sequence's queries start. By default each has one.
+        prefix_lens: `[sequences]`. The query at position p sees the keys below `max(p + 1, prefix)`. By
+            default attention is causal.
+        softmax_scale: defaults to `dim ** -0.5`.
+        sinks: `[heads]`, attention sinks. Each is one more unscaled logit with a zero value.
+        return_lse: also return the log-sum-exp of the logits and the sink, as float32 `[queries, heads]`.
+
+    Returns:
+        `[queries, heads, value_dim]` in q's dtype, or a pair of that and the log-sum-exp.
     """
     (cast,) = autocast(q)
     if autocasting(q):

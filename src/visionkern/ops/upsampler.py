@@ -58,7 +58,7 @@ def _pixel_linear_outputs(
 
 # into = rotate(silu(group_norm(x)) @ weight.T + residual), and its moments for the next norm. The norm with
 # its SiLU, the residual and the rotation are each optional. `x` and `residual` may be `into` itself, or
-# float32 colours that stand for their product with `stem`.
+# float32 colours that stand for their matmul with `stem`.
 pixel_linear = define(
     "pixel_linear(Tensor(a!) into, Tensor x, Tensor weight, Tensor? moments, Tensor? gain, Tensor? bias, "
     "float eps, Tensor? residual, Tensor? stem, Tensor? turns) -> Tensor",

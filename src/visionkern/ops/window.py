@@ -24,9 +24,21 @@ def window_attention(
 ) -> Tensor:
     """Attention inside square windows of an image, which start at its top left corner.
 
-    q, k, v and the result are [batch, height, width, heads, dim]. Windows on the right and bottom edges are
-    partial. Given `pad_key` and `pad_value`, both [heads, dim], their missing tokens are attended with those
-    values, as DaViT does. The scale defaults to `dim ** -0.5`.
+    Windows on the right and bottom edges are partial. It follows autocast, accumulates in float32, and has
+    first and second derivatives.
+
+    Args:
+        q: `[batch, height, width, heads, dim]` in float32, bfloat16 or float16. `dim` is 1 to 256.
+        k: like q.
+        v: like q.
+        window_size: a window's side, 1 to 4096.
+        softmax_scale: defaults to `dim ** -0.5`.
+        pad_key: `[heads, dim]`. A partial window's missing tokens are attended with this key, as DaViT does.
+            By default they are masked.
+        pad_value: `[heads, dim]`, their value. Give both or neither.
+
+    Returns:
+        A tensor with the shape and dtype of q.
     """
     q, k, v, pad_key, pad_value = autocast(q, k, v, pad_key, pad_value)
     return _op(q, k, v, window_size, softmax_scale, pad_key, pad_value)

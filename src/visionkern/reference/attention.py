@@ -75,7 +75,7 @@ def hybrid_attention(
 
 
 def share_heads(x: Tensor, heads: int) -> Tensor:
-    """Gives each of `heads` query heads its key or value head."""
+    """Grouped-query attention: gives each of `heads` query heads its key or value head."""
     return x.repeat_interleave(heads // x.shape[1], dim=1)
 
 

@@ -13,12 +13,12 @@ PADDING = 114  # the grey around a letterboxed image
 
 
 def max_sigmoid_attention(features: Tensor, guide: Tensor, bias: Tensor) -> Tensor:
-    best = _text_products(features, guide).max(-1).values
+    best = _similarities(features, guide).max(-1).values
     return (best * features.shape[-1] ** -0.5 + precision.widen(bias)).sigmoid().to(features.dtype)
 
 
 def best_texts(features: Tensor, guide: Tensor) -> Tensor:
-    return _text_products(features, guide).argmax(-1)
+    return _similarities(features, guide).argmax(-1)
 
 
 def gate_of_texts(features: Tensor, guide: Tensor, bias: Tensor, texts: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def gate_of_texts(features: Tensor, guide: Tensor, bias: Tensor, texts: Tensor) 
     return (best * dim**-0.5 + precision.widen(bias)).sigmoid().to(features.dtype)
 
 
-def _text_products(features: Tensor, guide: Tensor) -> Tensor:
+def _similarities(features: Tensor, guide: Tensor) -> Tensor:
     return precision.einsum("byxhd,bthd->byxht", features, guide.expand(features.shape[0], -1, -1, -1))
 
 

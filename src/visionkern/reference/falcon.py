@@ -1,4 +1,4 @@
-"""The private ops between Falcon's products."""
+"""The private fused ops between Falcon's GEMMs."""
 
 import math
 
@@ -28,16 +28,16 @@ def squared_relu_gate(x: Tensor) -> Tensor:
 
 
 def rotated(qkv: Tensor, turns: Tensor, heads: int, eps: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries, keys and values. Each query head turns a copy of its shared key by its own angles."""
-    shared = (qkv.shape[1] - heads) // 2
-    q, k, v = qkv.split([heads, shared, shared], 1)
+    """Queries, keys and values. Each query head rotates a copy of its group's key by its own angles."""
+    kv_heads = (qkv.shape[1] - heads) // 2
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], 1)
     cos, sin = turns[..., 0::2], turns[..., 1::2]
 
     def rotate(x: Tensor) -> Tensor:
         a, b = _rms_norm(precision.widen(x), eps).unflatten(2, (-1, 2)).unbind(3)
         return torch.stack([a * cos - b * sin, a * sin + b * cos], 3).flatten(2).to(qkv.dtype)
 
-    return rotate(q), rotate(k.repeat_interleave(heads // shared, 1)), v
+    return rotate(q), rotate(k.repeat_interleave(heads // kv_heads, 1)), v
 
 
 def rotate_qkv(

@@ -1,4 +1,4 @@
-"""The private ops that fuse the work between a model's large products."""
+"""Private ops: GEMMs with their epilogues, and the fused ops between them."""
 
 import math
 
