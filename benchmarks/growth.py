@@ -12,7 +12,7 @@ import torch
 import visionkern as vk
 from benchmarks import checkpoints
 from benchmarks.timing import Turns, added_mebibytes, emit
-from visionkern.ops.cases.nms import IOU_THRESHOLD, scene
+from visionkern.ops.cases.box_nms import IOU_THRESHOLD, scene
 
 
 def boxes(count):

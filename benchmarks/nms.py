@@ -20,7 +20,7 @@ import torch
 import visionkern as vk
 from benchmarks.timing import emit, parser_for
 from visionkern.bench.measure import median_times
-from visionkern.ops.cases.nms import IOU_THRESHOLD, scene
+from visionkern.ops.cases.box_nms import IOU_THRESHOLD, scene
 
 SCENES = (10_000, 1), (10_000, 80), (30_000, 1203)
 PEERS = {"torchvision": "torchvision", "OpenCV": "cv2", "powerboxes": "powerboxes"}

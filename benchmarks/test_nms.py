@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks import nms
-from visionkern.ops.cases.nms import scene
+from visionkern.ops.cases.box_nms import scene
 
 
 @pytest.mark.benchmark(max_time=0.5, warmup=True, warmup_iterations=2)

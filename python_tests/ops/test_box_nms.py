@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from python_tests.peers import nms as peer
 from visionkern import ops, reference
-from visionkern.ops.cases.nms import scene
+from visionkern.ops.cases.box_nms import scene
 
 INF, NAN = math.inf, math.nan
 THRESHOLDS = st.sampled_from([0.7, 0.5, 0.3, 1 / 3, 0.6, 0.0, -0.0, 0.999, 1.0, 2.0, -1e-60, -0.5, -INF])

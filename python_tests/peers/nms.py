@@ -5,7 +5,7 @@ import math
 import torch
 import torchvision
 
-from visionkern.ops.cases.nms import scene
+from visionkern.ops.cases.box_nms import scene
 
 KINDS = ["clustered", "whole", "scales", "tiny", "huge", "odd", "outlier", "nested"]
 

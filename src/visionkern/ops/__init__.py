@@ -8,7 +8,7 @@ Views whose last axis is contiguous are read in place. Kernels release the GIL, 
 from importlib import import_module
 from pkgutil import iter_modules
 
-from ..reference.nms import Detections
+from ..reference.box_nms import Detections
 from .box_nms import batched_nms, detection_nms, nms
 from .cache import append_kv, copy_pages
 from .channel import channel_attention

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import reference
-from ..reference.nms import Detections
+from ..reference import box_nms as reference
+from ..reference.box_nms import Detections
 from .checks import FLOATS, INDICES, expect
 from .registry import define
 
