@@ -1,7 +1,14 @@
-"""The ops. `visionkern.reference` defines each in plain PyTorch."""
+"""The ops. `visionkern.reference` defines each in plain PyTorch.
 
-from ..reference.nms import Detections
-from . import beams, checksum, falcon, fused, int8, upsampler  # noqa: F401 (so that every op is registered)
+A wrong dtype raises TypeError, and a wrong shape or device raises ValueError, before anything is written.
+Views whose last axis is contiguous are read in place. Kernels release the GIL, and on a CPU they use
+`torch.get_num_threads()` threads.
+"""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+from ..reference.box_nms import Detections
 from .box_nms import batched_nms, detection_nms, nms
 from .cache import append_kv, copy_pages
 from .channel import channel_attention
@@ -15,6 +22,11 @@ from .instance_masks import binarize_masks, decode_masks, mask_logits
 from .mask_suppression import mask_nms
 from .paged import paged_attention
 from .window import window_attention
+
+# Importing a module registers its ops, the private ones too. The package of cases waits until it is needed.
+for _module in iter_modules(__path__):
+    if not _module.ispkg:
+        import_module(f".{_module.name}", __name__)
 
 prepare_for_forks()
 
