@@ -12,7 +12,7 @@ import torch
 import visionkern as vk
 from benchmarks import checkpoints
 from benchmarks.timing import Turns, added_mebibytes, emit
-from visionkern.bench.nms_cases import IOU_THRESHOLD, scene
+from visionkern.ops.cases.box_nms import IOU_THRESHOLD, scene
 
 
 def boxes(count):
@@ -57,7 +57,7 @@ def batch(count):
 # The usual size, and by how much the work grows.
 CASES = {
     "boxes of `batched_nms`": (boxes, 10_000, 10),
-    "names of YOLO-World-s": (classes, 1203, 10),
+    "classes of YOLO-World-s": (classes, 1203, 10),
     "instances of `decode_masks`": (instances, 20, 10),
     "instances of `mask_nms`": (overlaps, 100, 100),
     "keys of `paged_attention`": (cached_keys, 2048, 10),

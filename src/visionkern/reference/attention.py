@@ -6,6 +6,8 @@ from torch import Tensor
 
 from .precision import einsum
 
+__all__ = ["channel_attention", "hybrid_attention", "split_qkv", "window_attention"]
+
 
 def window_attention(
     q: Tensor,
@@ -73,7 +75,7 @@ def hybrid_attention(
 
 
 def share_heads(x: Tensor, heads: int) -> Tensor:
-    """Gives each of `heads` query heads its key or value head."""
+    """Grouped-query attention: gives each of `heads` query heads its key or value head."""
     return x.repeat_interleave(heads // x.shape[1], dim=1)
 
 
