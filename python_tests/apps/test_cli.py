@@ -125,13 +125,13 @@ def test_a_warning_gets_one_line(run, detr_peer):
         warnings.warn("two\nlines", stacklevel=1)
         return vk.load(*args, **options)
 
-    with mock.patch("visionkern.apps.run.load", warning_load):
+    with mock.patch("visionkern.apps.options.load", warning_load):
         err = run("run", "cat.png", "--model", detr_peer[0])[2]
     assert len(err) == 2 and err[0] == r"warning: two\nlines"
 
 
 def test_running_out_of_memory_gets_one_line(run, monkeypatch):
-    monkeypatch.setattr("visionkern.apps.run.load", lambda *_, **__: torch.empty(1 << 58))
+    monkeypatch.setattr("visionkern.apps.options.load", lambda *_, **__: torch.empty(1 << 58))
     status, _, err = run("run", "cat.png")
     assert (status, len(err)) == (1, 1) and "out of memory" in err[0]
 

@@ -30,7 +30,7 @@ def run(capsys, tmp_path, monkeypatch, photos, detr_peer):
 
     def run(*arguments, answer=None):
         model = [] if answer is None else ["--model", detr_peer[0], "--image-size", 32]
-        with mock.patch.object(DetrPredictor, "_result", lambda *_: Result(**answer)):
+        with mock.patch.object(DetrPredictor, "_finish", lambda *_: Result(**answer)):
             status = main([*map(str, (*arguments, *model))])
         out, err = capsys.readouterr()
         assert status == 0 and "not scored" not in err, err

@@ -229,10 +229,10 @@ def test_images_take_the_peers_size(width, height, sides, later):
 def test_the_module_gives_the_engines_logits_and_trains(falcon_peers, photos):
     model = vk.load(falcon_peers["perception"][0])
     photo, words = photos[1].resize((96, 64), Image.Resampling.BICUBIC), model.vocabulary
-    with mock.patch.object(model, "_result", wraps=model._result) as result:
+    with mock.patch.object(model, "_finish", wraps=model._finish) as result:
         answer, wanted = our_logits(model, photo, "a red cup", **SMALL)
     prompt = [words["end_of_image"], *model._plan("detect", ["a red cup"], {"batch_size": 1}).prompts[0]]
-    boxes = torch.cat([torch.zeros(len(prompt), 4), result.call_args.args[3][0].notes[1:-1, :4]])
+    boxes = torch.cat([torch.zeros(len(prompt), 4), result.call_args.args[0].answers()[0].notes[1:-1, :4]])
     pixels = decoder.normalised(np.array(photo), torch.device("cpu"))
     outputs = model.module(pixels, torch.tensor(prompt + answer[:-1]), boxes)
     torch.testing.assert_close(outputs.logits[len(prompt) - 1 :], wanted, rtol=0, atol=1e-4)

@@ -21,7 +21,7 @@ def scene(seed, counts, sides):
 def our_losses(module, images, texts, boxes, ids, owners, trust=1.0):
     mine = [owners == image for image in range(len(images))]
     truths = [Truths(boxes[its], ids[its], torch.full((int(its.sum()),), trust)) for its in mine]
-    return losses(module.levels(module.features(images.movedim(1, 3)), texts), truths)
+    return losses(module(images, texts, raw=True), truths)
 
 
 @pytest.mark.parametrize("version", [1, 2])

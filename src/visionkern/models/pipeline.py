@@ -122,7 +122,10 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         if isinstance(job.work, Work) and not job.started:
             job.started = True
             try:
-                job.work.start(job.reading.take())
+                if isinstance(read := job.reading.take(), Exception):
+                    job.work = read
+                else:
+                    job.work.start(read)
             except Exception as error:
                 job.work = error
         return job.work.decoding if isinstance(job.work, Work) else None

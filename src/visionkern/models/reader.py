@@ -40,12 +40,10 @@ class Reading(Generic[Frame, Features]):
     def finish(self) -> None:
         self._guard.run(self._once)
 
-    def take(self) -> Prepared[Frame, Features]:
-        """Only once."""
+    def take(self) -> Prepared[Frame, Features] | Exception:
+        """Only once. To raise an error again would replace its context, which tells a lack of memory."""
         self.finish()
         outcome, self.outcome = self.outcome, None
-        if isinstance(outcome, Exception):
-            raise outcome
         assert outcome is not None
         return outcome
 

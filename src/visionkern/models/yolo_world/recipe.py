@@ -116,7 +116,7 @@ class YoloWorldRecipe(Recipe[Example]):
     def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
         module, device = self.model.module, self.model.device
         texts = self.model.embed([text for example in examples for text in example.texts]).to(device)
-        pixels = torch.stack([example.pixels for example in examples]).to(device)
+        pixels = torch.stack([example.pixels for example in examples]).to(device).movedim(3, 1)
         levels = module(pixels, texts.unflatten(0, (len(examples), -1)), raw=True)
         with torch.autocast(device.type, enabled=False):
             return losses(levels, [Truths(*(x.to(device) for x in each.truths)) for each in examples])
