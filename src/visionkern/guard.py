@@ -7,7 +7,6 @@ the locks of threads that it does not have.
 import os
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -35,28 +34,30 @@ class Guard:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Guard, ()
 
-    def run(self, work: Callable[[], T], mend: Callable[[], object] | None = None) -> T:
-        """Waits for its turn. `work` may come here again."""
-        if (lock := self._lock())._is_owned():
-            return work()
-        return finishing(lambda: lock.acquire() and self._mended(work, mend), partial(_release, lock))
+    def run(self, work: Callable[[], T], mend: Callable[[], object] | None = None, seconds: float = -1) -> T:
+        """Waits for its turn. `work` may come here again.
 
-    def attempt(self, work: Callable[[], object], mend: Callable[[], object], seconds: float) -> None:
-        """Does nothing if the lock stays taken for so long."""
-        if not (lock := self._lock())._is_owned():
-            take = partial(lock.acquire, timeout=seconds)
-            finishing(lambda: take() and self._mended(work, mend), partial(_release, lock))
-
-    def _lock(self) -> Any:
-        return self._locks.get(process := os.getpid()) or self._locks.setdefault(process, threading.RLock())
-
-    def _mended(self, work: Callable[[], T], mend: Callable[[], object] | None) -> T:
-        if self._torn and mend:
-            mend()
-        self._torn = True
-        result = work()
-        self._torn = False
-        return result
+        Given `seconds`, it does nothing if the lock stays taken for so long, or if this thread has it.
+        """
+        lock = self._locks.get(process := os.getpid()) or self._locks.setdefault(process, threading.RLock())
+        skipped: Any = None
+        if lock._is_owned():
+            return work() if seconds < 0 else skipped
+        try:  # as in `finishing`, but with no frame between the caller and `work`
+            try:
+                if not lock.acquire(timeout=seconds):
+                    return skipped
+                if self._torn and mend:
+                    mend()
+                self._torn = True
+                result = work()
+                self._torn = False
+                return result
+            finally:
+                _release(lock)
+        except BaseException:
+            _release(lock)
+            raise
 
 
 def _release(lock: Any) -> None:

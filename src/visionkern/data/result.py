@@ -71,6 +71,7 @@ class Result:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Result":
+        """The inverse of `to_dict`."""
         version = data.get("schema_version")
         if version != SCHEMA_VERSION:
             raise ValueError(
@@ -97,7 +98,7 @@ class Result:
         return cls(**values)
 
     def to_supervision(self) -> "supervision.Detections":
-        """Needs the supervision package. Its `class_id` is `label_numbers()`."""
+        """Needs the supervision package. Without `class_ids`, `class_id` is a hash of the label."""
         with needs_extra("supervision", "to_supervision"):
             import supervision
 

@@ -89,7 +89,7 @@ class Contexts:
 
 
 def prefill_apart(decoder: Decoder[Inputs], context: Context[Inputs]) -> Features:
-    """A context's keys, values and features in memory of their own, for `Context.stored`."""
+    """A context's KV cache and features in memory of their own, for `Context.stored`."""
     pool = PagePool(decoder.cache_layout(), pages_for(context.tokens))
     (features,) = decoder.prefill([context.inputs], Prefill(pool, [(pool.take(pool.pages), context.tokens)]))
     return *pool.memory, *features

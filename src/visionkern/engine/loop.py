@@ -3,7 +3,8 @@
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Generic
 
@@ -116,7 +117,7 @@ class Engine(Generic[Inputs]):
         """Never waits: if a step is under way, the pages are freed at its end."""
         for ticket in tickets:
             ticket.cancelled = ticket.outcome is None
-        self._guard.attempt(partial(in_inference_mode, self._tidy), self._start_over, 0)
+        self._guard.run(partial(in_inference_mode, self._tidy), self._start_over, 0)
 
     def generate(self, requests: Sequence[Request[Inputs]]) -> list[Answer]:
         tickets = self.tickets(requests)
@@ -135,33 +136,30 @@ class Engine(Generic[Inputs]):
 
         An interrupt ends only the call that it reached.
         """
-        self._guard.attempt(partial(in_inference_mode, self._step), self._start_over, 0.005)
+        self._guard.run(partial(in_inference_mode, self._step), self._start_over, 0.005)
 
     def _step(self) -> None:
         try:
-            self._on_one_stream(self._round)
+            with self._one_stream():
+                self._tidy()
+                self._make_way()
+                self._admit()
+                if self._lanes:
+                    self._lanes.advance()
+                self._tidy()
         except Exception as error:
             self._fail(error)
 
-    def _round(self) -> None:
-        self._tidy()
-        self._make_way()
-        self._admit()
-        if self._lanes:
-            self._lanes.advance()
-        self._tidy()
-
-    def _on_one_stream(self, work: Callable[[], None]) -> None:
+    def _one_stream(self) -> AbstractContextManager[object]:
         """Threads take turns with one state, so their work must keep its order."""
         if self._layout.device.type != "cuda":
-            return work()
+            return nullcontext()
         current = torch.cuda.current_stream(self._layout.device)
         if self._stream is None or self._contexts is None:
             self._stream = current
         elif self._stream != current:
             self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
-            work()
+        return torch.cuda.stream(self._stream)
 
     def _make_way(self) -> None:
         """The older requests get their pages first, at the cost of the newest."""

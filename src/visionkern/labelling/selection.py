@@ -39,7 +39,7 @@ def select(found: Sequence[Proposal], likeness: float, rules: Rules) -> tuple[li
 
 
 def _suppressed(found: list[Proposal], iou_threshold: float) -> list[Proposal]:
-    """Within each phrase of each model, and the surest first."""
+    """Within each phrase of each model, and by falling score."""
     ids: dict[object, int] = {}
     groups = torch.tensor([ids.setdefault((x.phrase, x.models), len(ids)) for x in found], dtype=torch.int64)
     boxes, scores = torch.tensor([x.box for x in found]).view(-1, 4), torch.tensor([x.score for x in found])

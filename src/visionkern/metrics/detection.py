@@ -37,7 +37,7 @@ def mask_map(dataset: Dataset, results: Iterable[Result]) -> dict[str, float]:
 def lvis_ap(
     dataset: Dataset, results: Iterable[Result], *, masks: bool = False, per_class: int = 10_000
 ) -> dict[str, float]:
-    """Fixed AP: each class keeps its `per_class` surest detections of the whole set, and no image is capped.
+    """Fixed AP: each class keeps its `per_class` highest scores of the whole set, and no image is capped.
 
     A class is scored only on images known to have it or not to. Where not all of its instances are
     labelled, an unmatched detection is no mistake.

@@ -15,7 +15,7 @@ _GIVEN_BY = {"boxes": "detect", "labels": "detect", "masks": "segment", "spans":
 
 @dataclass(frozen=True)
 class Found:
-    """A result's instances, the surest first. Only the fields that were asked for are filled."""
+    """A result's instances, by falling score. Only the fields that were asked for are filled."""
 
     scores: Floats
     boxes: Floats

@@ -54,7 +54,7 @@ def cmap(dataset: Dataset, results: Iterable[Result]) -> dict[str, float]:
 def recall_at_k(
     dataset: Dataset, results: Iterable[Result], *, ks: Sequence[int] = (1, 5, 10)
 ) -> dict[str, float]:
-    """The share of phrases that have a box of IoU 0.5 among the k surest that share a token with them.
+    """The share of phrases that have a box of IoU 0.5 among the top k that share a token with them.
 
     "any" (ANY-BOX) takes any of a phrase's boxes, and "merged" (MERGED-BOXES) the box around them all.
     """
@@ -74,7 +74,7 @@ def recall_at_k(
 
 
 def referring_accuracy(dataset: Dataset, results: Iterable[Result]) -> dict[str, float]:
-    """The share of expressions whose surest box has an IoU of 0.5 with the target; also for each subset."""
+    """The share of expressions whose top box has an IoU of 0.5 with the target; also for each subset."""
     needs.one_target(dataset)
     hits = defaultdict(list)
     for sample, found in paired(dataset, results, "boxes"):

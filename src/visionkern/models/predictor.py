@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 
 class Predictor(Steps[Plan, Frame, Features, Output]):
+    """A loaded model, as `load` returns it. `module` is its `torch.nn.Module`."""
+
     open_vocabulary: ClassVar[bool] = True  # or else it takes no name but those of `classes`
     scores_presence: ClassVar[bool] = True  # whether a score says that the thing is there
 
@@ -139,7 +141,7 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
         """Takes the defaults of 0.1.0, to resume a job or run that it began."""
 
     def clear_cache(self) -> None:
-        """Frees what is kept of recent images."""
+        """Frees the prefix cache, image features and recorded graphs. No edit of the module needs it."""
 
     def _follow_module(self, state: ModuleState) -> None:
         """Drops what was computed from earlier weights or layers."""

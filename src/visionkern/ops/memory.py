@@ -7,6 +7,7 @@ torch's own storages, which can be resized, shared and saved like any other.
 import math
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -49,7 +50,7 @@ def recycled(fresh: Tensor) -> Tensor:
     """In place of a dense tensor that has not been written yet, one over memory that has been."""
     if fresh.nbytes < _RECYCLED_BYTES or not fresh.is_cpu or torch._C._len_torch_dispatch_stack():
         return fresh
-    return on_huge_pages(fresh) if fresh.nbytes > _POOL_BYTES // 2 else _guard.run(lambda: _pooled(fresh))
+    return on_huge_pages(fresh) if fresh.nbytes > _POOL_BYTES // 2 else _guard.run(partial(_pooled, fresh))
 
 
 def _pooled(fresh: Tensor) -> Tensor:

@@ -20,30 +20,36 @@ _evaluating: ContextVar[frozenset[int]] = ContextVar("evaluating", default=froze
 def with_modes(work: Callable[[], T], *, grad: bool = False, no_autocast_on: torch.device | None = None) -> T:
     """By default without gradients. Afterwards the thread's modes are as before, whatever `work` left."""
     kind = no_autocast_on.type if no_autocast_on else "cpu"
-    had_grad, had_autocast = torch.is_grad_enabled(), torch.is_autocast_enabled(kind)
+    before = torch.is_grad_enabled(), torch.is_autocast_enabled(kind)
+    try:  # as in `finishing`
+        try:
+            _switch(kind, grad, before[1] and not no_autocast_on)
+            return work()
+        finally:
+            _switch(kind, *before)
+    except BaseException:
+        _switch(kind, *before)
+        raise
 
-    def switch(grad: bool, autocast: bool) -> None:
-        torch._C._set_grad_enabled(grad)
-        torch.set_autocast_enabled(kind, autocast)
 
-    def switched() -> T:
-        switch(grad, had_autocast and not no_autocast_on)
-        return work()
-
-    return finishing(switched, lambda: switch(had_grad, had_autocast))
+def _switch(kind: str, grad: bool, autocast: bool) -> None:
+    torch._C._set_grad_enabled(grad)
+    torch.set_autocast_enabled(kind, autocast)
 
 
 def in_inference_mode(work: Callable[[], T], mode: bool = True) -> T:
     """Without gradients, in either mode."""
-    scopes: list[Any] = []  # unlike torch.inference_mode, this class may be left twice
-
-    def entered() -> T:
-        scopes.append(torch._C._InferenceMode(mode))
-        scopes[0].__enter__()
-        torch._C._set_grad_enabled(False)
-        return work()
-
-    return finishing(entered, lambda: scopes and scopes[0].__exit__(None, None, None))
+    scope = torch._C._InferenceMode(mode)  # unlike torch.inference_mode, it may be left twice, or unentered
+    try:
+        try:
+            scope.__enter__()
+            torch._C._set_grad_enabled(False)
+            return work()
+        finally:
+            scope.__exit__(None, None, None)
+    except BaseException:
+        scope.__exit__(None, None, None)
+        raise
 
 
 def defaulting_to_cpu() -> AbstractContextManager[object]:

@@ -34,6 +34,7 @@ class Cloze:
     after: str = ""
 
     def fill(self, word: str) -> str:
+        """The sentence with `word` in its blank."""
         return self.before + word + self.after
 
 

@@ -80,7 +80,7 @@ class PageDetector:
 def regions_to_read(found: Result, threshold: float) -> list[Region]:
     """Of a detector's result, in its order. A region is left out only for one that is read in its place.
 
-    Of two that overlap, that is the larger, and then the surer: never a matter of chance.
+    Of two that overlap, that is the larger, and then the higher score: never a matter of chance.
     """
     if not isinstance(found, Result) or found.boxes is None:
         raise TypeError(f"a layout detector must return a Result with boxes, not {found!r:.80}")
