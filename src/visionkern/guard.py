@@ -34,6 +34,10 @@ class Guard:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Guard, ()
 
+    def is_mine(self) -> bool:
+        """Whether this thread is inside `run`."""
+        return bool((lock := self._locks.get(os.getpid())) and lock._is_owned())
+
     def run(self, work: Callable[[], T], mend: Callable[[], object] | None = None, seconds: float = -1) -> T:
         """Waits for its turn. `work` may come here again.
 

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,11 +21,13 @@ from .decoding.stills import FORMATS, open_with_pillow, read_header
 __all__ = [
     "IMAGE_SUFFIXES",
     "MAX_PIXELS",
+    "DeviceImage",
     "ImageLike",
     "ImageTooLarge",
     "load_image",
     "open_image",
     "shown_size",
+    "snapshot",
     "source_of",
     "to_tensor",
 ]
@@ -52,6 +55,42 @@ def load_image(image: ImageLike, *, max_pixels: int = MAX_PIXELS) -> Image.Image
         )
     with _opened(image, max_pixels) as header:
         return header.decode()
+
+
+class DeviceImage(NamedTuple):
+    """What `load_image` would give of a tensor, left on its device."""
+
+    pixels: Tensor  # uint8 [height, width, 3]
+
+    @classmethod
+    def of(cls, image: Tensor, max_pixels: int = MAX_PIXELS) -> "DeviceImage":
+        """Floats cost a wait for the device, which checks their range."""
+        _expect_array(image, max_pixels)
+        if image.is_floating_point():
+            _expect_range(*torch.stack((image := image.detach().float()).aminmax()).tolist())
+            image = image.clamp(0, 1).mul_(255).round_().byte()
+        return cls(image.movedim(0, 2))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.pixels.shape[1], self.pixels.shape[0]
+
+    def on_host(self) -> Image.Image:
+        return Image.fromarray(self.pixels.numpy(force=True))
+
+
+class _Snapshot(bytes):
+    name: str
+
+
+def snapshot(path: str | os.PathLike[str], most: float) -> bytes | None:
+    """A file as it is now, for `load_image`. None if it has over `most` bytes, or is no regular file."""
+    if not os.path.isfile(path) or os.path.getsize(path) > most:
+        return None
+    with _named_errors(os.fspath(path), MAX_PIXELS), open_file(path) as file:
+        content = _Snapshot(file.read())
+    content.name = os.fspath(path)
+    return content
 
 
 def shown_size(path: str | os.PathLike[str] | bytes) -> tuple[int, int]:
@@ -86,7 +125,7 @@ def to_tensor(
 @contextmanager
 def _opened(source: str | os.PathLike[str] | bytes, max_pixels: int) -> Iterator[Header]:
     with (
-        _named_errors(source_of(source) or "the image", max_pixels),
+        _named_errors(source_of(source) or getattr(source, "name", "the image"), max_pixels),
         io.BytesIO(source) if isinstance(source, bytes) else open_file(source) as file,
     ):
         header = read_header(file, max_pixels)
@@ -120,22 +159,31 @@ def _from_pillow(image: Image.Image, max_pixels: int) -> Image.Image:
 
 
 def _from_array(image: NDArray[np.generic] | Tensor, max_pixels: int) -> Image.Image:
+    if isinstance(image, Tensor):
+        _expect_array(image, max_pixels)
+        image = (image.float() if image.is_floating_point() else image).permute(1, 2, 0).numpy(force=True)
+    _expect_array(image, max_pixels)
+    if image.dtype.kind == "f":
+        values = np.asarray(image, dtype=np.float32)
+        _expect_range(values.min(), values.max())
+        values = values.clip(0, 1)
+        values *= 255
+        image = values.round(out=values).astype(np.uint8)
+    return Image.fromarray(image)
+
+
+def _expect_array(image: NDArray[np.generic] | Tensor, max_pixels: int) -> None:
     planar = isinstance(image, Tensor)
     if image.ndim != 3 or image.shape[0 if planar else 2] != 3:
         wanted = "tensor must be [3, height, width]" if planar else "array must be [height, width, 3]"
         raise ValueError(f"an image {wanted}, not {list(image.shape)}")
-    if isinstance(image, Tensor):
-        image = (image.float() if image.is_floating_point() else image).permute(1, 2, 0).numpy(force=True)
-    expect_size(image.shape[1], image.shape[0], max_pixels)
-    if image.dtype.kind == "f":
-        values = np.asarray(image, dtype=np.float32)
-        low, high = values.min(), values.max()
-        # Resampling overshoots a little; values far outside are on another scale, or normalised.
-        if not (low >= -0.25 and high <= 1.25):
-            raise ValueError(f"a float image must hold 0 to 1, but this one holds {low:g} to {high:g}")
-        values = values.clip(0, 1)
-        values *= 255
-        image = values.round(out=values).astype(np.uint8)
-    if image.dtype != np.uint8:
-        raise TypeError(f"an image must be uint8 or floats from 0 to 1, not {image.dtype}")
-    return Image.fromarray(image)
+    expect_size(image.shape[1 + planar], image.shape[planar], max_pixels)
+    floats = image.is_floating_point() if isinstance(image, Tensor) else image.dtype.kind == "f"
+    if not floats and (kind := str(image.dtype).removeprefix("torch.")) != "uint8":
+        raise TypeError(f"an image must be uint8 or floats from 0 to 1, not {kind}")
+
+
+def _expect_range(low: float, high: float) -> None:
+    """Resampling overshoots a little; values far outside are on another scale, or normalised."""
+    if not (low >= -0.25 and high <= 1.25):
+        raise ValueError(f"a float image must hold 0 to 1, but this one holds {low:g} to {high:g}")

@@ -3,19 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 
-from .contexts import Contexts, Resident, packs
-from .features import FeatureCache
+import torch
+from torch import Tensor
+
+from ..runtime.cache import LRU
+from ..runtime.device import Download, Shapes, bucket, integers, pack, unpack
+from ..runtime.graph import clones
+from ..runtime.scratch import Scratch
+from .contexts import Contexts, Resident, graphs_for, packs
 from .pages import PAGE_SIZE, pages_for, slots_of
 from .request import Answer, Decoder
 from .sampling import Sampler
-from .state import Beam, Shape, State
-from .step import Step, Table, integers
+from .state import Beam, Begun, Shape, State
+from .step import Step, Table, bucketed_table
 from .stepper import Stepper
 from .ticket import Ticket
 
 _POSITION_GRAIN = 64  # so that a slightly longer prompt needs no new state
+_GPU_LISTING = 128  # positions that get their slots at once, since each listing is an upload
+_GPU_PLACES = 64  # the most that a state has to spare. A new state needs new graphs
+_KEPT_STEPPERS = 32
 
 
 @dataclass(eq=False)
@@ -28,15 +38,21 @@ class Run:
 
 
 class Batch:
-    """A device takes `stride` steps between the host's looks, and steps places in groups of as many."""
+    """A device takes `stride` steps between the host's looks. Over 1 is for a GPU."""
 
     def __init__(self, decoder: Decoder, contexts: Contexts, stride: int) -> None:
         self.runs: list[Run] = []  # in the order of their places
         self._decoder, self._contexts, self._stride = decoder, contexts, stride
         self._layout = decoder.cache_layout()
-        self._state = self._vacant(Shape(1, 1, 1))
-        self._stepper: Stepper | None = None
-        self._grouped: list[Resident] = []  # the contexts as the stepper last saw them
+        self._pages = 1  # the most that a context has had
+        self._use(Shape(1, 1, 1))
+
+    def _use(self, shape: Shape) -> None:
+        self._state = State.vacant(shape, self._stride, self._layout.notes, self._layout.device)
+        self._graphs, self._scratch = graphs_for(self._decoder), Scratch()
+        self._steppers = LRU[tuple[int, int, bool], Stepper](_KEPT_STEPPERS if self._stride > 1 else 1)
+        self._seen: tuple[Stepper, list[Resident]] | None = None  # the contexts that a stepper was last given
+        self._used = 0  # places from here on are vacant; a request that leaves does not vacate its own
 
     @property
     def rows(self) -> int:
@@ -49,15 +65,12 @@ class Batch:
         return self._state.scores.numel()
 
     def rest(self) -> None:
-        self._grouped = []  # or their features would outlast their pages
-
-    def _vacant(self, shape: Shape) -> State:
-        return State.vacant(shape, self._stride, self._layout.notes, self._layout.device)
+        self._seen = None  # or their features would outlast their pages
 
     def join(self, runs: Sequence[Run]) -> None:
         """Places requests that hold their first pages, and writes the keys of the tokens that they have."""
         self._fit(runs)
-        known: list[tuple[int, Run, Beam]] = []
+        begun, known = list[Begun](), list[tuple[int, Run, Beam]]()
         for run in runs:
             ticket, request, place = run.ticket, run.ticket.request, len(self.runs)
             if request.settings.do_sample and ticket.sampler is None:
@@ -65,31 +78,36 @@ class Batch:
             paths = [(score, [*request.lead, *tokens]) for score, tokens in ticket.search.open_beams()]
             paths += [(-math.inf, paths[0][1])] * (request.settings.num_beams - len(paths))
             beams = [Beam(*path, slots) for path, slots in zip(paths, self._deal(run), strict=True)]
-            rules = request.settings.rules_after(request.lead)
-            self._state.start(place, rules, beams, request.dial, ticket.notes)
+            begun.append(Begun(place, request.settings.rules_after(request.lead), beams, request.dial))
+            if ticket.notes is not None:
+                self._state.notes[place, : len(ticket.notes)], ticket.notes = ticket.notes, None
             self.runs.append(run)
-            ticket.notes = None
             known += [(place, run, beam) for beam in beams if ticket.position and beam.score > -math.inf]
-        for pack in packs(known, lambda each: len(each[2].tokens)):
-            self._decoder.catch_up(self._known_step(pack))
+        self._used = max(self._used, len(self.runs))
+        flat, shapes = pack(self._state.starting(begun))
+        self._graphs.run(("start", shapes), lambda x: self._state.start(*unpack(x, shapes)), [flat], clones)
+        for some in packs(known, lambda each: len(each[2].tokens), self._layout.device):
+            self._catch_up(some)
 
     def _fit(self, joining: Sequence[Run] = ()) -> None:
         """Gives the state the shape that its requests need, and sheds what only those that left did."""
         requests, old = [run.ticket.request for run in (*self.runs, *joining)], self._state
-        places = _round_up(len(requests), self._stride) if self.runs else len(requests)
+        spare = min(requests[0].batch_size, _GPU_PLACES) if self._stride > 1 else 0
+        places = bucket(max(len(requests), spare), self._layout.device)
         beams = max(each.settings.num_beams for each in requests)  # vacant ones cost as much as open ones
         positions = _round_up(max(each.positions for each in requests), _POSITION_GRAIN)
-        if self.runs:  # a new state needs a new recording, so spare places and some spare positions stay
-            places = old.shape.places if len(requests) <= old.shape.places else places
-            positions = (
-                old.shape.positions if positions <= old.shape.positions <= 2 * positions else positions
-            )
+        # A new state needs new recordings, so spare places and some spare positions stay.
+        places = max(places, old.shape.places) if self.runs or beams == old.shape.beams else places
+        fits = positions <= old.shape.positions <= 2 * positions
+        positions = old.shape.positions if fits else bucket(positions, self._layout.device)
         if (shape := Shape(places, beams, positions)) != old.shape:
-            self._state, self._stepper = self._vacant(shape), None
+            used = self._used
+            self._use(shape)
             if self.runs:
                 self._state.take_over(old)
+                self._used = used
 
-    def _known_step(self, beams: Sequence[tuple[int, Run, Beam]]) -> Step:
+    def _catch_up(self, beams: Sequence[tuple[int, Run, Beam]]) -> None:
         """Over all but the last token of each beam."""
         state, device = self._state, self._layout.device
         rows = [
@@ -97,29 +115,38 @@ class Batch:
             for place, _, beam in beams
             for position, token in enumerate(beam.tokens[:-1])
         ]
-        tokens, positions, slots, first_notes = integers(list(zip(*rows, strict=True)), device)
+        rows += [(0, 0, -1, 0)] * (bucket(len(rows), device, 1) - len(rows))
         counts = [len(beam.tokens) - 1 for *_, beam in beams]
-        own = Table.of([(beam.slots[:n], n, n) for (*_, beam), n in zip(beams, counts, strict=True)], device)
-        contexts = Table.of(_grouped([run.context for _, run, _ in beams], counts), device)
-        rest = state.notes, first_notes.long(), state.paths[:, 0, 0], state.dials
-        return Step(self._contexts.pool, tokens, positions, slots, own, contexts, *rest)
+        own = [(beam.slots[:n], n, n) for (*_, beam), n in zip(beams, counts, strict=True)]
+        tables = own, _grouped([run.context for _, run, _ in beams], counts)
+        flat, shapes = pack([integers(rows).T.copy(), *(x for t in tables for x in bucketed_table(t, len(rows), device))])
+        self._graphs.run(("catch up", shapes), partial(self._write_known, shapes), [flat], clones)
+
+    def _write_known(self, shapes: Shapes, flat: Tensor) -> tuple[()]:
+        state, (rows, *tables) = self._state, unpack(flat, shapes)
+        tokens, positions, slots, first_notes = rows
+        rest = Table(*tables[:3]), Table(*tables[3:]), state.notes, first_notes.long(), state.paths[:, 0, 0]
+        self._decoder.catch_up(Step(self._contexts.pool, tokens, positions, slots, *rest, state.dials))
+        return ()
 
     def pages_wanted(self, run: Run) -> int:
         """How many more it needs for the next steps."""
         beams = run.ticket.request.settings.num_beams
         wanted = beams * (self._horizon(run) - run.listed)
-        if wanted > len(run.spare) and beams > 1 and run.listed:
-            # The slots of beams that died are in no path any more.
-            listed = self._state.paths[self.runs.index(run), 1, :beams, : run.listed].flatten().tolist()
-            run.spare = sorted(set(slots_of(run.pages)).difference(listed))
+        # The slots of beams that died are in no path any more. To look costs a GPU a wait.
+        thrifty = self._stride == 1 or pages_for(wanted) > self._contexts.pool.free_pages
+        if wanted > len(run.spare) and beams > 1 and run.listed and thrifty:
+            (listed,) = Download([self._state.paths[self.runs.index(run), 1, :beams, : run.listed]]).wait()
+            run.spare = sorted(set(slots_of(run.pages)).difference(listed.flatten().tolist()))
         return pages_for(max(0, wanted - len(run.spare)))
 
     def _horizon(self, run: Run) -> int:
-        """The positions that need slots before the next steps. They are listed a page at a time."""
-        return min(_round_up(run.ticket.position + self._stride + 1, PAGE_SIZE), run.ticket.request.positions)
+        """The positions that need slots before the next steps."""
+        grain = _GPU_LISTING if self._stride > 1 else PAGE_SIZE
+        return min(_round_up(run.ticket.position + self._stride + 1, grain), run.ticket.request.positions)
 
-    def give(self, run: Run, count: int, cache: FeatureCache) -> None:
-        pages = self._contexts.take(count, cache)
+    def give(self, run: Run, count: int) -> None:
+        pages = self._contexts.take(count)
         run.pages += pages
         run.spare += slots_of(pages)
 
@@ -142,39 +169,39 @@ class Batch:
         stepper = self._stepper_for(bool(samplers))
         for _ in range(steps):
             stepper(samplers)
-        rings = self._state.ranked[: len(self.runs)].tolist()  # the one wait for the device
-        for place in reversed(range(len(self.runs))):
-            self._follow(place, rings[place], steps)
+        (rings,) = Download([self._state.ranked[: len(self.runs)]]).wait()
+        for run, ring in zip(self.runs, rings.tolist(), strict=True):
+            _follow(run.ticket, ring, steps)
+        self._answer()
+        for run in reversed([run for run in self.runs if run.ticket.done]):
+            self.leave(run)
 
     def _stepper_for(self, sampling: bool) -> Stepper:
-        places = min(_round_up(len(self.runs), self._stride), self._state.shape.places)
-        contexts = [run.context for run in self.runs]
-        pages, stepper = max(len(each.pages) for each in contexts), self._stepper
-        if not stepper or (stepper.places, stepper.sampling) != (places, sampling) or stepper.pages < pages:
-            self._stepper = stepper = None  # its buffers go before the next one's come
-            state, pool = self._state.first(places), self._contexts.pool
-            self._stepper = stepper = Stepper(self._decoder, pool, state, pages, sampling)
-            self._grouped = []
-        if contexts != self._grouped:
-            self._grouped = contexts
+        device, contexts = self._layout.device, [run.context for run in self.runs]
+        places = min(bucket(len(self.runs), device), self._state.shape.places)
+        if self._used > len(self.runs):
+            self._state.vacate(slice(len(self.runs), self._used))
+            self._used = len(self.runs)
+        self._pages = max(self._pages, bucket(max(len(each.pages) for each in contexts), device, 1))
+        if (stepper := self._steppers.get(key := (places, self._pages, sampling))) is None:
+            given = self._decoder, self._contexts.pool, self._state.first(places), self._pages, sampling
+            self._steppers.put(key, stepper := Stepper(*given, self._scratch), 1)
+        if self._seen != (stepper, contexts):
+            self._seen = stepper, contexts
             stepper.set_contexts(_grouped(contexts, [self._state.shape.beams] * len(contexts)))
         return stepper
 
-    def _follow(self, place: int, ring: list[list[list[float]]], steps: int) -> None:
-        run = self.runs[place]
-        ticket, search = run.ticket, run.ticket.search
-        try:
-            for _ in range(steps):
-                if not search.done:
-                    search.follow(ring[ticket.position % len(ring)])
-        except (FloatingPointError, ValueError) as error:  # no fault of its neighbours
-            ticket.outcome = error
-        if search.done:
-            best, first = search.best, len(ticket.request.lead)
-            notes = self._state.notes[place, first : first + len(best.tokens)].to("cpu", copy=True)
-            ticket.outcome = Answer(best, notes, run.context.features)
-        if ticket.done:
-            self.leave(run)
+    def _answer(self) -> None:
+        """Those whose search has ended."""
+        ended = [(place, run) for place, run in enumerate(self.runs) if run.ticket.search.done and not run.ticket.done]
+        bests = [run.ticket.search.best for _, run in ended]
+        notes = [
+            self._state.notes[place, len(run.ticket.request.lead) :][: len(best.tokens)]
+            for (place, run), best in zip(ended, bests, strict=True)
+        ]
+        notes = Download(notes).wait() if notes and self._layout.notes else [torch.empty(x.shape) for x in notes]
+        for (_, run), best, own in zip(ended, bests, notes, strict=True):
+            run.ticket.outcome = Answer(best, own.clone(), run.context.features)
 
     def preempt(self, run: Run) -> None:
         """The host's search holds its beams, so only the notes need saving."""
@@ -191,11 +218,19 @@ class Batch:
         self.runs.pop()
         if place < len(self.runs):
             self._state.move(len(self.runs), place)
-        self._state.vacate(len(self.runs))
+
+
+def _follow(ticket: Ticket, ring: list[list[list[float]]], steps: int) -> None:
+    try:
+        for _ in range(steps):
+            if not ticket.search.done:
+                ticket.search.follow(ring[ticket.position % len(ring)])
+    except (FloatingPointError, ValueError) as error:  # no fault of its neighbours
+        ticket.outcome = error
 
 
 def _grouped(contexts: Sequence[Resident], queries: Sequence[int]) -> list[tuple[list[int], int, int]]:
-    """For `Table.of`, with one sequence for each run of neighbours that share a context."""
+    """One sequence for each run of neighbours that share a context."""
     runs = groupby(zip(contexts, queries, strict=True), lambda pair: pair[0])
     return [(context.pages, context.tokens, sum(count for _, count in run)) for context, run in runs]
 

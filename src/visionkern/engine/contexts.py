@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import torch
+
+from ..ops.backend import on_gpu
+from ..runtime import gate
 from ..runtime.cache import LRU
-from .features import FeatureCache, Features, to_host
-from .pages import CacheLayout, PagePool, pages_for
+from ..runtime.graph import Graphs
+from .features import FeatureCache, Features
+from .pages import PagePool, pages_for
 from .request import Context, Decoder, Inputs
 from .step import Prefill
 
 PACKED_TOKENS = 4096  # of one pass, which bounds its activations; one sequence alone may be longer
+_GPU_PACKS = 4  # times as many
 
 T = TypeVar("T")
 
@@ -25,8 +31,9 @@ class Resident:
 
 
 class Contexts:
-    def __init__(self, layout: CacheLayout, pages: int) -> None:
-        self.pool, self._page_bytes = PagePool(layout, pages), layout.page_bytes
+    def __init__(self, decoder: Decoder[Any], pages: int) -> None:
+        self.pool, self._decoder = PagePool(decoder.cache_layout(), pages), decoder
+        self._graphs = graphs_for(decoder)
         self.kept = LRU[Hashable, Resident]()  # the prefix cache, which the pool bounds
         self._empty: list[tuple[Resident, Context]] = []
 
@@ -37,27 +44,22 @@ class Contexts:
         wanted = 0 if beside is None or (found and found.users) else pages_for(beside.tokens)
         return self.pool.free_pages + idle - wanted
 
-    def take(self, count: int, cache: FeatureCache) -> list[int]:
-        """Pages, for which idle contexts make way."""
+    def take(self, count: int) -> list[int]:
+        """Pages, for which idle contexts make way. A prefill is quicker than a copy to the host and back."""
         while count > self.pool.free_pages:
-            self._evict(next(each for each in self.kept.values() if not each.users), cache)
+            old = next(each for each in self.kept.values() if not each.users)
+            self.kept.pop(old.key)
+            self.pool.release(old.pages)
         return self.pool.take(count)
 
-    def _evict(self, old: Resident, cache: FeatureCache) -> None:
-        size = len(old.pages) * self._page_bytes
-        cache.spill(old.key, size, lambda: (*self.pool.to_host(old.pages), *to_host(old.features)))
-        self.kept.pop(old.key)
-        self.pool.release(old.pages)
-
-    def hold(self, context: Context, cache: FeatureCache) -> Resident:
+    def hold(self, context: Context) -> Resident:
         """A context that is new to the pool is empty until `fill`."""
         resident = self.kept.peek(context.key)
         if resident is None:
-            stored = context.stored or cache.take_spilled(context.key)
-            resident = Resident(context.key, context.tokens, self.take(pages_for(context.tokens), cache))
-            if stored:
-                self.pool.restore(resident.pages, stored[:2])
-                resident.features = tuple(x.to(self.pool.memory[0]) for x in stored[2:])
+            resident = Resident(context.key, context.tokens, self.take(pages_for(context.tokens)))
+            if context.stored:
+                self.pool.restore(resident.pages, context.stored[:2])
+                resident.features = tuple(x.to(self.pool.memory[0]) for x in context.stored[2:])
             else:
                 self._empty.append((resident, context))
             if context.key is not None:
@@ -65,13 +67,14 @@ class Contexts:
         resident.users += 1
         return resident
 
-    def fill(self, decoder: Decoder) -> None:
+    def fill(self, features: FeatureCache) -> None:
         empty, self._empty = self._empty, []
-        for pack in packs(empty, lambda pair: pair[0].tokens):
-            prefill = Prefill(self.pool, [(resident.pages, resident.tokens) for resident, _ in pack])
-            found = decoder.prefill([context.inputs for _, context in pack], prefill)
-            for (resident, _), features in zip(pack, found, strict=True):
-                resident.features = features
+        for pack in packs(empty, lambda pair: pair[0].tokens, self.pool.device):
+            places = [(resident.pages, resident.tokens) for resident, _ in pack]
+            prefill = Prefill(self.pool, places, self._graphs, features)
+            found = self._decoder.prefill([context.inputs for _, context in pack], prefill)
+            for (resident, _), kept in zip(pack, found, strict=True):
+                resident.features = kept
 
     def release(self, resident: Resident) -> None:
         resident.users -= 1
@@ -88,18 +91,26 @@ class Contexts:
         self.kept.clear()
 
 
+def graphs_for(decoder: Decoder[Any]) -> Graphs:
+    """For the passes beside a decode step. On a CPU they take far longer than their Python does."""
+    device = decoder.cache_layout().device
+    return Graphs(device, enabled=on_gpu(device) and gate.is_plain(decoder.module))
+
+
 def prefill_apart(decoder: Decoder[Inputs], context: Context[Inputs]) -> Features:
     """A context's KV cache and features in memory of their own, for `Context.stored`."""
-    pool = PagePool(decoder.cache_layout(), pages_for(context.tokens))
-    (features,) = decoder.prefill([context.inputs], Prefill(pool, [(pool.take(pool.pages), context.tokens)]))
-    return *pool.memory, *features
+    contexts = Contexts(decoder, pages_for(context.tokens))
+    resident = contexts.hold(context)
+    contexts.fill(FeatureCache(0))
+    return *contexts.pool.memory, *resident.features
 
 
-def packs(items: Sequence[T], tokens: Callable[[T], int]) -> Iterator[list[T]]:
+def packs(items: Sequence[T], tokens: Callable[[T], int], device: torch.device) -> Iterator[list[T]]:
     """Runs of items that make one pass."""
+    most = PACKED_TOKENS * (_GPU_PACKS if on_gpu(device) else 1)
     pack: list[T] = []
     for item in items:
-        if pack and sum(map(tokens, pack)) + tokens(item) > PACKED_TOKENS:
+        if pack and sum(map(tokens, pack)) + tokens(item) > most:
             yield pack
             pack = []
         pack.append(item)

@@ -1,5 +1,6 @@
 """The scheduler: who runs, who waits and who makes way, within one budget of memory."""
 
+import sys
 import time
 import traceback
 from collections import deque
@@ -22,8 +23,7 @@ from .pages import PAGE_SIZE
 from .request import Answer, Decoder, Inputs, Request
 from .ticket import Ticket
 
-# A GPU takes this many steps between the host's looks, and steps places in groups of this many: a vacant one
-# costs it less than a new graph would. A CPU gains nothing by either.
+# A GPU takes this many steps between the host's looks. A CPU would gain nothing by it.
 GPU_STRIDE = 8
 HEADROOM = 128  # positions that all could still grow by when one joins; a preemption may cost a prefill
 
@@ -51,6 +51,7 @@ class Engine(Generic[Inputs]):
         def change() -> None:
             self._start_over()
             self._epoch += 1
+            self._most_running = sys.maxsize  # halved whenever a batch runs out of memory
             layout = decoder.cache_layout()
             self.decoder, self._layout, self._budget = decoder, layout, Budget(layout, self._memory)
             self.features = self._new_cache()
@@ -58,14 +59,16 @@ class Engine(Generic[Inputs]):
         self._guard.run(change)
 
     def _new_cache(self) -> FeatureCache:
-        spills = backend.on_gpu(self._layout.device)
-        return FeatureCache(self._budget.feature_bytes, self._budget.bytes if spills else 0)
+        if backend.on_gpu(self._layout.device):
+            # torch keeps the block for later tensors, so a filling cache does not go to the driver each time.
+            torch.empty(self._budget.feature_bytes, dtype=torch.uint8, device=self._layout.device)
+        return FeatureCache(self._budget.feature_bytes)
 
     def forget(self) -> None:
         """Frees whatever no request is using."""
 
         def free() -> None:
-            self.features = self._new_cache()
+            self.features.clear()
             if self._contexts:
                 self._contexts.forget()
             self._tidy()
@@ -136,6 +139,8 @@ class Engine(Generic[Inputs]):
 
         An interrupt ends only the call that it reached.
         """
+        if self._guard.is_mine():
+            raise RuntimeError("a hook cannot predict with the model that called it; load a second one")
         self._guard.run(partial(in_inference_mode, self._step), self._start_over, 0.005)
 
     def _step(self) -> None:
@@ -170,7 +175,7 @@ class Engine(Generic[Inputs]):
         while queue:
             batch = lanes.batch_for(queue[0])
             if (wanted := batch.pages_wanted(queue[0])) <= contexts.room():
-                batch.give(queue.popleft(), wanted, self.features)
+                batch.give(queue.popleft(), wanted)
             else:
                 newest = queue.pop()
                 lanes.batch_for(newest).preempt(newest)
@@ -192,12 +197,12 @@ class Engine(Generic[Inputs]):
             self._begun.append(ticket)
             self._admitting.append(self._waiting.popleft())
             lanes, contexts = self._open(ticket.request)
-            joining.append(run := Run(ticket, contexts.hold(ticket.request.context, self.features)))
+            joining.append(run := Run(ticket, contexts.hold(ticket.request.context)))
             batch = lanes.batch_for(run)
-            batch.give(run, batch.pages_wanted(run), self.features)
+            batch.give(run, batch.pages_wanted(run))
         if joining:
             start = time.perf_counter()
-            contexts.fill(self.decoder)
+            contexts.fill(self.features)
             lanes.join(joining)
             for run in joining:
                 usage = run.ticket.usage
@@ -208,7 +213,7 @@ class Engine(Generic[Inputs]):
     def _has_room(self, ticket: Ticket, running: list[Run]) -> bool:
         assert self._contexts is not None
         request, ahead = ticket.request, HEADROOM + PAGE_SIZE + GPU_STRIDE
-        if len(running) >= request.batch_size or not self._suits(self._contexts, request):
+        if len(running) >= min(request.batch_size, self._most_running) or not self._suits(self._contexts, request):
             return False
         growth = sum(
             max(0, run.ticket.request.pages(run.ticket.position + ahead) - len(run.pages)) for run in running
@@ -232,7 +237,7 @@ class Engine(Generic[Inputs]):
         """A pool that does not suit the request is replaced, which only happens when nothing runs."""
         if self._contexts is None or not self._suits(self._contexts, request):
             self._lanes = self._contexts = None
-            self._contexts = Contexts(self._layout, self._pool_for(request))
+            self._contexts = Contexts(self.decoder, self._pool_for(request))
         stride = GPU_STRIDE if backend.on_gpu(self._layout.device) else 1
         self._lanes = self._lanes or Lanes(self.decoder, self._contexts, stride)
         return self._lanes, self._contexts
@@ -252,9 +257,14 @@ class Engine(Generic[Inputs]):
                 self._lanes = self._contexts = None
 
     def _fail(self, error: Exception) -> None:
-        """A failure while one was joining is its own. If several were, each tries again alone."""
+        """A failure while one was joining is its own. If several were, each tries again alone.
+
+        A batch that runs out of memory goes on at half its size.
+        """
         stepped = [run.ticket for run in self._lanes.stepping] if self._lanes else []
-        for ticket in self._admitting or stepped or self._begun:
+        crowded = isinstance(error, torch.OutOfMemoryError) and len(self._begun) > 1
+        self._most_running = len(self._begun) // 2 if crowded else self._most_running
+        for ticket in () if crowded else self._admitting or stepped or self._begun:
             ticket.suspect = len(self._admitting) > 1
             if not ticket.suspect:
                 ticket.outcome = ticket.outcome or error

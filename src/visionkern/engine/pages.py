@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..ops.memory import discard, on_huge_pages
+from ..runtime.device import upload
 
 PAGE_SIZE = 16
 
@@ -80,22 +82,7 @@ class PagePool:
                 for layer in part:
                     discard(layer[self._touched :])
 
-    def to_host(self, pages: list[int]) -> list[Tensor]:
-        """Copies of the pages' keys and values. A layer at a time, so the device needs little room."""
-        index = torch.tensor(pages, device=self.device)
-        copies = [host_memory((len(part), len(pages), *part.shape[2:]), part) for part in self.memory]
-        for copy, part in zip(copies, self.memory, strict=True):
-            for target, layer in zip(copy, part, strict=True):
-                target.copy_(layer[index])
-        return copies
-
     def restore(self, pages: list[int], copies: Sequence[Tensor]) -> None:
-        index = torch.tensor(pages, device=self.device)
+        index = upload(np.array(pages, dtype=np.int64), self.device)
         for copy, part in zip(copies, self.memory, strict=True):
-            for source, layer in zip(copy, part, strict=True):
-                layer.index_copy_(0, index, source.to(layer, non_blocking=layer.is_cuda))
-
-
-def host_memory(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Pinned beside a CUDA GPU, which then copies at the speed of the bus."""
-    return torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
+            part.index_copy_(1, index, copy.to(part))

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..reference.beams import Rules
+from ..runtime.device import bucket, integers, upload
 
 
 class Shape(NamedTuple):
@@ -20,6 +23,13 @@ class Beam(NamedTuple):
     score: float
     tokens: list[int]
     slots: list[int]  # of those tokens, and of some to come
+
+
+class Begun(NamedTuple):
+    place: int
+    rules: Rules
+    beams: Sequence[Beam]  # one that is not open has a score of -inf
+    dial: float
 
 
 class State(NamedTuple):
@@ -68,30 +78,42 @@ class State(NamedTuple):
     def first(self, places: int) -> "State":
         return State(*(x[:places] for x in self))
 
-    def start(
-        self, place: int, rules: Rules, beams: Sequence[Beam], dial: float, notes: Tensor | None
-    ) -> None:
-        """Begins or resumes a search in a vacant place. A beam that is not open has a score of -inf."""
-        new, count, length = self.paths.new_tensor, len(beams), len(beams[0].tokens)
-        self.rules[place], self.dials[place] = new(rules), dial
-        self.scores[place, :count] = self.scores.new_tensor([beam.score for beam in beams])
-        self.paths[place, 0, :count, :length] = new([beam.tokens for beam in beams])
-        self.list_slots(place, 0, [beam.slots for beam in beams])
-        alive = [beam for beam in beams if beam.score > -math.inf]
-        cursors = [(beam.tokens[-1], length - 1, beam.slots[length - 1], length) for beam in alive]
-        self.cursor[place, :, : len(cursors)] = new(cursors).T
-        if notes is not None:
-            self.notes[place, : len(notes)] = notes
+    def start(self, places: Tensor, *fields: Tensor) -> tuple[()]:
+        """Begins or resumes searches, from the arrays of `starting`."""
+        rules, scores, paths, cursor, dials = fields
+        targets = self.rules, self.scores, self.paths[..., : paths.shape[3]], self.cursor, self.dials
+        places, sources = places.long(), (rules, scores.view(torch.float32), paths, cursor, dials.view(torch.float32))
+        for target, source in zip(targets, sources, strict=True):
+            target.index_copy_(0, places, source)
+        return ()
+
+    def starting(self, searches: Sequence[Begun]) -> list[NDArray[Any]]:
+        """The arguments of `start`, on the host. The last search is repeated to fill a bucket."""
+        (_, width, positions), device = self.shape, self.rules.device
+        searches = [*searches, *searches[-1:] * (bucket(len(searches), device, 1) - len(searches))]
+        listed = min(positions, bucket(max(len(each.beams[0].slots) for each in searches), device, 1))
+        scores = np.full((len(searches), width), -math.inf, np.float32)
+        paths, cursor = (np.zeros((len(searches), *shape), np.int32) for shape in ((2, width, listed), (4, width)))
+        cursor[:, 2] = -1
+        for row, search in enumerate(searches):
+            for index, (score, tokens, slots) in enumerate(search.beams):
+                scores[row, index], last = score, len(tokens) - 1
+                paths[row, 0, index, : len(tokens)], paths[row, 1, index, : len(slots)] = tokens, slots
+                if score > -math.inf:
+                    cursor[row, :, index] = tokens[last], last, slots[last], len(tokens)
+        places, rules, _, dials = zip(*searches, strict=True)
+        return [integers(places), integers(rules), scores, paths, cursor, np.array(dials, np.float32)]
 
     def list_slots(self, place: int, first: int, slots: list[list[int]]) -> None:
         """Gives each beam its slots from a position on."""
-        self.paths[place, 1, : len(slots), first : first + len(slots[0])] = self.paths.new_tensor(slots)
+        upload(integers(slots), self.paths.device, self.paths[place, 1, : len(slots), first : first + len(slots[0])])
 
     def move(self, source: int, target: int) -> None:
         for x in self:
             x[target] = x[source]
 
-    def vacate(self, place: int | slice) -> None:
+    def vacate(self, place: slice) -> None:
         """A vacant place is still computed, but reads no keys and writes none."""
-        self.scores[place], self.cursor[place] = -math.inf, 0
-        self.cursor[place, 2] = -1
+        self.scores[place].fill_(-math.inf)
+        self.cursor[place].zero_()
+        self.cursor[place, 2].fill_(-1)

@@ -1,20 +1,40 @@
 """A pass over some tokens, as a model sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .. import ops
+from ..ops.backend import on_gpu
 from ..ops.falcon import merge_attention
-from .pages import PagePool, slots_of
+from ..runtime.device import bucket, integers, pack, unpack
+from ..runtime.graph import Graphs
+from ..runtime.replay import Input
+from .features import FeatureCache
+from .pages import PAGE_SIZE, PagePool
+
+T = TypeVar("T")
+Sequences = Sequence[tuple[list[int], int, int]]  # each one's pages, its keys and its queries
 
 
-def integers(values: Any, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32, device=device)
+def table_of(sequences: Sequences, queries: int, count: int, width: int) -> list[NDArray[np.int32]]:
+    """The fields of a `Table` of `count` sequences. The first spare one has the rest of the queries."""
+    pages, lengths = np.zeros((count, width), np.int32), np.zeros(count, np.int32)
+    for index, (own, keys, _) in enumerate(sequences):
+        pages[index, : len(own)], lengths[index] = own, keys
+    starts = [0, *accumulate(each[2] for each in sequences)]
+    return [pages, lengths, integers(starts + [queries] * (count - len(sequences)))]
+
+
+def bucketed_table(sequences: Sequences, queries: int, device: torch.device) -> list[NDArray[np.int32]]:
+    spare, width = int(on_gpu(device)), max(1, *(len(pages) for pages, _, _ in sequences))
+    return table_of(sequences, queries, bucket(len(sequences), device, 1) + spare, bucket(width, device, 1))
 
 
 class Table(NamedTuple):
@@ -23,14 +43,6 @@ class Table(NamedTuple):
     pages: Tensor
     lengths: Tensor
     starts: Tensor | None  # of each sequence's queries; None for one each
-
-    @classmethod
-    def of(cls, sequences: Sequence[tuple[list[int], int, int]], device: torch.device) -> "Table":
-        """From each sequence's pages, its keys and its queries."""
-        pages, lengths, queries = zip(*sequences, strict=True)
-        width = max(1, *map(len, pages))
-        rows = [row + [0] * (width - len(row)) for row in pages]
-        return cls(*(integers(x, device) for x in (rows, lengths, [0, *accumulate(queries)])))
 
     def attend(
         self, q: Tensor, caches: tuple[Tensor, Tensor], causal: bool, sinks: Tensor | None = None
@@ -74,16 +86,50 @@ class LayerCache(NamedTuple):
         return table.attend(q, pages, False)
 
 
-class Prefill:
-    """Packed contexts, each given by its pages and its length. Each token sees all of its own context."""
+class PrefillCache(NamedTuple):
+    """Each token sees all of its own context."""
 
-    def __init__(self, pool: PagePool, contexts: Sequence[tuple[list[int], int]]) -> None:
-        self._pool = pool
-        self._table = Table.of([(pages, tokens, tokens) for pages, tokens in contexts], pool.device)
-        self._slots = integers([slot for pages, n in contexts for slot in slots_of(pages)[:n]], pool.device)
+    pool: PagePool
+    slots: Tensor
+    table: Table
 
     def layer(self, index: int) -> LayerCache:
-        return LayerCache(self._pool.layers[index], self._slots, self._table, None)
+        return LayerCache(self.pool.layers[index], self.slots, self.table, None)
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Some contexts to be written, each given by its pages and its length."""
+
+    pool: PagePool
+    contexts: Sequence[tuple[list[int], int]]
+    graphs: Graphs  # which last as long as the pool
+    features: FeatureCache
+
+    def run(
+        self,
+        key: Hashable,
+        function: Callable[..., tuple[Tensor, ...]],
+        inputs: Sequence[Input],
+        keep: Callable[[Sequence[Tensor]], T],
+        starts: Sequence[int],
+        rows: int,
+    ) -> T:
+        """As `Graphs.run`, with a `PrefillCache` before the inputs. The contexts begin at `starts` of `rows`.
+
+        The cache can be attended to if they follow each other without gaps.
+        """
+        slots = np.full(rows, -1, np.int32)
+        for start, (pages, tokens) in zip(starts, self.contexts, strict=True):
+            slots[start : start + tokens] = (integers(pages)[:, None] * PAGE_SIZE + range(PAGE_SIZE)).flat[:tokens]
+        sequences = [(pages, tokens, tokens) for pages, tokens in self.contexts]
+        flat, shapes = pack([slots, *bucketed_table(sequences, rows, self.pool.device)])
+
+        def cached(flat: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+            slots, *table = unpack(flat, shapes)
+            return function(PrefillCache(self.pool, slots, Table(*table)), *inputs)
+
+        return self.graphs.run((key, shapes), cached, [flat, *inputs], keep)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from .job import Job
 from .journal import Record
 from .reader import Picture, Reader
 
-# Of pictures. Each model of a vote has its turn on so many, and then what is cached of them is freed, since a
-# job's pictures never come again.
+# Of pictures. Each model of a vote has its turn on so many, and then a CPU frees what is cached of them,
+# since a job's pictures never come again.
 SHARE = 32
 _PREVIEW_SIDE = 1600
 
@@ -62,7 +62,7 @@ class Worker:
                 record = failure(item, record["error"].removeprefix(f"{item.file.path}: "))
             yield item, record
             for model in self._models if number % SHARE == 0 else ():
-                if isinstance(model, Generative):
+                if isinstance(model, Generative) and model.device.type == "cpu":
                     model.clear_cache()
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..data.checkpoint import VERSION_KEY, Checkpoint
 from ..data.images import to_tensor
+from .frames import Look
 
 T = TypeVar("T")
 
@@ -56,13 +57,16 @@ class Preprocessing:
             raise ValueError("image_mean and image_std must each hold three numbers, and no std can be 0")
         self.apply(Image.new("RGB", (1, 1)), (1, 1))
 
-    def resize(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        return image.resize(size, Image.Resampling(self.resample))
+    @property
+    def look(self) -> Look:
+        white = 255 * self.rescale_factor
+        mean, std = (tuple(value / white for value in values) for values in (self.image_mean, self.image_std))
+        return Look(Image.Resampling(self.resample), mean, std)
 
     def apply(self, image: Image.Image, size: tuple[int, int]) -> Tensor:
-        white = 255 * self.rescale_factor
-        mean, std = ([value / white for value in values] for values in (self.image_mean, self.image_std))
-        return to_tensor(image, size, Image.Resampling(self.resample), mean, std)
+        """On the host, as training does it."""
+        look = self.look
+        return to_tensor(image, size, Image.Resampling(self.resample), list(look.mean), list(look.std))
 
 
 def read_preprocessing(

@@ -1,17 +1,15 @@
 """What the families that generate tokens share: one engine, whose caches follow the weights."""
 
-import hashlib
 from abc import abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Generic
-
-from PIL import Image
 
 from ..engine.loop import Engine
 from ..engine.request import Decoder, Inputs, Request
 from ..guard import Guard
-from ..runtime.state import Checksum, ModuleState
+from ..runtime.checksum import Checksum
+from ..runtime.state import ModuleState
 from .predictor import Predictor
 from .steps import Decoding, Features, Frame, Output, Plan, T
 
@@ -32,6 +30,8 @@ class Generative(Predictor[Plan, Frame, Features, Output], Generic[Plan, Frame, 
         return self._engine
 
     def clear_cache(self) -> None:
+        super().clear_cache()
+        self._followed = None  # it holds the weights, which may since have been replaced
         if self._engine:
             self._engine.forget()
 
@@ -47,9 +47,9 @@ class Generative(Predictor[Plan, Frame, Features, Output], Generic[Plan, Frame, 
 
     def _renew_engine(self, state: ModuleState) -> None:
         (before, weights), self._followed = self._followed or (None, None), None  # until the engine is ready
-        if before is not state or (weights is None and not state.frozen):
+        if before is not state:
             weights = None if state.frozen else state.checksum()
-        elif weights is None or not weights.has_changed():
+        elif not ((weights and weights.has_changed()) or state.was_edited()):
             if not state.plain:
                 self.engine.forget()
             self._followed = state, weights
@@ -59,7 +59,3 @@ class Generative(Predictor[Plan, Frame, Features, Output], Generic[Plan, Frame, 
         else:
             self._engine = Engine(self._decoder(), self.memory)
         self._followed = state, weights
-
-
-def content_key(image: Image.Image) -> Hashable:
-    return image.size, hashlib.sha256(image.tobytes()).digest()

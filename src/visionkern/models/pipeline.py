@@ -1,35 +1,44 @@
-"""Keeps several images under way: a thread reads and resizes the next while the model works on others."""
+"""Keeps several images under way: threads read the next while the model works on others."""
 
 import os
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Generic
 
+import torch
 from torch import Tensor
 
 from ..data.errors import out_of_memory
-from ..data.images import ImageLike, load_image, source_of
+from ..data.images import DeviceImage, ImageLike, snapshot, source_of
 from ..data.result import Result
+from ..ops.backend import on_gpu
 from . import reader
 from .reader import Reader, Reading, pixel_bytes
-from .steps import Call, Decoding, Encoded, Features, Frame, Output, Plan, Prompt, Work
+from .steps import Call, Decoding, Encoded, Features, Frame, Output, Plan, Prompt, Work, read_picture, read_prompt, start
 
 BAD_INPUT = OSError, TypeError, ValueError  # what `on_error="record"` records, unless memory ran out
 
+_MOST_READERS = 16
 
-@dataclass
+
+@dataclass(eq=False)
 class _Job(Generic[Plan, Frame, Features, Output]):
     image: ImageLike | Encoded[Features]
-    held: int  # bytes of the image, unless the caller holds it anyway
     work: Work[Plan, Frame, Features, Output] | Exception
+    held: int = 0  # bytes of the image, unless the caller holds it anyway
     reading: Reading[Frame, Features] = field(default_factory=Reading)
     started: bool = False
 
 
 class Pipeline(Generic[Plan, Frame, Features, Output]):
-    """A `listed` source is read further ahead. Any other may reuse its buffer or file for the next image."""
+    """A `listed` source is read further ahead. Any other may reuse its buffer or file for the next image.
+
+    A detector on a GPU takes a window of images at a time, and sorts it into batches. The next window starts
+    before the results of the last are awaited.
+    """
 
     def __init__(
         self,
@@ -39,8 +48,15 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         record: bool,
     ) -> None:
         self._call, self._pairs, self._listed, self._record = call, pairs, listed, record
+        gpu, size = on_gpu(call.device), call.batch_size
+        self._window = 2 * size if listed else max(1, size // 2)
+        self._most_jobs = (3 if gpu else 1) * self._window if listed else size
         self._jobs: deque[_Job[Plan, Frame, Features, Output]] = deque()
-        self._reader = Reader[Frame, Features]()
+        self._windows = deque[int]()  # the lengths of those that have started
+        self._held = 0
+        self._planned: tuple[list[str], Plan] | None = None
+        # On a CPU, the model has every core.
+        self._reader = Reader[Frame, Features](min(torch.get_num_threads(), _MOST_READERS) - 1 if gpu else 0)
         self._failure: Exception | None = None
 
     def results(self) -> Iterator[Result]:
@@ -48,7 +64,14 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         try:  # as `guard.finishing`, which cannot yield
             try:
                 while self._refill():
-                    yield self._next()
+                    found = deque[Result]()
+                    try:
+                        self._call.model._infer(partial(self._finish_some, found))
+                    except Exception as error:  # raised after the results before it
+                        self._failure = error
+                        self._close()
+                    while found:
+                        yield found.popleft()
                 if self._failure is not None:
                     raise self._failure
             finally:
@@ -62,14 +85,10 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         for job in self._jobs:
             if isinstance(job.work, Work):
                 job.work.cancel()
-
-    def _next(self) -> Result:
-        result = self._call.model._infer(self._finish_first)
-        self._jobs.popleft()
-        self._reader.readings.popleft()
-        return result
+        self._jobs.clear()
 
     def _refill(self) -> bool:
+        self._planned = None
         while self._failure is None and self._has_room():
             try:
                 image, prompt = next(self._pairs)
@@ -80,6 +99,8 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
             else:
                 self._jobs.append(job := self._queued(image, prompt))
                 self._reader.readings.append(job.reading)
+                self._held += job.held
+        self._reader.room = reader.MOST_BYTES - self._held
         if len(self._jobs) > 1:
             self._reader.wake()
         return bool(self._jobs)
@@ -88,58 +109,82 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         """For an image like the last, and its copy. The answer never depends on the reader's speed."""
         if not (jobs := self._jobs):
             return True
-        if len(jobs) >= self._call.batch_size * (2 if self._listed else 1):
-            return False
-        wanted = self._held() + 2 * jobs[-1].held
-        if not self._listed:
-            jobs[-1].reading.finish()
-            wanted += self._reader.bytes + pixel_bytes(jobs[-1].reading.outcome)
-        return wanted <= reader.MOST_BYTES
+        return len(jobs) < self._most_jobs and self._held + 2 * jobs[-1].held <= reader.MOST_BYTES
 
-    def _held(self) -> int:
-        return sum(job.held for job in self._jobs)
+    def _plan(self, image: object, prompt: Prompt) -> Plan:
+        if isinstance(image, Encoded):
+            return self._call.plan(image, prompt)
+        if (texts := read_prompt(prompt)) != (self._planned and self._planned[0]):
+            self._planned = texts, self._call.plan(None, prompt)
+        assert self._planned is not None
+        return self._planned[1]
 
     def _queued(
         self, image: ImageLike | Encoded[Features], prompt: Prompt
     ) -> _Job[Plan, Frame, Features, Output]:
-        copied = isinstance(image, Tensor) or not (
-            self._listed or isinstance(image, str | bytes | os.PathLike)
-        )
-        held = pixel_bytes(image) if copied or not self._listed else 0
         try:
-            work = Work(self._call, image, self._call.plan(image, prompt))
-            # It is read at once if there is no work to overlap, or no room for a copy.
-            later = self._jobs and self._held() + 2 * held <= reader.MOST_BYTES
-            source = load_image(image) if later and copied and not isinstance(image, Encoded) else image
-            reading = Reading(partial(self._call.prepare, source))
-            if not later:
-                reading.finish()
+            job = _Job(image, Work(self._call, image, self._plan(image, prompt)))
+            source = self._kept(image)
+            job.reading = Reading(partial(self._call.prepare, image if source is None else source))
+            if source is None:
+                job.reading.finish()
+            own = job.reading.nbytes if source is None else pixel_bytes(source) * (source is not image)
+            job.held = max(own, 0 if self._listed else pixel_bytes(image))
         except Exception as error:  # raised in its turn, after the results before it
-            return _Job(image, held, error)
-        return _Job(image, held, work, reading)
+            return _Job(image, error, 0 if self._listed else pixel_bytes(image))
+        return job
 
-    def _start(self, job: _Job[Plan, Frame, Features, Output]) -> Decoding[object] | None:
-        if isinstance(job.work, Work) and not job.started:
-            job.started = True
-            try:
-                if isinstance(read := job.reading.take(), Exception):
-                    job.work = read
-                else:
-                    job.work.start(read)
-            except Exception as error:
-                job.work = error
-        return job.work.decoding if isinstance(job.work, Work) else None
+    def _kept(self, image: ImageLike | Encoded[Features]) -> ImageLike | DeviceImage | Encoded[Features] | None:
+        """What a thread can read later. None if there is no work to overlap, or no room for a copy."""
+        room = (reader.MOST_BYTES - self._held) // 2
+        if isinstance(image, Tensor) and on_gpu(image.device):
+            return read_picture(image, self._call.device, copy=not self._listed)
+        if isinstance(image, Encoded | bytes) or (self._listed and not isinstance(image, Tensor)):
+            return image
+        if not self._jobs or pixel_bytes(image) > room:
+            return None
+        return snapshot(image, room) if isinstance(image, str | os.PathLike) else read_picture(image, self._call.device)
+
+    def _start_window(self, first: int, most: int) -> tuple[int, bool]:
+        """Starts jobs from that one on, up to one that cannot be batched. Gives their count, and whether all can."""
+        ready, jobs, count, size, batched = [], {}, 0, 0, True
+        for job in islice(self._jobs, first, first + most):
+            count, started, job.started = count + 1, job.started, True
+            if started or isinstance(work := job.work, Exception):
+                batched = batched and bool(ready)
+            elif isinstance(read := job.reading.take(), Exception):
+                job.work, batched = read, batched and bool(ready)
+            else:
+                ready.append((work, read))
+                jobs[work], size, batched = job, size + pixel_bytes(read), work.group(read) is not None
+            if not batched or size >= reader.MOST_BYTES:
+                break
+        if batched and len(self._jobs) > 1:
+            self._reader.wake()
+        for work, error in start(ready).items():
+            jobs[work].work = error
+        return count, batched
+
+    def _finish_some(self, found: deque[Result]) -> None:
+        while len(self._windows) < 2 and (first := sum(self._windows)) < len(self._jobs):
+            count, batched = self._start_window(first, self._window)
+            self._windows.append(count)
+            if not batched:
+                break
+        for _ in range(self._windows.popleft()):
+            found.append(self._finish_first())
+            self._held -= self._jobs.popleft().held
+            self._reader.readings.popleft()
 
     def _finish_first(self) -> Result:
-        decoding = self._start(first := self._jobs[0])
-        if isinstance(first.work, Exception):
-            return self._recorded(first.work)
+        if isinstance(work := self._jobs[0].work, Exception):
+            return self._recorded(work)
         try:
-            if decoding:
-                self._wait(decoding)
+            if work.decoding:
+                self._wait(work.decoding)
         except BAD_INPUT as error:
             return self._recorded(error)
-        return first.work.finish()
+        return work.finish()
 
     def _recorded(self, error: Exception) -> Result:
         if (memory := out_of_memory(error)) or not (self._record and isinstance(error, BAD_INPUT)):
@@ -153,7 +198,11 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
             decoding.engine.step()
             # Others join after a step, which gives the reader time, yet batches never depend on its speed.
             room = self._call.batch_size
-            for job in self._jobs:
-                if room > 0 and (other := self._start(job)):
-                    room -= other.count_open(room)
+            for index, job in enumerate(self._jobs):
+                if room <= 0:
+                    break
+                if not job.started:
+                    self._start_window(index, 1)
+                if isinstance(job.work, Work) and job.work.decoding:
+                    room -= job.work.decoding.count_open(room)
         decoding.answers()

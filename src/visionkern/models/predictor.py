@@ -11,17 +11,19 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import torch
 from PIL import Image
-from torch import nn
+from torch import Tensor, nn
 
 from ..data.errors import out_of_memory
-from ..data.images import ImageLike, load_image
+from ..data.images import ImageLike
 from ..data.result import Result
 from ..data.saving import saving
 from ..guard import finishing
+from ..ops.backend import on_gpu
+from ..runtime.graph import Graphs
 from ..runtime.modes import defaulting_to_cpu, in_eval_mode, with_modes
 from ..runtime.state import ModuleState
 from .pipeline import Pipeline
-from .steps import Call, Encoded, Features, Frame, Output, Plan, Prompt, Size, Steps, Work, read_options
+from .steps import Call, Encoded, Features, Frame, Output, Plan, Prompt, Size, Steps, Work, framed, read_options, read_picture, start
 
 T = TypeVar("T")
 
@@ -75,7 +77,8 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
             picture = call.prepare(image)
 
             def run() -> Result:
-                work.start(picture)
+                if failures := start([(work, picture)]):
+                    raise failures.pop(work)
                 while work.decoding and work.decoding.open:
                     work.decoding.engine.step()
                 return work.finish()
@@ -113,15 +116,16 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
         if prompts is None:
             call.plan(None, prompt)  # a mistake that every image shares is raised at once
         pairs = zip(images, repeat(prompt) if prompts is None else prompts, strict=prompts is not None)
-        return Pipeline(call, pairs, isinstance(images, list | tuple), on_error == "record").results()
+        listed = isinstance(images, list | tuple | Tensor)
+        return Pipeline(call, pairs, listed, on_error == "record").results()
 
     def encode(
         self, image: ImageLike, *, image_size: int | Size | None = None, **options: Any
     ) -> Encoded[Features]:
         """Does the work that no prompt changes. `predict` takes the outcome in place of the image."""
         given = read_options(self, options | {"image_size": image_size}, self.encode_options)
-        picture = load_image(image)
-        features = self._infer(lambda: self._encode(self._frame(picture, given)))
+        picture = read_picture(image, self.device, copy=True)
+        features = self._infer(lambda: self._encode(framed(self, picture, given)))
         return Encoded(features, picture.size, given.get("image_size"), image, self, given)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -142,6 +146,13 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
 
     def clear_cache(self) -> None:
         """Frees the prefix cache, image features and recorded graphs. No edit of the module needs it."""
+        self._state, self._largest_batch = None, type(self)._largest_batch
+
+    def _graphs(self, on_cpu: bool = False) -> Graphs:
+        """Inside `_infer`. On a CPU, most passes take so much longer than their Python that none is kept."""
+        if (state := self._state) and (on_cpu or on_gpu(state.graphs.device)):
+            return state.graphs
+        return Graphs(self.device, enabled=False)
 
     def _follow_module(self, state: ModuleState) -> None:
         """Drops what was computed from earlier weights or layers."""
@@ -150,11 +161,11 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
         """Predictions ignore the caller's autocast and default device, and a module left in training mode."""
 
         def infer() -> T:
-            if (state := self._state) is None or not state.matches(self.module):
-                state = self._state = ModuleState(self.module)
-            state.frozen = self._frozen
+            state = self._state
+            if state is None or state.frozen != self._frozen or not state.matches(self.module):
+                state = self._state = ModuleState(self.module, self._frozen)
             with defaulting_to_cpu():
                 self._follow_module(state)
-                return in_eval_mode(state.modules, work)
+                return finishing(partial(in_eval_mode, state.modules, work), state.settle)
 
         return with_modes(infer, no_autocast_on=self.device)

@@ -6,18 +6,24 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import torch
 from PIL import Image
+from torch import Tensor
 
 from ..checks import expect_number
-from ..data.images import MAX_PIXELS, ImageLike, load_image, source_of
+from ..data.errors import out_of_memory
+from ..data.images import MAX_PIXELS, DeviceImage, ImageLike, load_image, source_of
 from ..data.result import Result
 from ..engine.loop import Engine
 from ..engine.request import Answer
 from ..engine.ticket import Ticket
+from ..ops.backend import on_gpu
+from ..runtime.device import default_batch_size
 from ..runtime.modes import defaulting_to_cpu
 
 Prompt = str | Sequence[str] | None
@@ -35,7 +41,6 @@ if TYPE_CHECKING:  # the defaults make a bare `Predictor` one of any family, and
 else:
     Plan, Frame, Features, Output = map(TypeVar, ("Plan", "Frame", "Features", "Output"))
 
-DEFAULT_BATCH_SIZE = 8
 MAX_BATCH_SIZE = 4096
 MAX_IMAGE_SIDE = 8192  # of what a model sees
 
@@ -60,11 +65,24 @@ class Prepared(Generic[Frame, Features]):
     size: Size  # of the upright image
 
 
+class Group(NamedTuple):
+    """Images of one group can pass through the module together."""
+
+    key: Hashable
+    most: int = MAX_BATCH_SIZE
+
+
 class Steps(ABC, Generic[Plan, Frame, Features, Output]):
     family: ClassVar[str]
     tasks: ClassVar[tuple[str, ...]]
     options: ClassVar[tuple[str, ...]]  # beside image_size and batch_size, which all have
     encode_options: ClassVar[tuple[str, ...]] = ()  # those of them that change what the model sees
+
+    _largest_batch = MAX_BATCH_SIZE  # halved whenever one runs out of memory
+
+    @property
+    @abstractmethod
+    def device(self) -> torch.device: ...
 
     @abstractmethod
     def _plan(self, task: str, texts: list[str], options: Options) -> Plan:
@@ -73,6 +91,10 @@ class Steps(ABC, Generic[Plan, Frame, Features, Output]):
     @abstractmethod
     def _frame(self, image: Image.Image, options: Options) -> Frame:
         """Resizes an image. It may run on another thread, so uses no torch op: those would start a pool."""
+
+    def _frame_on_device(self, image: DeviceImage, options: Options) -> Frame:
+        """Likewise, for a tensor on the GPU. A family that uses `frames.frame` leaves it there."""
+        return self._frame(image.on_host(), options)
 
     def _frame_options(self, size: Size, options: Options) -> Options:
         """The options by which an image of this size is framed, with their defaults."""
@@ -85,6 +107,14 @@ class Steps(ABC, Generic[Plan, Frame, Features, Output]):
     @abstractmethod
     def _start(self, source: Frame | Encoded[Features], size: Size, plan: Plan) -> Output:
         """Runs the module, and gives its raw output. A model that generates tokens gives a `Decoding`."""
+
+    def _group(self, source: Frame | Encoded[Features], plan: Plan) -> Group | None:
+        """None for an image that starts alone, as one does whose requests join the engine's batch."""
+        return None
+
+    def _start_batch(self, batch: Sequence[Prepared[Frame, Features]], plan: Plan) -> Sequence[Output]:
+        """`_start` for images of one group, with the plan of any of them."""
+        return [self._start(each.source, each.size, plan) for each in batch]
 
     @abstractmethod
     def _finish(self, output: Output, size: Size, plan: Plan) -> Result: ...
@@ -134,7 +164,8 @@ class Call(Generic[Plan, Frame, Features, Output]):
         if self.task not in model.tasks:
             raise ValueError(f"{model.family} has no task {task!r}; it has {', '.join(model.tasks)}")
         given = read_options(model, options, (*model.options, "batch_size"))
-        self.options = {"batch_size": DEFAULT_BATCH_SIZE} | given
+        self.device = model.device
+        self.options = {"batch_size": default_batch_size(self.device)} | given
         expect_number("batch_size", self.options["batch_size"], 1, MAX_BATCH_SIZE, whole=True)
         self.batch_size = self.options["batch_size"] = int(self.options["batch_size"])
         expect_number("threshold", self.options.get("threshold", 0), 0, 1)
@@ -157,12 +188,27 @@ class Call(Generic[Plan, Frame, Features, Output]):
         return {**self.options, **encoded.options}
 
     def prepare(
-        self, image: ImageLike | Encoded[Features], max_pixels: int = MAX_PIXELS
+        self, image: ImageLike | DeviceImage | Encoded[Features], max_pixels: int = MAX_PIXELS
     ) -> Prepared[Frame, Features]:
         if isinstance(image, Encoded):
             return Prepared(image, image.size)
-        picture = load_image(image, max_pixels=max_pixels)
-        return Prepared(self.model._frame(picture, self.options), picture.size)
+        picture = image if isinstance(image, DeviceImage) else read_picture(image, self.device, max_pixels)
+        return Prepared(framed(self.model, picture, self.options), picture.size)
+
+
+def read_picture(
+    image: ImageLike, device: torch.device, max_pixels: int = MAX_PIXELS, *, copy: bool = False
+) -> Image.Image | DeviceImage:
+    """A tensor on a model's GPU stays there, and shares its memory unless `copy` is set."""
+    if isinstance(image, Tensor) and image.device.type == device.type and on_gpu(device):
+        return DeviceImage.of(image.clone() if copy and image.dtype == torch.uint8 else image, max_pixels)
+    return load_image(image, max_pixels=max_pixels)
+
+
+def framed(model: Steps[Any, Frame], picture: Image.Image | DeviceImage, options: Options) -> Frame:
+    if isinstance(picture, DeviceImage):
+        return model._frame_on_device(picture, options)
+    return model._frame(picture, options)
 
 
 class Work(Generic[Plan, Frame, Features, Output]):
@@ -171,26 +217,55 @@ class Work(Generic[Plan, Frame, Features, Output]):
     def __init__(
         self, call: Call[Plan, Frame, Features, Output], image: ImageLike | Encoded[Features], plan: Plan
     ) -> None:
-        self._model, self._plan = call.model, plan
+        self.call, self.plan = call, plan
         self._image = image.image if isinstance(image, Encoded) else image
         self.decoding: Decoding[object] | None = None
 
-    def start(self, prepared: Prepared[Frame, Features], *, interleave: bool = False) -> None:
-        """With `interleave`, its requests take turns with those that wait, and do not follow them."""
-        self._size = prepared.size
-        self._output = self._model._start(prepared.source, prepared.size, self._plan)
-        if isinstance(self._output, Decoding):
-            self.decoding, engine = self._output, self._output.engine  # first, so that `cancel` finds them
-            (engine.interleave if interleave else engine.queue)(self._output.tickets)
+    def group(self, prepared: Prepared[Frame, Features]) -> Group | None:
+        return self.call.model._group(prepared.source, self.plan)
+
+    def take(self, output: Output, size: Size, interleave: bool) -> None:
+        self._output, self._size = output, size
+        if isinstance(output, Decoding):
+            self.decoding = output  # first, so that `cancel` finds them
+            (output.engine.interleave if interleave else output.engine.queue)(output.tickets)
 
     def finish(self) -> Result:
-        result = self._model._finish(self._output, self._size, self._plan)
+        result = self.call.model._finish(self._output, self._size, self.plan)
         result.source, result.size = source_of(self._image), self._size
         return result.of(self._image)
 
     def cancel(self) -> None:
         if self.decoding:
             self.decoding.engine.cancel(self.decoding.tickets)
+
+
+def start(ready: Iterable[tuple[Work, Prepared]], *, interleave: bool = False) -> dict[Work, Exception]:
+    """Starts one model's work in batches, and gives the error of each that failed.
+
+    A batch that fails goes on in halves. With `interleave`, requests take turns with those that wait.
+    """
+    groups, failures = defaultdict[Group, list[tuple[Work, Prepared]]](list), dict[Work, Exception]()
+    for work, prepared in ready:
+        groups[work.group(prepared) or Group(work, 1)].append((work, prepared))
+    pending = [(group.most, members) for group, members in reversed(groups.items())]
+    while pending:
+        most, members = pending.pop()
+        first, model = members[0][0], members[0][0].call.model
+        if len(members) > (most := min(most, first.call.batch_size, model._largest_batch)):
+            pending += (most, members[most:]), (most, members[:most])
+            continue
+        try:
+            outputs = model._start_batch([prepared for _, prepared in members], first.plan)
+            for (work, prepared), output in zip(members, outputs, strict=True):
+                work.take(output, prepared.size, interleave)
+        except Exception as error:
+            if len(members) == 1:
+                failures[first] = error
+                continue
+            pending.append((half := len(members) // 2, members))
+            model._largest_batch = half if out_of_memory(error) else model._largest_batch
+    return failures
 
 
 def read_prompt(prompt: Prompt) -> list[str]:

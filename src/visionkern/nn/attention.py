@@ -1,11 +1,15 @@
 """Attention layers: the projections around each attention op."""
 
-from typing import Any, Protocol
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
+from .. import masks, ops
+from ..ops.backend import on_gpu
 from ..ops.channel import projected_channel_attention
 from ..ops.falcon import rotate_qkv
 from ..reference.falcon import rotated
@@ -43,6 +47,32 @@ class DecodeCache(KVCache, Protocol):
         """Of the new tokens, in their own sequences."""
 
 
+class Blocks(NamedTuple):
+    """In place of key ranges: packed sequences of equal lengths, each of which sees all its own keys."""
+
+    sequences: int
+    visible: Tensor | None = None  # bool [sequences, keys]
+
+
+Mask = Tensor | Blocks
+
+
+def separate(queries: Sequence[int], keys: Sequence[int], device: torch.device) -> Mask:
+    """Each sequence, given by its lengths, sees all its own keys. A GPU has torch's kernels for equal ones."""
+    if on_gpu(device) and all(n == lengths[0] for lengths in (queries, keys) for n in lengths):
+        return Blocks(len(queries))
+    return masks.full([0, *accumulate(queries)], [0, *accumulate(keys)]).to(device)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    if not isinstance(mask, Blocks):
+        return ops.hybrid_attention(q, k, v, mask)
+    q, k, v = (x.unflatten(0, (mask.sequences, -1)).transpose(1, 2) for x in (q, k, v))
+    visible = None if mask.visible is None else mask.visible[:, None, None]
+    out = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=q.shape[1] != k.shape[1])
+    return out.transpose(1, 2).flatten(0, 1)
+
+
 _BIASED = gate.Kind(nn.Linear, free=kinds.LINEAR.free, check=lambda layer: layer.bias is not None)
 
 
@@ -61,13 +91,13 @@ def attend_windows(
     qkv: nn.Linear, proj: nn.Linear, x: Tensor, heads: int, window_size: int, residual: Tensor | None
 ) -> Tensor:
     parts = 3, heads, x.shape[3] // heads
-    q, k, v = ops.split_qkv(fusion.linear(qkv, x).unflatten(3, parts))
     pad_key = pad_value = None
     if x.shape[1] % window_size or x.shape[2] % window_size:
-        # An adapter or a hook may add to what a zero gives.
+        # An adapter or a hook may add to what a zero gives. It comes first, for a hook that keeps the last.
         plain = torch.compiler.is_compiling() or gate.matches(qkv, kinds.LINEAR)
         blank = qkv.bias if plain else qkv(x.new_zeros(1, 1, x.shape[3]))
-        _, pad_key, pad_value = q.new_zeros(parts) if blank is None else blank.view(parts)
+        _, pad_key, pad_value = x.new_zeros(parts) if blank is None else blank.view(parts)
+    q, k, v = ops.split_qkv(fusion.linear(qkv, x).unflatten(3, parts))
     out = ops.window_attention(q, k, v, window_size, pad_key=pad_key, pad_value=pad_value)
     return fusion.linear(proj, out.flatten(3), residual=residual)
 
@@ -193,11 +223,11 @@ class HybridAttention(nn.Module):
         q, k, v = heads.split_with_sizes(self.heads, 1)
         return q, k, v
 
-    def forward(self, x: Tensor, key_ranges: Tensor | None, cache: LayerCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, key_ranges: Mask | None, cache: LayerCache | None = None) -> Tensor:
         _expect_input(x, ("tokens",), self.dim)
         q, k, v = self.split(x)
         if cache is None:
-            out = ops.hybrid_attention(q, k, v, key_ranges)  # type: ignore[arg-type]
+            out = attend(q, k, v, key_ranges)  # type: ignore[arg-type]
         else:
             ops.append_kv(k, v, *cache.pages, cache.slots)
             out = cache.attend_own(q)
@@ -231,6 +261,6 @@ class CrossAttention(nn.Module):
         out = (
             cache.attend_context(q)
             if cache
-            else ops.hybrid_attention(q, *self.keys_values(keys, values), key_ranges)
+            else attend(q, *self.keys_values(keys, values), key_ranges)
         )
         return fusion.linear(self.out_proj, out.flatten(1))

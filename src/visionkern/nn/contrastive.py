@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..ops.backend import on_gpu
 from ..reference.precision import einsum, widen
 from .fusion import channels_last
 from .norms import affine, batch_norm
@@ -58,5 +59,6 @@ class ContrastiveHead(nn.Module):
         weight, bias = merged[:, :-1].contiguous(), merged[:, -1].contiguous()
         if self.norm is not None:
             return Classifier(weight, bias + self.bias)
-        # R of a QR keeps every length, in about a quarter of the channels.
-        return Classifier(weight, bias, torch.linalg.qr(embed, mode="r").R, widen(self.bias))
+        # R of a QR keeps every length, in about a quarter of the channels. A CUDA graph cannot hold one.
+        spread = embed if on_gpu(embed.device) else torch.linalg.qr(embed, mode="r").R
+        return Classifier(weight, bias, spread, widen(self.bias))

@@ -3,6 +3,7 @@
 The gate lists what is allowed and refuses all else. So a setting that nobody thought of is slow, never wrong.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -35,14 +36,14 @@ class Kind:
     ) -> None:
         self.classes, self.free, self.fixed, self.check = classes, free, fixed, check
         self.any_dtype = any_dtype  # or else the parameters must have the input's
-        self._verdicts: dict[tuple[type, object], bool] = {}
+        self._listed: dict[type, bool] = {}
 
     def covers(self, cls: Any) -> bool:
         if torch.compiler.is_compiling():
             return cls in self.classes
-        if (key := (cls, cls.forward)) not in self._verdicts:
-            self._verdicts[key] = self._lists(cls) and has_own_forward(cls)
-        return self._verdicts[key]
+        if cls not in self._listed:
+            self._listed[cls] = self._lists(cls)
+        return self._listed[cls] and has_own_forward(cls)
 
     def _lists(self, cls: type) -> bool:
         if _package(cls) == "visionkern":
@@ -86,10 +87,10 @@ def matches(module: Any, kind: Kind, dtype: torch.dtype | None = None) -> bool:
     if not (isinstance(module, nn.Module) and kind.covers(type(module))) or is_hooked(module):
         return False
     for x in module._parameters.values():
-        if x is not None and (type(x) not in _TENSORS or (dtype is not None and x.dtype != dtype)):
+        if x is not None and (type(x) not in _TENSORS or x.layout != torch.strided or (dtype is not None and x.dtype != dtype)):
             return False
     for buffer in module._buffers.values():
-        if buffer is not None and type(buffer) not in _TENSORS:
+        if buffer is not None and (type(buffer) not in _TENSORS or buffer.layout != torch.strided):
             return False
     for name, value in kind.fixed.items():
         if getattr(module, name, None) != value:
@@ -149,6 +150,12 @@ def _is_importable(cls: type) -> bool:
 
 
 def has_own_forward(cls: Any) -> bool:
-    """Whether nobody else has patched the class. `functools.wraps` would copy `__module__`."""
-    home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
-    return home.partition(".")[0] in (_package(cls), "torch")
+    """Whether nobody else has patched the class's `forward`, or what that of a convolution calls."""
+    return _is_own(cls, cls.forward, getattr(cls, "_conv_forward", cls.forward))
+
+
+@functools.cache
+def _is_own(cls: type, *methods: Any) -> bool:
+    """`functools.wraps` would copy `__module__`."""
+    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods)
+    return all(home.partition(".")[0] in (_package(cls), "torch") for home in homes)

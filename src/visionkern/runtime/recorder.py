@@ -84,14 +84,15 @@ def _traits(op: Any) -> _Traits:
 
 
 def record(
-    function: Function, inputs: Sequence[Tensor], fold: bool
+    function: Function, inputs: Sequence[Tensor], device: torch.device, fold: bool
 ) -> tuple[tuple[Tensor, ...], Recording | None]:
     """Calls `function(*inputs)`. Gives its outputs, and a recording unless a replay could differ from a call.
 
-    Other tensors that it uses are read and written where they are. With `fold`, those that it only reads
-    count as constants. It must not look at values by `tolist` or `numpy`, which no dispatcher sees.
+    Other tensors that it uses are read and written where they are. Those that it only reads count as
+    constants with `fold`, and always if they are not on `device`. It must not look at values by `tolist` or
+    `numpy`, which no dispatcher sees.
     """
-    recorder, depth = _Recorder(fold), torch._C._len_torch_dispatch_stack()
+    recorder, depth = _Recorder(device, fold), torch._C._len_torch_dispatch_stack()
     views = [recorder.new(x, dynamic=True) for x in inputs]
 
     def recorded() -> tuple[Tensor, ...]:
@@ -122,9 +123,9 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, fold: bool) -> None:
+    def __init__(self, device: torch.device, fold: bool) -> None:
         super().__init__()
-        self._fold, self._faithful = fold, True
+        self._device, self._fold, self._faithful = device, fold, True
         self._buffers: dict[int, Buffer] = {}
         self._calls: list[Call] = []
 
@@ -142,14 +143,14 @@ class _Recorder(TorchDispatchMode):
     def view(self, x: Tensor) -> View:
         storage = x.untyped_storage()
         if (buffer := self._buffers.get(storage._cdata)) is None:
-            return self.new(x, external=True, dynamic=not self._fold)
+            return self.new(x, external=True, dynamic=not self._fold and x.device == self._device)
         self._faithful &= storage.nbytes() == buffer.nbytes and not x.is_complex()
         return View(buffer, x.dtype, int(x.storage_offset()), x.shape, x.stride())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if op is torch.ops.aten.lift_fresh.default:
-            self.view(result).buffer.literal = True
+            self.new(result, external=True).buffer.literal = True
         elif not (op.is_view and _address(result) == _address(args[0])):
             self._add(op, args, kwargs or {}, result)
         return result
@@ -161,7 +162,7 @@ class _Recorder(TorchDispatchMode):
         if traits.allocates:
             self.new(result)
             return
-        opaque = traits.opaque or not all(x is None or isinstance(x, Tensor) for x in returned)
+        opaque = traits.opaque or (result is not None and not any(isinstance(x, Tensor) for x in returned))
         opaque = opaque or registry.lacks_kernel(op, args)
         args = mapped(self.view, Tensor, args)
         kwargs = {name: mapped(self.view, Tensor, value) for name, value in kwargs.items()}
@@ -198,16 +199,16 @@ class _Recorder(TorchDispatchMode):
         while any(list(map(self._spread, range(len(self._calls))))):
             pass
         calls = [call for call in self._calls if call.dynamic]
-        devices = {buffer.device for call in calls for buffer in (*call.reads, *call.writes)}
+        used = [*(buffer for call in calls for buffer in call.reads), *(view.buffer for view in outputs)]
         apart = len({view.buffer.identity.cdata for view in inputs}) == len(inputs)
-        if not (self._faithful and apart and len(devices) == 1) or any(call.opaque for call in calls):
+        if not (self._faithful and apart and all(buffer.device == self._device for buffer in used)) or any(call.opaque for call in calls):
             return None
         if {view.buffer for view in inputs} & {buffer for call in calls for buffer in call.writes}:
             return None  # a replay would write to its own copy
         read = (buffer for call in self._calls if not call.dynamic for buffer in call.reads)
         sources = [each.storage for each in dict.fromkeys(read) if each.external and not each.literal]
         return Recording(
-            calls, inputs, outputs, [each for each in sources if each is not None], devices.pop()
+            calls, inputs, outputs, [each for each in sources if each is not None], self._device
         )
 
 

@@ -3,56 +3,72 @@
 import functools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
 from ..guard import Guard, finishing
 from ..ops import backend, registry
+from .device import upload
 from .recorder import Buffer, Call, Recording, View, leaves, mapped
+
+T = TypeVar("T")
+Input = Tensor | NDArray[Any]  # an array is on the host
 
 _CAPTURE = Guard()  # torch allows a process one capture at a time
 
 
-class Program:
-    """Calls over fixed memory. On a CUDA device they become a CUDA graph at the first run."""
+class Pool:
+    """The memory of CUDA graphs that never run at the same time. It lasts as long as its first graph."""
 
-    def __init__(self, calls: Sequence[Callable[[], object]], device: torch.device) -> None:
-        self._calls, self._device = calls, device
-        self._graph: torch.cuda.CUDAGraph | None = None
+    first: torch.cuda.CUDAGraph | None = None
+
+
+class Program(Generic[T]):
+    """A function over fixed memory. On a CUDA device it becomes a CUDA graph at its first run."""
+
+    def __init__(self, play: Callable[[], T], device: torch.device, pool: Pool | None = None) -> None:
+        self._play, self._device, self._pool = play, device, pool or Pool()
+        self._captured: tuple[torch.cuda.CUDAGraph, T] | None = None
         self._capturable = device.type == "cuda"
 
-    def __call__(self) -> None:
-        if self._graph is not None:
-            self._graph.replay()
-        elif self._capturable:
-            self._capturable = False
-            _CAPTURE.run(self._play_and_capture)
-        else:
-            self._play()
+    def __call__(self) -> T:
+        if self._captured is not None:
+            self._captured[0].replay()
+            return self._captured[1]
+        capturable, self._capturable = self._capturable, False
+        return _CAPTURE.run(self._play_and_capture) if capturable else self._play()
 
-    def _play(self) -> None:
-        for call in self._calls:
-            call()
-
-    def _play_and_capture(self) -> None:
-        """cuBLAS and cuDNN set themselves up in the run. The capture, with its own pool, runs nothing."""
+    def _play_and_capture(self) -> T:
+        """cuBLAS and cuDNN set themselves up in the run. The capture runs nothing."""
         own, current = _capture_stream(self._device), torch.cuda.current_stream(self._device)
         own.wait_stream(current)
         with torch.cuda.stream(own):
-            finishing(self._play, partial(current.wait_stream, own))
+            played = finishing(self._play, partial(current.wait_stream, own))
             graph = torch.cuda.CUDAGraph()
             try:
-                finishing(partial(self._capture, graph), partial(_end_capture, graph))
+                self._captured = graph, finishing(partial(self._capture, graph), partial(_end_capture, graph))
+                self._pool.first = self._pool.first or graph
+            except torch.OutOfMemoryError:
+                raise
             except RuntimeError as error:  # as when another thread waits for the whole device meanwhile
                 backend.fall_back(f"a CUDA graph could not be captured: {error}", "Launching each kernel")
-            else:
-                self._graph = graph
+        for x in leaves(played):
+            if isinstance(x, Tensor) and x.is_cuda:
+                x.record_stream(current)
+        return played
 
-    def _capture(self, graph: torch.cuda.CUDAGraph) -> None:
-        graph.capture_begin(capture_error_mode="thread_local")
-        self._play()
+    def _capture(self, graph: torch.cuda.CUDAGraph) -> T:
+        shared = None if self._pool.first is None else self._pool.first.pool()
+        graph.capture_begin(shared, capture_error_mode="thread_local")
+        return self._play()
+
+
+def call_all(calls: Sequence[Callable[[], object]]) -> None:
+    for call in calls:
+        call()
 
 
 def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
@@ -67,23 +83,78 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class Replay:
-    """A recording whose buffers lie at `offsets` in `memory`."""
+    """Copies the inputs to where a program reads them, and runs it."""
 
-    def __init__(self, recording: Recording, offsets: dict[Buffer, int], memory: UntypedStorage) -> None:
-        @functools.cache
-        def tensor(view: View) -> Tensor:
-            buffer, empty = view.buffer, torch.empty(0, dtype=view.dtype, device=view.buffer.device)
-            storage, start = (memory, offsets[buffer]) if buffer.storage is None else (buffer.storage, 0)
-            return empty.set_(storage, start // view.dtype.itemsize + view.offset, view.shape, view.strides)
+    def __init__(self, inputs: Sequence[Tensor], program: Callable[[], tuple[Tensor, ...]]) -> None:
+        self._inputs, self._program = inputs, program
 
-        self._inputs, self._outputs = (tuple(map(tensor, x)) for x in (recording.inputs, recording.outputs))
-        self._program = Program([_bound(call, tensor) for call in recording.calls], recording.device)
-
-    def __call__(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def __call__(self, inputs: Sequence[Input]) -> tuple[Tensor, ...]:
         for target, source in zip(self._inputs, inputs, strict=True):
-            target.copy_(source)
-        self._program()
-        return self._outputs
+            target.copy_(source) if isinstance(source, Tensor) else upload(source, target.device, target)
+        return self._program()
+
+
+def planned(recording: Recording, offsets: dict[Buffer, int], memory: UntypedStorage) -> Replay:
+    """For a CPU: bare kernels, over buffers that lie at `offsets` in `memory`."""
+
+    @functools.cache
+    def tensor(view: View) -> Tensor:
+        kept = view.buffer.storage
+        return _over(memory, view, offsets[view.buffer]) if kept is None else _over(kept, view)
+
+    calls, outputs = [_bound(call, tensor) for call in recording.calls], tuple(map(tensor, recording.outputs))
+
+    def play() -> tuple[Tensor, ...]:
+        call_all(calls)
+        return outputs
+
+    return Replay(list(map(tensor, recording.inputs)), play)
+
+
+def captured(recording: Recording, pool: Pool) -> Replay:
+    """For a GPU. Each op allocates its own results, since cuDNN's and others' would be copied to ours."""
+    inputs = {view.buffer: _allocate(view.buffer) for view in recording.inputs}
+    last_use = {buffer: call for call in recording.calls for buffer in (*call.reads, *call.writes)}
+    for view in recording.outputs:
+        last_use.pop(view.buffer, None)
+
+    def play() -> tuple[Tensor, ...]:
+        live = dict(inputs)
+
+        def tensor(view: View) -> Tensor:
+            if (buffer := view.buffer).storage is None and buffer not in live:
+                live[buffer] = _allocate(buffer)
+            return _over(live[buffer] if buffer.storage is None else buffer.storage, view)
+
+        for call in recording.calls:
+            live |= _issue(call, tensor)
+            for buffer in (*call.reads, *call.writes):
+                if last_use.get(buffer) is call:
+                    live.pop(buffer, None)
+        return tuple(map(tensor, recording.outputs))
+
+    targets = [_over(inputs[view.buffer], view) for view in recording.inputs]
+    return Replay(targets, Program(play, recording.device, pool))
+
+
+def _issue(call: Call, tensor: Callable[[View], Tensor]) -> dict[Buffer, UntypedStorage]:
+    kwargs = {name: mapped(tensor, View, value) for name, value in call.kwargs.items()}
+    results, made = leaves(call.op(*mapped(tensor, View, call.args), **kwargs)), {}
+    for view, x in zip(call.results, results, strict=True):
+        if view is not None:
+            if (x.storage_offset(), x.stride()) != (view.offset, view.strides):  # it chose another algorithm
+                x = _over(_allocate(view.buffer), view).copy_(x)
+            made[view.buffer] = x.untyped_storage()
+    return made
+
+
+def _allocate(buffer: Buffer) -> UntypedStorage:
+    return torch.empty(buffer.nbytes, dtype=torch.uint8, device=buffer.device).untyped_storage()
+
+
+def _over(storage: UntypedStorage, view: View, start: int = 0) -> Tensor:
+    empty = torch.empty(0, dtype=view.dtype, device=view.buffer.device)
+    return empty.set_(storage, start // view.dtype.itemsize + view.offset, view.shape, view.strides)
 
 
 def _bound(call: Call, tensor: Callable[[View], Tensor]) -> Callable[[], object]:

@@ -5,9 +5,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ..ops.backend import on_gpu
 from ..ops.memory import empty
 from .recorder import Buffer, Recording
-from .replay import Replay
+from .replay import Pool, Replay, captured, planned
 
 _ALIGNMENT = 256
 _KEPT_BYTES = 256 << 20  # more is not kept for a recording that needs under a quarter of it
@@ -42,10 +43,11 @@ class Plan:
 
 
 class Scratch:
-    """One block of memory, for recordings that never run at the same time."""
+    """The memory of recordings that never run at the same time."""
 
     def __init__(self) -> None:
         self._memory: torch.Tensor | None = None
+        self._pool = Pool()
         self._replays: WeakKeyDictionary[Plan, Replay] = WeakKeyDictionary()
 
     @property
@@ -53,11 +55,14 @@ class Scratch:
         return 0 if self._memory is None else self._memory.nbytes
 
     def replay(self, plan: Plan) -> Replay:
-        device, wasteful = plan.recording.device, self.nbytes > max(_KEPT_BYTES, 4 * plan.nbytes)
-        if self._memory is None or self._memory.device != device or self.nbytes < plan.nbytes or wasteful:
+        if on_gpu(plan.recording.device):
+            if plan not in self._replays:
+                self._replays[plan] = captured(plan.recording, self._pool)
+            return self._replays[plan]
+        if self._memory is None or not plan.nbytes <= self.nbytes <= max(_KEPT_BYTES, 4 * plan.nbytes):
             self._replays.clear()
             self._memory = None  # it goes before the next comes
-            self._memory = empty((plan.nbytes,), torch.uint8, device, lasting=True)
+            self._memory = empty((plan.nbytes,), torch.uint8, plan.recording.device, lasting=True)
         if plan not in self._replays:
-            self._replays[plan] = Replay(plan.recording, plan.offsets, self._memory.untyped_storage())
+            self._replays[plan] = planned(plan.recording, plan.offsets, self._memory.untyped_storage())
         return self._replays[plan]

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from typing import Generic
 from ...data.result import Result
 from ...engine.ticket import Ticket
 from ...models.predictor import Predictor
-from ...models.steps import Call, Features, Frame, Output, Plan, Prepared, Prompt, Work
+from ...models.steps import Call, Features, Frame, Output, Plan, Prepared, Prompt, Work, start
 
 
 @dataclass(eq=False)
@@ -69,10 +69,9 @@ class Dispatcher:
 
     def _while_busy(self, jobs: deque[Job]) -> None:
         while jobs or self._running:
-            while jobs:
-                self._start(jobs[0])
-                jobs.popleft()
-                self._collect()
+            self._start(jobs)
+            jobs.clear()
+            self._collect()
             if decoding := next((work.decoding for work in self._running.values()), None):
                 decoding.engine.step()
                 self._collect()
@@ -82,23 +81,39 @@ class Dispatcher:
                 else:
                     self._arrivals.put(None)
 
-    def _start(self, job: Job) -> None:
-        if job.done.cancelled() or (prepared := job.prepared) is None:
-            return
-        try:
-            job.started = time.perf_counter()
-            self._running[job] = work = Work(job.call, b"", job.call.plan(None, job.prompt))
-            job.planned = time.perf_counter()
-            work.start(prepared, interleave=True)  # or a request with many names would hold up all others
+    def _start(self, jobs: Iterable[Job]) -> None:
+        """All that arrived during the last pass, so that a detector's batches grow with the load."""
+        ready: dict[Job, tuple[Work, Prepared]] = {}
+        for job in jobs:
+            if job.done.cancelled() or (prepared := job.prepared) is None:
+                continue
+            try:
+                job.started = time.perf_counter()
+                self._running[job] = work = Work(job.call, b"", job.call.plan(None, job.prompt))
+                job.planned, ready[job] = time.perf_counter(), (work, prepared)
+                if work.group(prepared) is None:
+                    self._submit({job: ready.pop(job)})
+                    self._collect(job)
+            except Exception as error:
+                self._settle(job, error)
+        self._submit(ready)
+
+    def _submit(self, ready: dict[Job, tuple[Work, Prepared]]) -> None:
+        # Unless they take turns, a request with many names holds up all others.
+        failures = start(ready.values(), interleave=True)
+        for job, (work, _) in ready.items():
             job.tickets, job.prepared = work.decoding.tickets if work.decoding else (), None
             job.submitted = time.perf_counter()
-        except Exception as error:
-            self._settle(job, error)
-        with suppress(InvalidStateError):
-            job.begun.set_result(None)
+            if work in failures:
+                self._settle(job, failures[work])
+            with suppress(InvalidStateError):
+                job.begun.set_result(None)
 
-    def _collect(self) -> None:
-        for job, work in list(self._running.items()):
+    def _collect(self, *jobs: Job) -> None:
+        """By default, of all."""
+        for job in jobs or list(self._running):
+            if (work := self._running.get(job)) is None:
+                continue
             if job.done.cancelled() or not (work.decoding and work.decoding.open):
                 job.generated = time.perf_counter()
                 try:

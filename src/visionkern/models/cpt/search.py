@@ -10,7 +10,8 @@ from PIL import Image
 from ...checks import expect_number
 from ...data.dataset import Dataset, Sample
 from ...data.images import load_image
-from ..steps import DEFAULT_BATCH_SIZE, MAX_BATCH_SIZE
+from ...runtime.device import CPU_BATCH_SIZE
+from ..steps import MAX_BATCH_SIZE
 from .examples import RIGHT_IOU, read_examples
 from .predictor import CPT
 from .ranking import evidence
@@ -30,7 +31,7 @@ def search_colors(
     step: int = 51,
     finest: int = 5,
     text: Cloze = PLAIN_TEXT,
-    batch_size: int = DEFAULT_BATCH_SIZE,
+    batch_size: int = CPU_BATCH_SIZE,
 ) -> dict[str, RGB]:
     """Each word that wins for some plain image, with its best shade, strongest first. `colors=` takes this.
 
@@ -92,7 +93,7 @@ def search_alpha(
             image = load_image(example.path)
             for settings in tried:
                 values = evidence(
-                    model.scorer, image, example.regions, [example.text], settings, DEFAULT_BATCH_SIZE
+                    model.scorer, image, example.regions, [example.text], settings, CPU_BATCH_SIZE
                 )
                 right[settings.alpha] += bool(example.ious[values.argmax()] > RIGHT_IOU)
 

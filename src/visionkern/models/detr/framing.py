@@ -1,17 +1,27 @@
 """The size at which DETR and its kin see an image, and their boxes."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...nn import kinds
+from ...nn.resnet import ResNet
+from ...ops.backend import on_gpu
+from ...runtime import gate
+from ...runtime.device import Row, bucket
+from ...runtime.replay import Input
 from ..config import Preprocessing
-from ..predictor import Predictor
-from ..steps import MAX_IMAGE_SIDE, Options, Output, Plan, Size
+from ..detector import Detector
+from ..frames import Framed, Picture, canvas, frame
+from ..steps import MAX_IMAGE_SIDE, Options, Plan, Size
+
+_SMALL, _GRAINS = 320, (64, 160)  # of a side of a GPU's canvas, up to and above that length
 
 
-class DetrLike(Predictor[Plan, Image.Image, Tensor, Output]):
+class DetrLike(Detector[Plan, Framed, Tensor, Row]):
     options = ("threshold",)
 
     def __init__(self, preprocessing: Preprocessing) -> None:
@@ -32,11 +42,37 @@ class DetrLike(Predictor[Plan, Image.Image, Tensor, Output]):
     def _frame_options(self, size: Size, options: Options) -> Options:
         return {"image_size": options.get("image_size") or self.seen_size(size)}
 
-    def _frame(self, image: Image.Image, options: Options) -> Image.Image:
-        return self.preprocessing.resize(image, self._frame_options(image.size, options)["image_size"])
+    def _frame(self, image: Picture, options: Options) -> Framed:
+        size = self._frame_options(image.size, options)["image_size"]
+        return frame(image, [size], self.preprocessing.look, self.device)
 
-    def _pixels(self, framed: Image.Image) -> Tensor:
-        return self.preprocessing.apply(framed, framed.size).to(self.device, self.dtype)
+    _frame_on_device = _frame
+
+    def _pads(self) -> bool:
+        """Whether images of similar sizes share a canvas, so that a GPU gets batches and few graphs."""
+        state = self._state
+        if state is None or not (state.plain and on_gpu(state.graphs.device)) or self.preprocessing.pad_size:
+            return False
+        return state.verdict(_takes_padding)
+
+    def _canvas_for(self, framed: Framed) -> Size:
+        if pad := self.preprocessing.pad_size:
+            return max(pad["width"], framed.size[0]), max(pad["height"], framed.size[1])
+        width, height = (side + -side % _GRAINS[side > _SMALL] for side in framed.size)
+        return width, height
+
+    def _inputs(self, frames: Sequence[Framed], padded: bool) -> list[Input]:
+        """The pixels of frames that share a canvas and, if it is `padded`, their extents."""
+        count = bucket(len(frames), self.device)
+        size = self._canvas_for(frames[0]) if padded or self.preprocessing.pad_size else frames[0].size
+        pixels = canvas(frames, (count, *size[::-1]), self.dtype, self.device).movedim(3, 1)
+        extents = [each.size[::-1] for each in frames]
+        return [pixels, np.array(extents + extents[-1:] * (count - len(frames)))] if padded else [pixels]
+
+
+def _takes_padding(module: nn.Module) -> bool:
+    pointwise = gate.matches(module.input_projection, kinds.POINTWISE)
+    return pointwise and isinstance(module.backbone, ResNet) and module.backbone.takes_padding()
 
 
 def resized(rule: Any, size: Size) -> Size:

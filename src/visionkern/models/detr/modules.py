@@ -5,24 +5,26 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ... import masks
 from ...nn import fusion
-from ...nn.attention import CrossAttention
-from ...nn.resnet import ResNet
+from ...nn.attention import Blocks, CrossAttention, Mask, separate
+from ...nn.resnet import Padding, ResNet
 from ...nn.transformer import PostNormLayer
 from .config import DetrConfig
 
 
-def sine_positions(height: int, width: int, dim: int, device: torch.device) -> Tensor:
-    """[height * width, dim]: waves of the row, then of the column, each side spanning one turn."""
+def sine_positions(height: int, width: int, dim: int, device: torch.device, cells: Tensor | None = None) -> Tensor:
+    """[height * width, dim]: waves of the row, then of the column, each side spanning one turn.
+
+    `cells` [..., 2] are the heights and widths of images that the grid pads, and add their axes.
+    """
     periods = 10000 ** (torch.arange(0, dim // 2, 2, device=device) / (dim // 2))
 
-    def waves(count: int) -> Tensor:
-        angles = (torch.arange(1, count + 1, device=device) / (count + 1e-6) * math.tau)[:, None] / periods
-        return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
+    def waves(count: int, extent: Tensor | int) -> Tensor:
+        angles = (torch.arange(1, count + 1, device=device) / (extent + 1e-6) * math.tau)[..., None] / periods
+        return torch.stack([angles.sin(), angles.cos()], -1).flatten(-2)
 
-    rows, columns = waves(height)[:, None].expand(-1, width, -1), waves(width).expand(height, -1, -1)
-    return torch.cat([rows, columns], 2).flatten(0, 1)
+    rows, columns = map(waves, (height, width), (height, width) if cells is None else cells.split(1, -1))
+    return torch.cat(torch.broadcast_tensors(rows.unsqueeze(-2), columns.unsqueeze(-3)), -1).flatten(-3, -2)
 
 
 class EncoderLayer(PostNormLayer):
@@ -33,11 +35,11 @@ class EncoderLayer(PostNormLayer):
         super().__init__(dim, hidden, config.activation_function, config.dropout, config.activation_dropout)
         self.self_attn, self.self_attn_layer_norm = CrossAttention(dim, heads), nn.LayerNorm(dim)
 
-    def attend_self(self, x: Tensor, positions: Tensor, key_ranges: Tensor) -> Tensor:
+    def attend_self(self, x: Tensor, positions: Tensor, key_ranges: Mask) -> Tensor:
         placed = x + positions
         return self.add_norm(self.self_attn_layer_norm, x, self.self_attn(placed, placed, x, key_ranges))
 
-    def forward(self, x: Tensor, positions: Tensor, key_ranges: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, key_ranges: Mask) -> Tensor:
         return self.feed_forward(self.attend_self(x, positions, key_ranges))
 
 
@@ -47,7 +49,7 @@ class DecoderLayer(EncoderLayer):
         self.encoder_attn = CrossAttention(config.d_model, heads)
         self.encoder_attn_layer_norm = nn.LayerNorm(config.d_model)
 
-    def forward(self, x: Tensor, positions: Tensor, key_ranges: Tensor, *image: Tensor) -> Tensor:
+    def forward(self, x: Tensor, positions: Tensor, key_ranges: Mask, *image: Mask) -> Tensor:
         """`image` is the encoder's output with and without positions, and the key ranges into it."""
         x = self.attend_self(x, positions, key_ranges)
         x = self.add_norm(self.encoder_attn_layer_norm, x, self.encoder_attn(x + positions, *image))
@@ -71,31 +73,37 @@ class Detr(nn.Module):
             nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, dim), nn.ReLU(), nn.Linear(dim, 4)
         )
 
-    def forward(self, pixel_values: Tensor, unpadded: tuple[int, int] | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, pixel_values: Tensor, unpadded: tuple[int, int] | None = None, *, extents: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Logits and boxes of normalised images [batch, 3, height, width].
 
         Logits are [batch, queries, labels + 1], the last for no object. Boxes are [batch, queries, 4]: centre
         x, centre y, width and height, as fractions of the image. `unpadded` is the width and height of
-        images that are padded right and below.
+        images that are padded right and below, whose padding the backbone sees. With `extents`, those of
+        `nn.resnet.Padding`, each image gives what it would alone.
         """
-        grid = fusion.conv(self.input_projection, self.backbone(pixel_values).movedim(1, 3))
+        padding = None if extents is None else Padding(extents, pixel_values.shape[2:])
+        features = self.backbone(pixel_values, padding) if padding else self.backbone(pixel_values)
+        grid = fusion.conv(self.input_projection, features.movedim(1, 3))
         if unpadded is not None:  # to mask the padding's cells is to leave them out
             rows, columns = map(_unpadded_cells, unpadded[::-1], pixel_values.shape[2:], grid.shape[1:3])
             grid = grid[:, :rows, :columns]
-        batch, height, width, dim = grid.shape
+        (batch, height, width, dim), device = grid.shape, grid.device
         image = grid.reshape(-1, dim)
-        images = torch.arange(batch + 1)  # on the CPU, as building a mask reads it
-        tokens, queries = images * (height * width), images * self.config.num_queries
+        tokens, queries = [height * width] * batch, [self.config.num_queries] * batch
 
-        positions = sine_positions(height, width, dim, grid.device).to(grid.dtype).repeat(batch, 1)
-        key_ranges = masks.full(tokens, tokens).to(grid.device)
+        positions = sine_positions(height, width, dim, device, padding and padding.cells(height))
+        positions = positions.to(grid.dtype).expand(batch, -1, -1).flatten(0, 1)
+        visible = padding and Blocks(batch, ~padding.outside(height).flatten(1))
+        key_ranges = visible or separate(tokens, tokens, device)
         for layer in self.encoder:
             image = layer(image, positions, key_ranges)
 
-        context = image + positions, image, masks.full(queries, tokens).to(grid.device)
-        positions = self.query_position_embeddings(torch.arange(self.config.num_queries, device=grid.device))
+        context = image + positions, image, visible or separate(queries, tokens, device)
+        positions = self.query_position_embeddings(torch.arange(self.config.num_queries, device=device))
         positions = positions.repeat(batch, 1)
-        x, key_ranges = torch.zeros_like(positions), masks.full(queries, queries).to(grid.device)
+        x, key_ranges = torch.zeros_like(positions), separate(queries, queries, device)
         for layer in self.decoder:
             x = layer(x, positions, key_ranges, *context)
         x = fusion.norm(self.decoder_norm, x).view(batch, -1, dim)

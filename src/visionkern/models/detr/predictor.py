@@ -1,8 +1,9 @@
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -11,9 +12,12 @@ from ...data import saving
 from ...data.checkpoint import Checkpoint
 from ...data.dataset import folded
 from ...data.result import Result
+from ...ops.backend import on_gpu
+from ...runtime.device import Download, Row
 from ..config import Preprocessing, read_preprocessing
+from ..frames import Framed
 from ..predictor import Predictor
-from ..steps import MAX_IMAGE_SIDE, Encoded, Options, Size
+from ..steps import MAX_IMAGE_SIDE, Encoded, Group, Options, Prepared, Size
 from .framing import DetrLike, corners
 from .modules import Detr
 from .weights import load_module, stored_tensors
@@ -28,7 +32,7 @@ class _Plan:
     threshold: float
 
 
-class DetrPredictor(DetrLike[_Plan, Tensor]):
+class DetrPredictor(DetrLike[_Plan]):
     family = "DETR"
     tasks = ("detect",)
     open_vocabulary = False
@@ -68,22 +72,35 @@ class DetrPredictor(DetrLike[_Plan, Tensor]):
         class_ids = [ids.get(i, -1) for i in range(len(labels))]
         return _Plan(texts or labels, torch.tensor(class_ids), options.get("threshold", DEFAULT_THRESHOLD))
 
-    def _encode(self, framed: Image.Image) -> Tensor:
-        pixels = self._pixels(framed)
-        if canvas := self.preprocessing.pad_size:
-            right, below = max(canvas["width"] - framed.width, 0), max(canvas["height"] - framed.height, 0)
-            logits, boxes = self.module(F.pad(pixels, (0, right, 0, below)), framed.size)
-        else:
-            logits, boxes = self.module(pixels)
-        return torch.cat([boxes[0], logits[0].float().softmax(1)[:, :-1]], 1).cpu()
+    def _forward(self, unpadded: Size | None, pixels: Tensor, *extents: Tensor) -> tuple[Tensor]:
+        """[batch, queries, 4 + labels]: boxes, and then probabilities."""
+        given = {"extents": extents[0]} if extents else {}
+        logits, boxes = self.module(pixels, unpadded) if unpadded else self.module(pixels, **given)
+        return (torch.cat([boxes, logits.float().softmax(2)[..., :-1]], 2),)
 
-    def _start(self, source: Image.Image | Encoded[Tensor], size: Size, plan: _Plan) -> Tensor:
-        return source.features if isinstance(source, Encoded) else self._encode(source)
+    def _run(self, frames: Sequence[Framed]) -> list[Row]:
+        unpadded = frames[0].size if self.preprocessing.pad_size else None
+        inputs = self._inputs(frames, self._pads())
+        return self._graphs().run(unpadded, partial(self._forward, unpadded), inputs, Download).rows(len(frames))
 
-    def _finish(self, output: Tensor, size: Size, plan: _Plan) -> Result:
-        if output.isnan().any():
+    def _encode(self, framed: Framed) -> Tensor:
+        return self._run([framed])[0].wait()[0].clone()
+
+    def _group(self, source: Framed | Encoded[Tensor], plan: _Plan) -> Group | None:
+        if isinstance(source, Encoded) or not on_gpu(self.device):
+            return None
+        return Group(self._canvas_for(source) if self._pads() else source.size)
+
+    def _start_batch(self, batch: Sequence[Prepared[Framed, Tensor]], plan: _Plan) -> list[Row]:
+        if isinstance(first := batch[0].source, Encoded):
+            return Download([first.features[None]]).rows(1)
+        return self._run([each.source for each in batch if isinstance(each.source, Framed)])
+
+    def _finish(self, output: Row, size: Size, plan: _Plan) -> Result:
+        (found,) = output.wait()
+        if found.isnan().any():
             raise not_finite()
-        boxes, probabilities = output.tensor_split([4], 1)
+        boxes, probabilities = found.tensor_split([4], 1)
         if probabilities.shape[1] != len(plan.class_ids):
             raise ValueError(
                 f"the module scores {probabilities.shape[1]} classes, but module.config has "

@@ -19,9 +19,10 @@ def waves(values: Tensor, dim: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(-3)
 
 
-def cell_centres(height: int, width: int, device: torch.device) -> Tensor:
-    """[height * width, 2], as y and x."""
-    return torch.cartesian_prod(*((torch.arange(n, device=device) + 0.5) / n for n in (height, width)))
+def cell_centres(height: int, width: int, device: torch.device, cells: Tensor | None = None) -> Tensor:
+    """[height * width, 2], as y and x. `cells` are the height and width of an image that the grid pads."""
+    sides = zip((height, width), (height, width) if cells is None else cells, strict=True)
+    return torch.cartesian_prod(*((torch.arange(n, device=device) + 0.5) / extent for n, extent in sides))
 
 
 def spread_anchors(count: int) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ...nn import fusion
-from ...nn.attention import CrossAttention
+from ...nn.attention import CrossAttention, Mask, attend
 from ...nn.transformer import PostNormLayer
 from .anchors import look_around_anchors
 from .config import DqDetrConfig
@@ -24,12 +24,12 @@ class Memory(NamedTuple):
 
 
 class SelfAttention(CrossAttention):
-    def forward(self, x: Tensor, q_place: Tensor, k_place: Tensor, key_ranges: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, q_place: Tensor, k_place: Tensor, key_ranges: Mask) -> Tensor:  # type: ignore[override]
         """The places, [pairs, dim], are added to the projected queries and keys."""
         q = fusion.linear(self.q_proj, x) + q_place[:, None]
         k = fusion.linear(self.k_proj, x) + k_place[:, None]
         q, k, v = (each.reshape(-1, *self.parts) for each in (q, k, fusion.linear(self.v_proj, x)))
-        return fusion.linear(self.out_proj, ops.hybrid_attention(q, k, v, key_ranges).view(x.shape))
+        return fusion.linear(self.out_proj, attend(q, k, v, key_ranges).reshape(x.shape))
 
 
 class MemoryAttention(CrossAttention):
@@ -77,7 +77,7 @@ class DecoderLayer(PostNormLayer):
         x: Tensor,
         position: Tensor,
         waves: Tensor,
-        key_ranges: Tensor,
+        key_ranges: Mask,
         memory: Memory,
         text_mask: Tensor | None,
     ) -> Tensor:

@@ -1,4 +1,4 @@
-"""The trainable DQ-DETR. Tokens and queries of all samples are packed, so nothing is padded."""
+"""The trainable DQ-DETR. Tokens and queries of all samples are packed."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ... import masks
 from ...nn import fusion
-from ...nn.resnet import ResNet
+from ...nn.attention import Blocks, Mask, separate
+from ...nn.resnet import Padding, ResNet
 from ...reference.precision import einsum, widen
 from ..detr.config import DetrConfig
 from ..detr.modules import EncoderLayer, sine_positions
@@ -85,11 +86,12 @@ class DqDetr(nn.Module):
         *,
         features: Sequence[Tensor] | None = None,
         noised: Sequence[Tensor] | None = None,
+        padding: Padding | None = None,
     ) -> list[Prediction]:
         """Takes normalised images [3, height, width] of any sizes, and each one's caption, unpadded.
 
         The backbone's `features` of the images may stand for them. `noised` has each sample's extra anchors
-        for denoising, [groups, targets, 4].
+        for denoising, [groups, targets, 4]. With `padding`, the features have one shape and the captions one length.
         """
         if features is None:
             features = [self.backbone(image[None])[0] for image in (() if images is None else images)]
@@ -101,13 +103,19 @@ class DqDetr(nn.Module):
         noised = [self.anchors.new_empty(0, 0, 4)] * len(features) if noised is None else noised
         count, lengths = self.config.num_queries, [len(ids) for ids in token_ids]
         pairs = [count + boxes.shape[0] * boxes.shape[1] for boxes in noised]
-        memory, texts = self._encode(features, token_ids, pairs)
+        cells: Sequence[Tensor | None] = [None] * len(features)
+        visible = None
+        if padding:
+            cells, outside = padding.cells(rows := features[0].shape[1]).unbind(), padding.outside(rows)
+            visible = F.pad(~outside.flatten(1), (0, lengths[0]), value=True)
+        memory, texts = self._encode(features, token_ids, pairs, cells, visible)
+        inside = None if visible is None else visible.repeat_interleave(count, 0, output_size=sum(pairs))
         keys, key_ranges = [self.phrase_head.keys(text) for text in texts], self._query_ranges(noised)
 
         learned = widen(self.anchors).sigmoid()
         anchors = torch.cat([part for boxes in noised for part in (learned, boxes.flatten(0, 1))])
         is_noised = torch.cat([torch.arange(n, device=anchors.device) >= count for n in pairs])
-        x, text_mask = self.modalities + is_noised[:, None, None] * self.noised_content, None
+        x, text_mask = self.modalities + is_noised[:, None, None] * self.noised_content, inside
         boxes, logits = [], []
         for index, layer in enumerate(self.decoder):
             x = layer(x, *self._positions(x, anchors, scaled=index > 0), key_ranges, memory, text_mask)
@@ -117,32 +125,37 @@ class DqDetr(nn.Module):
             anchors = boxes[-1].detach()
             chosen = torch.cat([_text_mask(each, max(lengths)) for each in logits[-1]])
             text_mask = chosen | is_noised[:, None]
+            text_mask = text_mask if inside is None else torch.cat([inside[:, : -lengths[0]], text_mask], 1)
         own_logits = map(torch.stack, zip(*logits, strict=True))
         return [Prediction(*own) for own in zip(torch.stack(boxes).split(pairs, 1), own_logits, strict=True)]
 
     def _encode(
-        self, features: Sequence[Tensor], token_ids: Sequence[Tensor], pairs: list[int]
+        self, features: Sequence[Tensor], token_ids: Sequence[Tensor], pairs: list[int], cells: Sequence[Tensor | None], visible: Tensor | None
     ) -> tuple[Memory, Sequence[Tensor]]:
         """Also returns each sample's text tokens."""
         words = fusion.norm(self.text_norm, fusion.linear(self.text_projection, self.text_encoder(token_ids)))
         words = F.dropout(words, self.config.dropout, self.training) + self.modalities[1]
         dim, device = self.config.d_model, words.device
         tokens, positions, centres = [], [], []
-        for grid, text in zip(features, words.split([len(ids) for ids in token_ids]), strict=True):
+        for grid, text, own in zip(features, words.split([len(ids) for ids in token_ids]), cells, strict=True):
             image = fusion.conv(self.input_projection, grid.movedim(0, 2)[None]).flatten(0, 2)
             tokens += [image + self.modalities[0], text]
-            positions += [sine_positions(grid.shape[1], grid.shape[2], dim, device), torch.zeros_like(text)]
-            centres += [waves(cell_centres(grid.shape[1], grid.shape[2], device), dim // 2), positions[-1]]
+            positions += [sine_positions(grid.shape[1], grid.shape[2], dim, device, own), torch.zeros_like(text)]
+            centres += [waves(cell_centres(grid.shape[1], grid.shape[2], device, own), dim // 2), positions[-1]]
         lengths, x = [len(part) for part in tokens], torch.cat(tokens)
         starts, placed = [0, *accumulate(lengths)][::2], torch.cat(positions).to(x.dtype)
-        key_ranges = masks.full(starts, starts).to(device)
+        sizes = [end - start for start, end in pairwise(starts)]
+        mask = separate(sizes, sizes, device) if visible is None else Blocks(len(sizes), visible)
         for layer in self.encoder:
-            x = layer(x, placed, key_ranges)
+            x = layer(x, placed, mask)
         key_ranges = masks.full([0, *accumulate(2 * n for n in pairs)], starts).to(device)
         return Memory(x, torch.cat(centres).to(x.dtype), key_ranges), x.split(lengths)[1::2]
 
-    def _query_ranges(self, noised: Sequence[Tensor]) -> Tensor:
+    def _query_ranges(self, noised: Sequence[Tensor]) -> Mask:
         """A query sees its sample's learned pairs, and its own noised group if it is in one."""
+        if not any(map(len, noised)):
+            queries = [2 * self.config.num_queries] * len(noised)
+            return separate(queries, queries, self.anchors.device)
         rows, sizes, end = [], [], 0
         for boxes in noised:
             learned = [end, end := end + 2 * self.config.num_queries]
@@ -155,7 +168,7 @@ class DqDetr(nn.Module):
     def _positions(self, x: Tensor, anchors: Tensor, scaled: bool) -> tuple[Tensor, Tensor]:
         """Each pair's position for self-attention, and each query's waves, which a small box sharpens."""
         dim = self.config.d_model
-        every = waves(anchors[:, [1, 0, 2, 3]], dim // 2)
+        every = waves(torch.cat([anchors[:, :2].flip(1), anchors[:, 2:]], 1), dim // 2)
         sharpness = (self.reference_size(x).sigmoid() / anchors[:, None, 2:].clamp(min=0.01)).flip(2)
         centre = every[:, None, :dim] * sharpness.repeat_interleave(dim // 2, 2)
         centre = centre * self.wave_scale(x) if scaled else centre

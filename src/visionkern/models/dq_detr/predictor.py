@@ -1,5 +1,6 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ from ...data import saving
 from ...data.captions import MOST_CLASSES, joined
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
+from ...nn.resnet import Padding
+from ...runtime.device import Download, Row
 from .. import weights
 from ..config import Preprocessing, read_preprocessing
 from ..detr.framing import DetrLike, corners
+from ..frames import Framed
 from ..phrases import one_sentence
 from ..predictor import Predictor
-from ..steps import Encoded, Options, Size
+from ..steps import Encoded, Group, Options, Prepared, Size
 from . import MODEL_TYPE
 from .config import DqDetrConfig
 from .modules import DqDetr, Prediction, phrase_tokens
@@ -26,6 +30,7 @@ from .weights import warm_started
 
 DEFAULT_THRESHOLD = 0.7
 MAX_NAMES = 1 << 14
+_GRAPH_CAPTIONS, _GRAPH_SAMPLES = 8, 32  # the most in one graph, which grows with each pair of image and caption
 _AS_TRAINED: dict[str, Any] = {"do_resize": True, "pad_size": None}  # whatever the DETR that it started from
 
 
@@ -38,7 +43,7 @@ class _Plan:
     batch_size: int
 
 
-class DqDetrPredictor(DetrLike[_Plan, list[Prediction]]):
+class DqDetrPredictor(DetrLike[_Plan]):
     family = "DQ-DETR"
     tasks = ("detect", "ground")
 
@@ -96,23 +101,44 @@ class DqDetrPredictor(DetrLike[_Plan, list[Prediction]]):
             name_tokens.append(torch.stack([captions[-1].covering((span,)) for span in spans]))
         return _Plan(captions, texts, name_tokens, *settings)
 
-    def _encode(self, framed: Image.Image) -> Tensor:
-        return self.module.backbone(self._pixels(framed))[0]
+    def _encode(self, framed: Framed) -> Tensor:
+        return self.module.backbone(*self._inputs([framed], False))[0]
 
-    def _start(self, source: Image.Image | Encoded[Tensor], size: Size, plan: _Plan) -> list[Prediction]:
+    def _group(self, source: Framed | Encoded[Tensor], plan: _Plan) -> Group | None:
+        """Many captions fill a GPU with one image."""
+        if isinstance(source, Encoded) or len(plan.captions) > _GRAPH_CAPTIONS or not self._pads():
+            return None
+        return Group((self._canvas_for(source), *(x.text for x in plan.captions)), _GRAPH_SAMPLES // len(plan.captions))
+
+    def _start_batch(self, batch: Sequence[Prepared[Framed, Tensor]], plan: _Plan) -> list[Row]:
+        ids = [caption.ids for caption in plan.captions]
+        if self._group(source := batch[0].source, plan):
+            inputs = self._inputs([each.source for each in batch if isinstance(each.source, Framed)], True)
+            lengths, flat = tuple(map(len, ids)), torch.cat(ids).numpy()
+            return self._graphs().run(lengths, partial(self._padded, lengths), [flat, *inputs], Download).rows(len(batch))
         features = source.features if isinstance(source, Encoded) else self._encode(source)
         found = []
-        for first in range(0, len(plan.captions), plan.batch_size):
-            ids = [caption.ids for caption in plan.captions[first : first + plan.batch_size]]
-            predictions = self.module(None, ids, features=[features] * len(ids))
-            found += [Prediction(each.boxes[-1].cpu(), each.logits[-1].cpu()) for each in predictions]
-        return found
+        for first in range(0, len(ids), plan.batch_size):
+            some = ids[first : first + plan.batch_size]
+            found += [x[-1:] for each in self.module(None, some, features=[features] * len(some)) for x in each]
+        return Download(found).rows(1)
 
-    def _finish(self, output: list[Prediction], size: Size, plan: _Plan) -> Result:
-        if not all(x.isfinite().all() for each in output for x in each):
+    def _padded(self, lengths: Sequence[int], ids: Tensor, pixels: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
+        """For each caption, every image's boxes and then its logits."""
+        padding = Padding(extents, pixels.shape[2:])
+        features, found = self.module.backbone(pixels, padding).unbind(), list[Tensor]()
+        for caption in ids.split(list(lengths)):
+            predictions = self.module(None, [caption] * len(features), features=features, padding=padding)
+            found += [torch.stack([x[-1] for x in field]) for field in zip(*predictions, strict=True)]
+        return tuple(found)
+
+    def _finish(self, output: Row, size: Size, plan: _Plan) -> Result:
+        fields = output.wait()
+        found = list(map(Prediction, fields[::2], fields[1::2]))
+        if not all(x.isfinite().all() for x in fields):
             raise not_finite()
-        boxes = corners(torch.cat([each.boxes for each in output])) * torch.tensor(size * 2)
-        chances = [each.logits.softmax(1)[:, :-1] for each in output]
+        boxes = corners(torch.cat([each.boxes for each in found])) * torch.tensor(size * 2)
+        chances = [each.logits.softmax(1)[:, :-1] for each in found]
         if plan.names:
             best = [
                 (x @ tokens.T.float()).max(1) for x, tokens in zip(chances, plan.name_tokens, strict=True)
@@ -131,7 +157,7 @@ class DqDetrPredictor(DetrLike[_Plan, list[Prediction]]):
         else:
             (caption,) = plan.captions
             blank = caption.offsets[:, 0] == caption.offsets[:, 1]
-            tokens = phrase_tokens(output[0].logits[kept, :-1].masked_fill(blank, -torch.inf)) & ~blank
+            tokens = phrase_tokens(found[0].logits[kept, :-1].masked_fill(blank, -torch.inf)) & ~blank
             result.spans = [caption.spans_of(row) for row in tokens]
             result.labels = [
                 " ".join(caption.text[start:end] for start, end in spans) for spans in result.spans

@@ -2,7 +2,6 @@
 
 import unicodedata
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +9,11 @@ import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from ... import masks
 from ...checks import expect_unicode
 from ...data.checkpoint import Checkpoint
 from ...data.dataset import Spans
 from ...nn import fusion
-from ...nn.attention import CrossAttention
+from ...nn.attention import CrossAttention, Mask, separate
 from ...nn.transformer import PostNormLayer
 from ..tokens import keep_literal
 from .config import TextConfig
@@ -29,7 +27,7 @@ class _Layer(PostNormLayer):
         self.self_attn_layer_norm = nn.LayerNorm(dim, config.layer_norm_eps)
         self.final_layer_norm.eps = config.layer_norm_eps
 
-    def forward(self, x: Tensor, key_ranges: Tensor) -> Tensor:
+    def forward(self, x: Tensor, key_ranges: Mask) -> Tensor:
         x = self.add_norm(self.self_attn_layer_norm, x, self.self_attn(x, x, x, key_ranges))
         return self.feed_forward(x)
 
@@ -51,8 +49,8 @@ class Roberta(nn.Module):
         x = self.word_embeddings(torch.cat(list(token_ids)).to(device)) + self.position_embeddings(places)
         x = fusion.norm(self.embedding_norm, x + self.token_type_embeddings(places.new_zeros(1)))
         x = F.dropout(x, self.config.hidden_dropout_prob, self.training)
-        starts = [0, *accumulate(map(len, token_ids))]
-        key_ranges = masks.full(starts, starts).to(device)
+        lengths = list(map(len, token_ids))
+        key_ranges = separate(lengths, lengths, device)
         for layer in self.layers:
             x = layer(x, key_ranges)
         return x

@@ -1,27 +1,33 @@
 """The engine's view of a `Falcon`. A context is an image, and a request's own tokens are its text."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...engine.features import Features
 from ...engine.pages import CacheLayout
-from ...engine.step import Prefill, Step
+from ...engine.step import Prefill, PrefillCache, Step
 from ...ops.falcon import choose_boxes
+from ...runtime import gate
+from ...runtime.device import bucket
+from ..frames import Framed, canvas
 from .config import PATCH
-from .modules import Falcon
+from .modules import Falcon, cut_patches, image_layout
 
 # The columns of a token's notes. Every head runs at every step, so that the step never branches.
 BOX = slice(0, 4)  # x, y, height and width, as fractions of the image
 VERDICT = slice(4, 6)  # the logits of <|presence|> and <|absence|>
 MASK = slice(6, None)  # the seg token, if the model has masks
 
+_TOKEN_STEPS = 8  # of a GPU's prefill, to each power of two
 
-def normalised(pixels: NDArray[np.uint8], device: torch.device) -> Tensor:
-    return torch.from_numpy(pixels).to(device).float().mul_(1 / 255).sub_(0.5).mul_(2)
+
+def normalised(framed: Framed, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[height, width, 3], in -1..1."""
+    return canvas([framed], (1, *framed.size[::-1]), dtype, device)[0]
 
 
 class FalconDecoder:
@@ -29,26 +35,40 @@ class FalconDecoder:
 
     def __init__(self, module: Falcon, verdicts: Sequence[int]) -> None:
         self.module, self.config, self._verdicts = module, module.config, verdicts
-        self._weight = next(module.tok_embeddings.parameters())
+        weight = next(module.tok_embeddings.parameters())
+        self._dtype, self._device, self._plain = weight.dtype, weight.device, gate.is_plain(module)
 
     def cache_layout(self) -> CacheLayout:
-        config, weight = self.config, self._weight
+        config = self.config
         features = config.dim * config.do_segmentation
         notes = MASK.start * config.perception_heads + config.segm_out_dim * config.do_segmentation
         heads = config.n_heads, config.n_kv_heads, config.head_dim
-        return CacheLayout(len(self.module.layers), *heads, weight.dtype, weight.device, features, notes)
+        return CacheLayout(len(self.module.layers), *heads, self._dtype, self._device, features, notes)
 
-    def prefill(self, inputs: Sequence[NDArray[np.uint8]], prefill: Prefill) -> list[Features]:
+    def prefill(self, inputs: Sequence[Framed], prefill: Prefill) -> list[Features]:
         """Keeps each image's patch states [rows, columns, dim], if there are masks to make of them."""
-        parts = [self.module.image_inputs(normalised(pixels, self._weight.device)) for pixels in inputs]
-        counts = [len(embeddings) for embeddings, _ in parts]
-        x, turns = (torch.cat(each) if len(each) > 1 else each[0] for each in zip(*parts, strict=True))
-        del parts
-        states = self.module.states(x, turns, cache=prefill, cache_only=not self.config.do_segmentation)
-        if not self.config.do_segmentation:
-            return [()] * len(inputs)
-        opening, pairs = len(self.module.specials.opening), zip(states.split(counts), inputs, strict=True)
-        return [(each[opening:].unflatten(0, (len(pixels) // PATCH, -1)).clone(),) for each, pixels in pairs]
+        dtype, device, opening = self._dtype, self._device, len(self.module.specials.opening)
+        grids = [(each.size[1] // PATCH, each.size[0] // PATCH) for each in inputs]
+        counts = [rows * columns for rows, columns in grids]
+        count = bucket(sum(counts), device, _TOKEN_STEPS) if self._plain else sum(counts)
+        # The rest of a bucket has no slots, and nothing sees it.
+        patches = torch.empty(count, 3 * PATCH**2, dtype=dtype, device=device)
+        for framed, own in zip(inputs, patches[: sum(counts)].split(counts), strict=True):
+            cut = cut_patches(normalised(framed, dtype, device))
+            own.view(cut.shape).copy_(cut)
+        rows = count + opening * (bucket(len(inputs), device, 1) if self._plain else len(inputs))
+        starts = [0, *accumulate(opening + each for each in counts[:-1])]
+
+        def keep(outputs: Sequence[Tensor]) -> list[Features]:
+            parts = (x[start + opening :][: math.prod(grid)].unflatten(0, grid) for x in outputs for start, grid in zip(starts, grids, strict=True))
+            return [(each.clone(),) for each in parts] or [()] * len(inputs)
+
+        return prefill.run("prefill", self._states, [patches, *image_layout(grids, opening, rows)], keep, starts, rows)
+
+    def _states(self, cache: PrefillCache, *images: Tensor) -> tuple[Tensor, ...]:
+        masks = self.config.do_segmentation
+        states = self.module.states(*self.module.image_inputs(*images), cache=cache, cache_only=not masks)
+        return (states,) if masks else ()
 
     def catch_up(self, step: Step) -> Tensor:
         x, turns = self.module.embed(step.tokens, self._boxes(step)), self.module.text_turns(step.positions)

@@ -1,29 +1,20 @@
 """The size at which Falcon sees an image, and its pixels at that size."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from PIL import Image
 
 from ...checks import expect_number
-from ..generative import content_key
+from ..frames import Framed, Look, Picture, frame
 from ..steps import Options, Size
 from .config import PATCH, FalconConfig
 
 FRAMING_OPTIONS = ("min_image_size", "max_pixels")
 
-Pixels = NDArray[np.uint8]  # [height, width, 3], in whole patches
-
+_LOOK = Look(Image.Resampling.BICUBIC, (0.5,) * 3, (0.5,) * 3)
 _FEWEST_PIXELS = 56 * 56
-
-
-class Framed(NamedTuple):
-    pixels: Pixels
-    key: Hashable
 
 
 @dataclass(frozen=True)
@@ -70,7 +61,6 @@ class Framing:
             width, height = (math.ceil(side * growth / PATCH) for side in size)
         return width * PATCH, height * PATCH
 
-    def frame(self, image: Image.Image) -> Framed:
-        image = image.resize(self.bounded(image.size), Image.Resampling.BICUBIC)
-        image = image.resize(self.in_patches(image.size), Image.Resampling.BICUBIC)
-        return Framed(np.array(image), content_key(image))
+    def frame(self, image: Picture, device: torch.device) -> Framed:
+        bounded = self.bounded(image.size)
+        return frame(image, [bounded, self.in_patches(bounded)], _LOOK, device).keyed()

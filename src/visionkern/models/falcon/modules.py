@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ... import masks
@@ -113,20 +115,14 @@ class Falcon(nn.Module):
             self.freqs_cis_golden = directions.to(self.freqs_cis_golden.device)
         return self
 
-    def image_inputs(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """The embeddings and turns of the opening tokens and the patches, of [height, width, 3] in -1..1."""
-        weight, opening = next(self.tok_embeddings.parameters()), self.specials.opening
-        rows, columns = (side // PATCH for side in pixels.shape[:2])
-        first = self.tok_embeddings(torch.tensor(opening, device=weight.device))
-        patches = fusion.linear(self.img_projector, _patches(pixels.to(weight)))
-        return torch.cat([first, patches.to(first)]), self._image_turns(rows, columns)
+    def image_inputs(self, patches: Tensor, order: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The embeddings and turns of some images' tokens, from their flat patches and `image_layout`."""
+        weight = next(self.tok_embeddings.parameters())
+        first = self.tok_embeddings(torch.tensor(self.specials.opening, device=weight.device))
+        embedded = torch.cat([first, fusion.linear(self.img_projector, patches.to(weight)).to(first)])
+        return embedded.index_select(0, order.to(weight.device)), self._image_turns(places)
 
-    def _image_turns(self, rows: int, columns: int) -> Tensor:
-        axes = (
-            torch.linspace(-1, 1, n, dtype=torch.float64, device="cpu") * math.sqrt(n / other)
-            for n, other in ((rows, columns), (columns, rows))
-        )
-        places = nn.functional.pad(torch.cartesian_prod(*axes).float(), (0, 0, len(self.specials.opening), 0))
+    def _image_turns(self, places: Tensor) -> Tensor:
         y, x = places.to(self.freqs_cis_golden.device)[:, None, None].unbind(3)
         angles = y * self.freqs_cis_golden[..., 0] + x * self.freqs_cis_golden[..., 1]
         return _turns(torch.zeros_like(angles), angles)
@@ -198,13 +194,14 @@ class Falcon(nn.Module):
             raise ValueError(
                 f"pixels must be [height, width, 3] in multiples of {PATCH}, not {list(pixels.shape)}"
             )
-        image, turns = self.image_inputs(pixels)
+        opening, grid = len(self.specials.opening), (len(pixels) // PATCH, pixels.shape[1] // PATCH)
+        order = torch.arange(opening + math.prod(grid), device=pixels.device)
+        image, turns = self.image_inputs(_patches(pixels), order, _places(*grid, opening))
         x, positions = torch.cat([image, text.to(image)]), torch.arange(len(text), device=text.device)
         turns = torch.cat([turns, self.text_turns(positions).expand(-1, self.config.n_heads, -1)])
         states = self.states(x, turns, masks.hybrid(torch.arange(len(x), device=x.device) < len(image)))
-        patches, hidden = states.tensor_split([len(self.specials.opening), len(image)])[1:]
-        grid = patches.unflatten(0, (len(pixels) // PATCH, -1))
-        return Outputs(fusion.linear(self.output, hidden), hidden, grid)
+        patches, hidden = states.tensor_split([opening, len(image)])[1:]
+        return Outputs(fusion.linear(self.output, hidden), hidden, patches.unflatten(0, grid))
 
     def packed_states(
         self,
@@ -218,7 +215,8 @@ class Falcon(nn.Module):
         """Of documents of these lengths, each led by the opening tokens and any ids for its patches."""
         x, opening = self.embed(token_ids, boxes), len(self.specials.opening)
         turns = self.text_turns(times.to(x.device)).repeat(1, self.config.n_heads, 1)
-        is_patch, image_turns = torch.zeros(len(x), 1, dtype=torch.bool), functools.cache(self._image_turns)
+        is_patch = torch.zeros(len(x), 1, dtype=torch.bool)
+        image_turns = functools.cache(lambda rows, columns: self._image_turns(_places(rows, columns, opening)))
         documents = zip(images, turns.split(lengths), is_patch.split(lengths), strict=True)
         for pixels, its_turns, marks in documents:
             found = image_turns(len(pixels) // PATCH, pixels.shape[1] // PATCH)
@@ -228,9 +226,34 @@ class Falcon(nn.Module):
         return self.states(x, turns, key_ranges)
 
 
+def cut_patches(pixels: Tensor) -> Tensor:
+    """A view [rows, columns, PATCH, 3 * PATCH] of an image [height, width, 3]."""
+    return pixels.reshape(len(pixels) // PATCH, PATCH, pixels.shape[1] // PATCH, -1).transpose(1, 2)
+
+
 def _patches(pixels: Tensor) -> Tensor:
-    rows, columns = (side // PATCH for side in pixels.shape[:2])
-    return pixels.reshape(rows, PATCH, columns, -1).transpose(1, 2).reshape(rows * columns, -1)
+    return cut_patches(pixels).reshape(-1, 3 * PATCH**2)
+
+
+def _places(rows: int, columns: int, opening: int) -> Tensor:
+    """The y and x of an image's opening tokens and patches."""
+    axes = (
+        torch.linspace(-1, 1, n, dtype=torch.float64, device="cpu") * math.sqrt(n / other)
+        for n, other in ((rows, columns), (columns, rows))
+    )
+    return nn.functional.pad(torch.cartesian_prod(*axes).float(), (0, 0, opening, 0))
+
+
+def image_layout(
+    grids: Sequence[tuple[int, int]], opening: int, count: int
+) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+    """For `count` tokens, their rows among the opening tokens and then all the patches, and their places."""
+    order, places, start, first = np.zeros(count, np.int32), np.zeros((count, 2), np.float32), 0, opening
+    for rows, columns in grids:
+        own = slice(start, start := start + opening + rows * columns)
+        order[own] = np.r_[:opening, first : (first := first + rows * columns)]
+        places[own] = _places(rows, columns, opening).numpy()
+    return order, places
 
 
 def _turns(by_time: Tensor, by_place: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from PIL import Image
 from ...data.images import load_image
 from ...data.result import Generation, Result
 from ...engine.request import Answer, Context, Request
+from ..frames import Framed, Picture
 from ..region import Box, expect_inside, read_region, touches
 from ..steps import Decoding, Encoded, Options, Size
 from . import KINDS
-from .framing import FRAMING_OPTIONS, Framed, Framing, Pixels
+from .framing import FRAMING_OPTIONS, Framing
 from .layout import DEFAULT_DETECTOR, PageDetector, Region, markdown, regions_to_read
 from .modules import Falcon
 from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
@@ -69,13 +70,16 @@ class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
             self._detectors[key] = PageDetector(*key)
         return self._detectors[key]
 
-    def _frame(self, image: Image.Image, options: Options) -> Framed | Image.Image:
+    def _frame(self, image: Picture, options: Options) -> Framed | Image.Image:
         """Regions are cut from the image at its own size."""
-        whole = options.get("layout", False) is False and "region" not in options
-        return self.framing(options).frame(image) if whole else image
+        if options.get("layout", False) is False and "region" not in options:
+            return self.framing(options).frame(image, self.device)
+        return image if isinstance(image, Image.Image) else image.on_host()
+
+    _frame_on_device = _frame
 
     def _start(
-        self, source: Framed | Image.Image | Encoded[Context[Pixels]], size: Size, plan: _Plan
+        self, source: Framed | Image.Image | Encoded[Context[Framed]], size: Size, plan: _Plan
     ) -> _Reading:
         if isinstance(source, Encoded) and (plan.detector or plan.region):
             source = load_image(source.image)
@@ -84,19 +88,19 @@ class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
                 return self._start_page(source, plan.detector(source.copy()), plan)
             assert plan.region is not None
             expect_inside(plan.region, size)
-            source = plan.framing.frame(_crop(source, plan.region))
+            source = plan.framing.frame(_crop(source, plan.region), self.device)
         return self._submit([self._reading(source, plan.kind, plan)], ())
 
     def _start_page(self, page: Image.Image, found: Result, plan: _Plan) -> _Reading:
         regions = [each for each in regions_to_read(found, plan.threshold) if touches(each.box, page.size)]
         regions = regions or [Region((0, 0, *page.size), "text", 1.0)]
-        crops = (plan.framing.frame(_crop(page, each.box)) for each in regions)
+        crops = (plan.framing.frame(_crop(page, each.box), self.device) for each in regions)
         requests = [self._reading(crop, each.kind, plan) for crop, each in zip(crops, regions, strict=True)]
         return self._submit(requests, regions)
 
     def _reading(
-        self, source: Framed | Encoded[Context[Pixels]], kind: str | None, plan: _Plan
-    ) -> Request[Pixels]:
+        self, source: Framed | Encoded[Context[Framed]], kind: str | None, plan: _Plan
+    ) -> Request[Framed]:
         kind = kind if self.module.config.prompts_by_kind else "text"
         return self._request(self._context(source), instruction(self.vocabulary, kind), plan.search)
 

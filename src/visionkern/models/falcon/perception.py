@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ...checks import expect_number
 from ...data.result import Generation, Result
 from ...engine.request import Answer, Context
 from ..detr.framing import corners
+from ..frames import Framed, Picture
 from ..steps import Decoding, Encoded, Options, Size
 from .decoder import BOX, MASK, VERDICT
-from .framing import FRAMING_OPTIONS, Framed, Pixels
+from .framing import FRAMING_OPTIONS
 from .predictor import SEARCH_OPTIONS, FalconPredictor, Search
 from .segmenter import LONGEST_CANVAS, MASK_OPTIONS, Masking, Segmenter
 
@@ -39,7 +39,7 @@ class _Instance:
     seg_token: Tensor | None = None  # an answer that is cut off may end before it
 
 
-class DetectionPredictor(FalconPredictor[_Plan, Framed, Decoding[Context[Pixels]]]):
+class DetectionPredictor(FalconPredictor[_Plan, Framed, Decoding[Context[Framed]]]):
     family = "Falcon Perception 300M"
     tasks: ClassVar[tuple[str, ...]] = ("detect", "ground")
     options: ClassVar[tuple[str, ...]] = "threshold", "duplicate_distance", *FRAMING_OPTIONS, *SEARCH_OPTIONS
@@ -63,17 +63,19 @@ class DetectionPredictor(FalconPredictor[_Plan, Framed, Decoding[Context[Pixels]
         search = replace(self._search(options), duplicate_distance=float(distance))
         return _Plan(task, texts, prompts, search, options.get("threshold", 0.0), masking)
 
-    def _frame(self, image: Image.Image, options: Options) -> Framed:
-        return self.framing(options).frame(image)
+    def _frame(self, image: Picture, options: Options) -> Framed:
+        return self.framing(options).frame(image, self.device)
+
+    _frame_on_device = _frame
 
     def _start(
-        self, source: Framed | Encoded[Context[Pixels]], size: Size, plan: _Plan
-    ) -> Decoding[Context[Pixels]]:
+        self, source: Framed | Encoded[Context[Framed]], size: Size, plan: _Plan
+    ) -> Decoding[Context[Framed]]:
         context = self._context(source)
         requests = [self._request(context, prompt, plan.search) for prompt in plan.prompts]
         return self._submit(requests, context)
 
-    def _finish(self, output: Decoding[Context[Pixels]], size: Size, plan: _Plan) -> Result:
+    def _finish(self, output: Decoding[Context[Framed]], size: Size, plan: _Plan) -> Result:
         answers, generations, found = output.answers(), [], []
         for query, (text, answer) in enumerate(zip(plan.texts, answers, strict=True)):
             present, absent = answer.notes[1, VERDICT]
@@ -86,7 +88,7 @@ class DetectionPredictor(FalconPredictor[_Plan, Framed, Decoding[Context[Pixels]
         result.class_ids = torch.tensor([each.query for each in found], dtype=torch.int64)
         if plan.task == "segment":
             cache, features = self.engine.features, answers[0].features
-            segmenter = Segmenter(self.module, cache, output.kept, features, plan.masking)
+            segmenter = Segmenter(self.module, self._graphs(), cache, output.kept, features, plan.masking)
             tokens = [each.seg_token for each in found]
             kept, result.masks = segmenter.masks(tokens, result.scores, result.class_ids, size)
             found = [found[i] for i in kept]

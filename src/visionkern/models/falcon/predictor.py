@@ -11,11 +11,12 @@ from ...engine.contexts import prefill_apart
 from ...engine.request import Context, Request
 from ...engine.settings import SearchSettings
 from .. import weights
+from ..frames import Framed
 from ..generative import SAMPLING_OPTIONS, Generative
 from ..steps import Encoded, Frame, Options, Output, Plan, Size
 from .config import OCR_V15, PATCH, FalconConfig
 from .decoder import FalconDecoder
-from .framing import FRAMING_OPTIONS, Framed, Framing, Pixels
+from .framing import FRAMING_OPTIONS, Framing
 from .modules import Falcon
 from .vocabulary import Vocabulary
 
@@ -31,7 +32,7 @@ class Search:
     duplicate_distance: float = 0
 
 
-class FalconPredictor(Generative[Plan, Frame, Context[Pixels], Output, Pixels]):
+class FalconPredictor(Generative[Plan, Frame, Context[Framed], Output, Framed]):
     encode_options = FRAMING_OPTIONS
     shortest_side: ClassVar[int]  # the default of min_image_size
     most_new_tokens: ClassVar[int]  # and of max_new_tokens
@@ -70,18 +71,18 @@ class FalconPredictor(Generative[Plan, Frame, Context[Pixels], Output, Pixels]):
         shortest, longest, max_pixels = astuple(self.framing(options))
         return {"image_size": (longest, longest), "min_image_size": shortest, "max_pixels": max_pixels}
 
-    def _encode(self, framed: Frame) -> Context[Pixels]:
+    def _encode(self, framed: Frame) -> Context[Framed]:
         assert isinstance(framed, Framed)  # `encode` takes no option that keeps a page whole
         context = self._context(framed)
         self._room(context.tokens + 1)
         # Its own key, or it could stand in for the same image under later weights.
         return replace(context, key=object(), stored=prefill_apart(self.engine.decoder, context))
 
-    def _context(self, source: Framed | Encoded[Context[Pixels]]) -> Context[Pixels]:
+    def _context(self, source: Framed | Encoded[Context[Framed]]) -> Context[Framed]:
         if isinstance(source, Encoded):
             return source.features
-        tokens = len(self.module.specials.opening) + source.pixels.size // (3 * PATCH**2)
-        return Context(source.pixels, tokens, source.key)
+        tokens = len(self.module.specials.opening) + source.size[0] * source.size[1] // PATCH**2
+        return Context(source, tokens, source.key)
 
     def _search(self, options: Options) -> Search:
         given = {"max_new_tokens": self.module.config.max_new_tokens or self.most_new_tokens, "top_k": 0}
@@ -90,7 +91,7 @@ class FalconPredictor(Generative[Plan, Frame, Context[Pixels], Output, Pixels]):
         settings = SearchSettings(0, eos, other_eos_token_id=other, **given)  # type: ignore[arg-type]
         return Search(settings, options["batch_size"])
 
-    def _request(self, context: Context[Pixels], prompt: Sequence[int], search: Search) -> Request[Pixels]:
+    def _request(self, context: Context[Framed], prompt: Sequence[int], search: Search) -> Request[Framed]:
         """An answer also ends where the model's positions do."""
         *lead, last = self.vocabulary["end_of_image"], *prompt
         most = min(search.settings.max_new_tokens, self._room(context.tokens + len(lead) + 1))

@@ -122,8 +122,8 @@ class FalconRecipe(Recipe[Example]):
 
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
         flip = Flip.drawn(self.settings.flips, sample, chance)
-        framed = self.framing.frame(flip.image(load_image(sample.path)))
-        pixels = normalised(framed.pixels, torch.device("cpu"))
+        framed = self.framing.frame(flip.image(load_image(sample.path)), torch.device("cpu"))
+        pixels = normalised(framed, torch.float32, torch.device("cpu"))
         if self.settings.stage == "distil":
             return self.image_alone(pixels)
         return self.taught(sample, pixels, flip, chance, progress)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,13 @@ from ...data.rle import Masks
 from ...engine.features import FeatureCache, Features
 from ...engine.request import Context
 from ...nn import fusion
+from ...nn.upsampler import Upsampler
+from ...ops.backend import on_gpu
+from ...runtime.device import Download, bucket, upload
+from ...runtime.graph import Graphs, clones
+from ..frames import Framed, canvas
 from ..steps import Options, Size
 from .config import PATCH
-from .decoder import normalised
-from .framing import Pixels
 from .modules import Falcon
 
 MASK_OPTIONS = ("mask_threshold", "iou_threshold", "upsample_ratio", "canvas", "pool_image")
@@ -63,13 +67,16 @@ class Segmenter:
     def __init__(
         self,
         module: Falcon,
+        graphs: Graphs,
         cache: FeatureCache,
-        context: Context[Pixels],
+        context: Context[Framed],
         features: Features,
         masking: Masking,
     ) -> None:
         self._module, self._cache, self._context, self._masking = module, cache, context, masking
-        (self._states,) = features
+        self._graphs, (self._states,) = graphs, features
+        if not isinstance(module.itok_upsampler, Upsampler):
+            raise TypeError("to segment, itok_upsampler can be hooked or subclassed, not wrapped")
         rows, columns, _ = self._states.shape
         self._cells = masking.cells(max(rows, columns))
         self._side, self._crop = self._cells * masking.ratio, (columns * masking.ratio, rows * masking.ratio)
@@ -82,12 +89,13 @@ class Segmenter:
         empty = Masks.from_polygons([[]], size).counts[0] if tokens else ""
         counts = dict.fromkeys(range(len(tokens)), empty)
         if given:  # or else nothing is upsampled
-            draw = self._drawer(torch.stack([x for x in tokens if x is not None]).to(self._states))
+            stacked = torch.stack([x for x in tokens if x is not None]).to(self._states.dtype)
+            draw = self._drawer(upload(stacked, self._states.device))
             chosen = self._suppress(draw, scores[given], queries[given])
             for i in set(range(len(given))).difference(chosen.tolist()):
                 del counts[given[i]]
             for part in chosen.split(max(1, 8 * _CHUNK_BYTES // (size[0] * size[1]))):
-                found = Masks.from_packed(draw(part, size), size).counts
+                found = Masks.from_packed(Download([draw(part, size)]).wait()[0], size).counts
                 counts.update(zip((given[i] for i in part.tolist()), found, strict=True))
         return list(counts), Masks(size, tuple(counts.values()))
 
@@ -96,32 +104,48 @@ class Segmenter:
         if (overlap := self._masking.iou_threshold) is None:
             return torch.arange(len(scores))
         groups = queries.argsort(stable=True).split(queries.unique(return_counts=True)[1].tolist())
-        on_device = scores.to(self._states.device)
-        return torch.cat([g[ops.mask_nms(draw(g, self._crop), on_device[g], overlap).cpu()] for g in groups])
+        kept = (ops.mask_nms(draw(g, self._crop), upload(scores[g], self._states.device), overlap) for g in groups)
+        return torch.cat([g[own.cpu()] for g, own in zip(groups, kept, strict=True)])
 
     def _drawer(self, tokens: Tensor) -> Draw:
         masking, upsampler = self._masking, self._module.itok_upsampler
         key = self._context.key, self._cells, masking.ratio, masking.pooled
-        features, *guide = self._cache.fetch(key, self._features, self._states)
+        features, *guide = self._cache.fetch(key, self._features)
         rule = {"threshold": masking.threshold, "packed": True}
         if not guide:
             features = features[: self._crop[1], : self._crop[0]]
         elif upsampler.prefers_logits(features, len(tokens)):
             logits = upsampler.logits((guide[0], guide[1]), features, self._side, tokens)
-            return lambda some, size: ops.binarize_masks(logits[some], size, **rule)  # type: ignore[arg-type]
+            return lambda some, size: ops.binarize_masks(_chosen(logits, some), size, **rule)  # type: ignore[arg-type]
         else:
             features = upsampler((guide[0], guide[1]), features, self._side)
-        return lambda some, size: ops.decode_masks(tokens[some], features, size, **rule)  # type: ignore[arg-type]
+        return lambda some, size: ops.decode_masks(_chosen(tokens, some), features, size, **rule)  # type: ignore[arg-type]
 
     def _features(self) -> Features:
         """The canvas's features and, unless they are used as they are, the upsampler's queries and keys."""
-        features = canvas_features(self._module, on_canvas(self._states, self._cells))
+        states, device = on_canvas(self._states, self._cells), self._states.device
         if self._masking.ratio == 1:
-            return (features,)
-        image = on_canvas(normalised(self._context.inputs, features.device), self._cells * PATCH)
+            return (canvas_features(self._module, states),)
+        image = canvas([self._context.inputs], (1, *(self._cells * PATCH,) * 2), torch.float32, device)[0]
+        width, height = (min(bucket(length, device), self._side) for length in self._crop)
+
+        def keep(outputs: Sequence[Tensor]) -> Features:
+            features, queries, keys = outputs
+            kept = features, queries[: self._crop[1], : self._crop[0]], keys
+            return clones(kept) if on_gpu(device) else kept
+
+        key = "guide", self._side, self._masking.pooled, width, height
+        return self._graphs.run(key, partial(self._guide, (width, height)), [states, image], keep)
+
+    def _guide(self, crop: Size, states: Tensor, image: Tensor) -> Features:
+        features = canvas_features(self._module, states)
         if self._masking.pooled:
             image = image.view(self._side, -1, self._side, PATCH // self._masking.ratio, 3).mean((1, 3))
-        return features, *self._module.itok_upsampler.guide(image, features, self._side, self._crop)
+        return features, *self._module.itok_upsampler.guide(image, features, self._side, crop)
+
+
+def _chosen(x: Tensor, some: Tensor) -> Tensor:
+    return x if some.tolist() == list(range(len(x))) else x[upload(some, x.device)]
 
 
 def canvas_features(module: Falcon, states: Tensor) -> Tensor:

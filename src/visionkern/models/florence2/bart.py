@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ... import masks
 from ...nn import HybridAttention, fusion
-from ...nn.attention import CrossAttention, DecodeCache, LayerCache
+from ...nn.attention import Blocks, CrossAttention, DecodeCache, LayerCache, Mask, separate
 from ...nn.transformer import PostNormLayer
 from .config import TextConfig
 
@@ -23,7 +23,7 @@ class EncoderLayer(PostNormLayer):
         super().__init__(dim, hidden, config.activation_function, config.dropout, config.activation_dropout)
         self.self_attn, self.self_attn_layer_norm = HybridAttention(dim, heads), nn.LayerNorm(dim)
 
-    def forward(self, x: Tensor, key_ranges: Tensor) -> Tensor:
+    def forward(self, x: Tensor, key_ranges: Mask) -> Tensor:
         return self.feed_forward(self.add_norm(self.self_attn_layer_norm, x, self.self_attn(x, key_ranges)))
 
 
@@ -57,7 +57,7 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def forward(
-        self, sequences: Sequence[Tensor], *attending: Tensor, cache: DecodeCache | None = None
+        self, sequences: Sequence[Tensor], *attending: Mask, cache: DecodeCache | None = None
     ) -> Tensor:
         """Packs sequences of [tokens, dim] and runs the layers, which take `attending` or the cache."""
         x = sequences[0] if len(sequences) == 1 else torch.cat(list(sequences))
@@ -76,7 +76,7 @@ class Stack(nn.Module):
 
 
 class Bart(nn.Module):
-    """Sequences are lists of embeddings [tokens, dim], so nothing is ever padded."""
+    """Sequences are lists of embeddings [tokens, dim], which need no padding."""
 
     final_logits_bias: Tensor
 
@@ -100,9 +100,11 @@ class Bart(nn.Module):
     def prompt(self, image_tokens: Tensor, token_ids: Tensor) -> Tensor:
         return torch.cat([image_tokens, self.embed(token_ids)])
 
-    def encode(self, prompts: Sequence[Tensor]) -> Tensor:
-        starts = _starts(prompts)
-        return self.encoder(prompts, masks.full(starts, starts).to(prompts[0].device))
+    def encode(self, prompts: Sequence[Tensor], visible: Tensor | None = None) -> Tensor:
+        """`visible` [prompts, tokens] is for prompts that are padded to one length."""
+        lengths = [x.shape[0] for x in prompts]
+        mask = separate(lengths, lengths, prompts[0].device) if visible is None else Blocks(len(prompts), visible)
+        return self.encoder(prompts, mask)
 
     def logits(self, x: Tensor) -> Tensor:
         return fusion.linear(self.lm_head, x) + self.final_logits_bias

@@ -1,10 +1,7 @@
 import json
 import math
-from collections.abc import Hashable
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from PIL import Image
@@ -15,9 +12,9 @@ from ...data.checkpoint import Checkpoint
 from ...data.result import Result
 from ...engine.request import Context, Request
 from ...engine.settings import SearchSettings
-from ...runtime.modes import in_inference_mode
 from ..config import Preprocessing, read_preprocessing
-from ..generative import SAMPLING_OPTIONS, Generative, content_key
+from ..frames import Framed, Picture, frame
+from ..generative import SAMPLING_OPTIONS, Generative
 from ..predictor import Predictor
 from ..region import Box, expect_inside, read_region
 from ..steps import Decoding, Encoded, Options, Size
@@ -46,12 +43,7 @@ class _Plan:
     batch_size: int
 
 
-class _Framed(NamedTuple):
-    image: Image.Image
-    key: Hashable
-
-
-class Florence2Predictor(Generative[_Plan, _Framed, Tensor, Decoding[None], Query]):
+class Florence2Predictor(Generative[_Plan, Framed, Tensor, Decoding[None], Query]):
     family = "Florence-2"
     tasks = (*COMMON_NAMES, *TASKS, *PROMPTGEN_TASKS)
     options = ("region", "threshold", *_SEARCH_OPTIONS)
@@ -150,39 +142,28 @@ class Florence2Predictor(Generative[_Plan, _Framed, Tensor, Decoding[None], Quer
     def _frame_options(self, size: Size, options: Options) -> Options:
         return {"image_size": options.get("image_size") or self.image_size}
 
-    def _frame(self, image: Image.Image, options: Options) -> _Framed:
+    def _frame(self, image: Picture, options: Options) -> Framed:
         self.image_tokens(image_size := options.get("image_size"))
-        resized = self.preprocessing.resize(image, image_size or self.image_size)
-        return _Framed(resized, content_key(resized))
+        return frame(image, [image_size or self.image_size], self.preprocessing.look, self.device).keyed()
 
-    def _encode(self, framed: _Framed) -> Tensor:
-        pixels = self.preprocessing.apply(framed.image, framed.image.size)
-        return self.module.image_tokens(pixels.to(self.device, self.dtype))[0]
+    _frame_on_device = _frame
+
+    def _encode(self, framed: Framed) -> Tensor:
+        return self._decoder().image_tokens([framed], self._graphs())[0]
 
     def _decoder(self) -> Florence2Decoder:
         return Florence2Decoder(self.module, self.vocabulary.size)
 
-    def _image(self, source: _Framed | Encoded[Tensor]) -> Tensor:
-        if isinstance(source, Encoded):
-            return source.features
-        weight = next(self.module.parameters())
-        key = source.key, repr(self.preprocessing)
-        # What a hook takes from the tower can be trained on.
-        encode = partial(in_inference_mode, lambda: (self._encode(source),), False)
-        return self.engine.features.fetch(key, encode, weight)[0]
-
-    def _start(self, source: _Framed | Encoded[Tensor], size: Size, plan: _Plan) -> Decoding[None]:
+    def _start(self, source: Framed | Encoded[Tensor], size: Size, plan: _Plan) -> Decoding[None]:
+        queries = plan.queries
         if plan.region is not None:
             expect_inside(plan.region, size)
-        seen = len(source.features) if isinstance(source, Encoded) else self.image_tokens(source.image.size)
-        requests = []
-        for query in plan.queries:
-            token_ids = torch.tensor(query)
-            if plan.region is not None:
-                token_ids[token_ids < 0] = self.vocabulary.quantizer(torch.tensor(plan.region), size)
-            context = Context(Query(partial(self._image, source), token_ids), seen + len(query))
-            requests.append(Request(context, plan.search, batch_size=plan.batch_size))
-        return self._submit(requests, None)
+            corners = iter(self.vocabulary.quantizer(torch.tensor(plan.region), size).tolist())
+            queries = [[next(corners) if token < 0 else token for token in queries[0]]]
+        image = source.features if isinstance(source, Encoded) else source
+        seen = self.image_tokens(image.size) if isinstance(image, Framed) else len(image)
+        contexts = [Context(Query(image, query), seen + len(query)) for query in queries]
+        return self._submit([Request(each, plan.search, batch_size=plan.batch_size) for each in contexts], None)
 
     def _finish(self, output: Decoding[None], size: Size, plan: _Plan) -> Result:
         found = [answer.best for answer in output.answers()]

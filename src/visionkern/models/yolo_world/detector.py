@@ -1,21 +1,20 @@
-"""From an image's pixels to its detections, as one graph for each canvas, vocabulary and options."""
+"""From pixels to detections, as one graph for each batch size, canvas, vocabulary and options."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ...checks import not_finite
-from ...ops import detection, detection_nms
-from ...ops.memory import empty
+from ...ops import detection_nms
 from ...runtime import gate
+from ...runtime.device import Download, Row, bucket
 from ...runtime.graph import Graphs
-from ...runtime.state import ModuleState
+from ..frames import Framed, canvas
 from .framing import Letterbox
 from .modules import YoloWorld
 from .vocabulary import Vocabulary
@@ -34,7 +33,7 @@ class Source(NamedTuple):
     """An image's pixels, or else the backbone's maps of it."""
 
     letterbox: Letterbox
-    pixels: NDArray[np.uint8] | None = None
+    framed: Framed | None = None
     features: Sequence[Tensor] = ()
 
 
@@ -44,34 +43,38 @@ class Found(NamedTuple):
     class_ids: Tensor
     embeddings: Tensor | None
 
+    @classmethod
+    def of(cls, row: Row) -> "Found":
+        total, count, *kept = row.wait()
+        if not math.isfinite(total):
+            raise not_finite()
+        boxes, scores, class_ids, *vectors = (x[: int(count)] for x in kept)
+        return cls(boxes, scores.clone(), class_ids.long(), vectors[0].to(torch.float32, copy=True) if vectors else None)
+
 
 def encode(module: YoloWorld, source: Source) -> Source:
-    return Source(source.letterbox, features=module.features(_canvas(module, source)))
+    return Source(source.letterbox, features=module.features(_canvas(module, [source])))
 
 
 def detect(
     module: YoloWorld,
-    state: ModuleState,
     graphs: Graphs,
-    source: Source,
+    sources: Sequence[Source],
     vocabulary: Vocabulary,
     rule: Suppression,
     embeddings: bool,
-) -> Found:
-    inputs = source.features or [_canvas(module, source)]
+) -> list[Row]:
+    """For pixels that share a canvas, or for one image's maps."""
+    inputs = sources[0].features or [_canvas(module, sources)]
     function = partial(_forward, module, vocabulary, rule, embeddings)
-    total, count, *kept = graphs.run(state, (vocabulary.key, rule, embeddings), function, *inputs)
-    if not total.isfinite():
-        raise not_finite()
-    boxes, scores, class_ids, *vectors = (x[: int(count)].clone() for x in kept)
-    return Found(boxes, scores, class_ids.long(), vectors[0].float() if vectors else None)
+    return graphs.run((vocabulary.key, rule, embeddings), function, inputs, Download).rows(len(sources))
 
 
-def _canvas(module: YoloWorld, source: Source) -> Tensor:
-    like, box = next(module.parameters()), source.letterbox
-    canvas = empty((*box.canvas[::-1], 3), like.dtype, like.device)
-    detection.letterbox(canvas, torch.from_numpy(source.pixels).to(like.device), *box.corner, *box.scaled)
-    return canvas[None].movedim(3, 1)
+def _canvas(module: YoloWorld, sources: Sequence[Source]) -> Tensor:
+    like, frames = next(module.parameters()), [each.framed for each in sources if each.framed]
+    shape = bucket(len(sources), like.device), *sources[0].letterbox.canvas[::-1]
+    corners = [each.letterbox.corner for each in sources]
+    return canvas(frames, shape, like.dtype, like.device, corners).movedim(3, 1)
 
 
 def _forward(
@@ -91,6 +94,6 @@ def _forward(
         scores, class_ids = (scores, rest[0]) if best else (scores.amax(2, keepdim=True), scores.argmax(2))
         class_ids = class_ids - skipped
     kept = detection_nms(boxes, scores, class_ids=class_ids, **asdict(rule))
-    vectors = [rest[-1][0].index_select(0, kept.indices[0].clamp(min=0))] if embeddings else []
-    total = boxes.sum() + scores[..., 0].sum()
-    return total, kept.counts, kept.boxes[0], kept.scores[0], kept.class_ids[0], *vectors
+    vectors = [rest[-1].take_along_dim(kept.indices.clamp(min=0).long()[..., None], 1)] if embeddings else []
+    total = boxes.sum((1, 2)) + scores[..., 0].sum(1)
+    return total, kept.counts, kept.boxes, kept.scores, kept.class_ids, *vectors

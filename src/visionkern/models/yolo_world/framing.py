@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..frames import Look
 from ..steps import Size
 from .config import STRIDES
 
 CANVASES = ("fitted", "full")
+LOOK = Look("opencv", fill=114 / 255)
 
 
 @dataclass(frozen=True)

@@ -6,21 +6,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ...checks import expect_number
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
+from ...ops.backend import on_gpu
 from ...runtime import gate
-from ...runtime.graph import Graphs
+from ...runtime.device import Row
 from ...runtime.modes import defaulting_to_cpu
+from ..detector import Detector
+from ..frames import Picture, frame
 from ..phrases import noun_phrases, one_sentence
 from ..predictor import Predictor
-from ..steps import Encoded, Options, Size, read_prompt
+from ..steps import Encoded, Group, Options, Prepared, Size, read_prompt
 from . import detector
 from .detector import Found, Source, Suppression
-from .framing import CANVASES, Letterbox
+from .framing import CANVASES, LOOK, Letterbox
 from .modules import YoloWorld
 from .text import TextEncoder
 from .vocabulary import Vocabularies, Vocabulary
@@ -40,7 +42,7 @@ class _Plan:
     spans: Spans | None  # of each name, in the sentence that it came from
 
 
-class YoloWorldPredictor(Predictor[_Plan, Source, Source, tuple[Found, Letterbox]]):
+class YoloWorldPredictor(Detector[_Plan, Source, Source, tuple[Row, Letterbox]]):
     family = "YOLO-World"
     tasks = ("detect", "ground")
     options = ("threshold", "iou_threshold", "max_detections", "text_embeddings", "canvas", *_SWITCHES)
@@ -49,7 +51,7 @@ class YoloWorldPredictor(Predictor[_Plan, Source, Source, tuple[Found, Letterbox
     module: YoloWorld
 
     def __init__(self, loaded: Loaded, text_encoder: str | None = None) -> None:
-        self.module, self._graphs = loaded.module, Graphs()
+        self.module = loaded.module
         self._text_encoder, dim = text_encoder or loaded.text_encoder, loaded.module.config.text_dim
         encoder = TextEncoder(self._text_encoder, dim, loaded.tower, self.device)
         self._vocabularies = Vocabularies(encoder, dim, loaded.vocabulary)
@@ -108,9 +110,6 @@ class YoloWorldPredictor(Predictor[_Plan, Source, Source, tuple[Found, Letterbox
 
         return type(self)(self._infer(fold))
 
-    def clear_cache(self) -> None:
-        self._graphs.clear()
-
     def _save(self, folder: Path) -> None:
         known = self._vocabularies
         save(folder, Loaded(self.module, known.stored, known.encoder.tower, self._text_encoder))
@@ -151,23 +150,28 @@ class YoloWorldPredictor(Predictor[_Plan, Source, Source, tuple[Found, Letterbox
         bounds = options.get("image_size") or (self.module.config.image_size,) * 2
         return {"image_size": bounds, "canvas": _canvas(options)}
 
-    def _frame(self, image: Image.Image, options: Options) -> Source:
+    def _frame(self, image: Picture, options: Options) -> Source:
         used = self._frame_options(image.size, options)
-        return Source(Letterbox.around(image.size, used["image_size"], used["canvas"]), np.array(image))
+        letterbox = Letterbox.around(image.size, used["image_size"], used["canvas"])
+        return Source(letterbox, frame(image, [letterbox.scaled], LOOK, self.device))
+
+    _frame_on_device = _frame
 
     def _encode(self, framed: Source) -> Source:
         return detector.encode(self.module, framed)
 
-    def _start(self, source: Source | Encoded[Source], size: Size, plan: _Plan) -> tuple[Found, Letterbox]:
-        given = source.features if isinstance(source, Encoded) else source
-        assert self._state is not None
-        found = detector.detect(
-            self.module, self._state, self._graphs, given, plan.vocabulary, plan.rule, plan.embeddings
-        )
-        return found, given.letterbox
+    def _group(self, source: Source | Encoded[Source], plan: _Plan) -> Group | None:
+        if isinstance(source, Encoded) or not on_gpu(self._graphs(True).device):
+            return None
+        return Group((source.letterbox.canvas, plan.vocabulary.key, plan.rule, plan.embeddings))
 
-    def _finish(self, output: tuple[Found, Letterbox], size: Size, plan: _Plan) -> Result:
-        found, letterbox = output
+    def _start_batch(self, batch: Sequence[Prepared[Source, Source]], plan: _Plan) -> list[tuple[Row, Letterbox]]:
+        sources = [x.source.features if isinstance(x.source, Encoded) else x.source for x in batch]
+        rows = detector.detect(self.module, self._graphs(True), sources, plan.vocabulary, plan.rule, plan.embeddings)
+        return [(row, source.letterbox) for row, source in zip(rows, sources, strict=True)]
+
+    def _finish(self, output: tuple[Row, Letterbox], size: Size, plan: _Plan) -> Result:
+        found, letterbox = Found.of(output[0]), output[1]
         ids = found.class_ids.tolist()
         return Result(
             boxes=letterbox.to_image(found.boxes),
