@@ -167,6 +167,23 @@ def test_bfloat16_gives_nearly_the_same_loss(train, checkpoints, family):
     assert rough == pytest.approx(exact, rel=0.1) and rough != exact
 
 
+@pytest.mark.parametrize("family", ["dq-detr", "florence2", "yolo-v2"])
+def test_the_families_that_a_t4_trains_in_float16_keep_their_losses_in_it(checkpoints, family):
+    source, folder, settings = checkpoints[family]
+    model = vk.load(source, **settings if family.startswith("yolo") else {})
+    dataset, kind = read_dataset(folder, split="train"), recipe_for(model, family)
+    settings = kind.settings_type(1, image_size=(64, 64), dropout=0, **{"queries": 3} | settings)
+    recipe = kind(model, dataset, settings).train()
+    examples = [recipe.example(each, random.Random(i)) for i, each in enumerate(dataset.samples[:3])]
+    with torch.no_grad():
+        exact = recipe(examples)
+        with torch.autocast("cpu", torch.float16):
+            rough = recipe(examples)
+    # A sum in float16 would overflow on a real batch.
+    assert {x.dtype for x in rough.values()} == {torch.float32}
+    assert 0 < abs(float(sum(rough.values()) / sum(exact.values())) - 1) < 0.1
+
+
 def test_two_processes_train_falcon_as_one_though_one_has_no_box(train, checkpoints, data, tmp_path):
     source, _, settings = checkpoints["falcon"]
     options = "--steps", 3, "--batch-size", 2, "--images", data / "images", "--image-size", 96

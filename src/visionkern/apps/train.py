@@ -16,7 +16,7 @@ from ..data.dataset import Dataset
 from ..data.output import locked
 from ..extras import needs_extra
 from ..models.families import option_names, own_options
-from ..models.load import build, read_device, taken_by
+from ..models.load import build, taken_by
 from ..models.predictor import Predictor
 from ..models.record import flag_of
 from ..models.source import identify
@@ -26,8 +26,6 @@ from .report import report
 from .train_options import add_arguments
 
 if TYPE_CHECKING:
-    from accelerate import Accelerator
-
     from ..models.training.recipe import Recipe
 
 __all__ = ["add_arguments", "main"]
@@ -39,29 +37,38 @@ def main(args: argparse.Namespace) -> int:
     with needs_extra("train", "training"):
         import accelerate  # noqa: F401
         import scipy  # noqa: F401
+    from ..train.devices import own_device
     from ..train.families import warm_starts
-    from ..train.run import accelerator_for
+    from ..train.run import join_processes
+    from ..train.state import precision_in
 
     for name in "epochs", "validate_every", "batch_size", "log_every", "micro_batch_size":
         if (value := getattr(args, name)) is not None:
             expect_number(flag_of(name), value, 1e-6, 1e9)
-    on_cpu = read_device(args.device).type == "cpu"
-    if on_cpu and args.precision == "float16":
-        raise ValueError("float16 needs a GPU; a CPU trains in float32 or bfloat16")
+    device, precision = own_device(args.device), args.precision or precision_in(args.out.expanduser())
+    if device.type == "cpu" and precision == "float16":
+        begun = "" if args.precision else f"{args.out} holds a run in float16, and "
+        raise ValueError(f"{begun}float16 needs a GPU; a CPU trains in float32 or bfloat16")
     if args.lora and (args.from_scratch or args.model in warm_starts()):
         raise ValueError("--lora adapts a trained model; give one as --model, or train in full")
     training, validation = _datasets(args)
-    accelerator = accelerator_for(args.precision, on_cpu)
-    with locked(args.out.expanduser()) if accelerator.is_main_process else nullcontext():
-        _train(args, accelerator, training, validation)
-    accelerator.end_training()
+    processes = join_processes(device.type == "cpu")
+    with locked(args.out.expanduser()) if processes.is_main_process else nullcontext():
+        _train(args, device, precision, training, validation)
+    processes.destroy_process_group()
     return 0
 
 
 def _train(
-    args: argparse.Namespace, accelerator: "Accelerator", training: Dataset, validation: Dataset | None
+    args: argparse.Namespace,
+    device: torch.device,
+    precision: str | None,
+    training: Dataset,
+    validation: Dataset | None,
 ) -> None:
-    from ..train.run import Routine, Trainer
+    from ..train.devices import default_precision
+    from ..train.families import family_of
+    from ..train.run import Routine, Trainer, accelerator_for
 
     def steps_in(epochs: float) -> int:
         return math.ceil(epochs * len(training.samples) / args.batch_size)
@@ -71,15 +78,17 @@ def _train(
     )
     model, origin = _model(args, training)
     steps = steps_in(args.epochs) if args.steps is None else args.steps
-    recipe = _recipe(args, model, training, steps)
+    precision = precision or default_precision(family_of(model, args.model), device)
+    recipe = _recipe(args, model, training, steps=steps, precision=precision)
     for dataset in filter(None, (training, validation)):
         recipe.check(dataset)
+    accelerator = accelerator_for(precision, device.type == "cpu")
     trainer = Trainer(recipe, accelerator, args.out.expanduser(), routine, origin)
     if accelerator.is_main_process:
         verb = f"resuming at step {trainer.step} of" if trainer.step else "training for"
         crowds = [each.crowd for sample in training.samples for each in sample.instances]
         counts = f"{len(crowds) - sum(crowds)} objects; {sum(crowds)} crowd regions are left out"
-        report(f"{verb} {steps} steps on {len(training.samples)} samples, with {counts}")
+        report(f"{verb} {steps} steps on {len(training.samples)} samples in {precision}, with {counts}")
     trainer.run(validation, lambda record: report(_line(record, steps)))
     if accelerator.is_main_process:
         report(f"saved to {args.out}")
@@ -123,7 +132,7 @@ def _model(args: argparse.Namespace, dataset: Dataset) -> tuple[Predictor, str]:
     return model, origin
 
 
-def _recipe(args: argparse.Namespace, model: Predictor, dataset: Dataset, steps: int) -> "Recipe[Any]":
+def _recipe(args: argparse.Namespace, model: Predictor, dataset: Dataset, **settled: Any) -> "Recipe[Any]":
     from ..train.families import family_of, recipe_for
 
     kind = recipe_for(model, args.model)
@@ -137,8 +146,7 @@ def _recipe(args: argparse.Namespace, model: Predictor, dataset: Dataset, steps:
         chosen["learning_rate"] = _LORA_FACTOR * chosen.get("learning_rate", Settings.learning_rate)
     for name, value in given(args, *(x.name for x in fields(kind.settings_type) if x.name in args)).items():
         chosen[name] = tuple(sorted(set(value))) if isinstance(value, list) else value
-    chosen["steps"] = steps
-    return kind(model, dataset, kind.settings_type(**chosen))
+    return kind(model, dataset, kind.settings_type(**chosen | settled))
 
 
 def _line(record: dict[str, float], steps: int) -> str:

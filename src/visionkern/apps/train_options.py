@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--freeze", dest="frozen", action="append", metavar="PART", help="such as backbone; may be repeated")
     add("--image-size", type=image_size, metavar="WxH", help="default: the model's")
     add("--flips", choices=FLIPS, help="mirror images at random (YOLO-World: horizontal; the others: none)")
-    add("--precision", choices=PRECISIONS, default=Settings.precision, help="weights stay in float32")
+    add(
+        "--precision",
+        choices=PRECISIONS,
+        help="weights stay in float32 (default: bfloat16 on a GPU that has it, and float32 on a CPU)",
+    )
     add("--seed", **_WHOLE, default=Settings.seed)
     add("--device", choices=["cpu", "cuda"], help="default: cuda where there is one, else cpu")
     add("--validate-every", type=float, default=1, metavar="EPOCHS", help="default: %(default)s")

@@ -113,8 +113,13 @@ def _default_dtype(family: Family, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
     if family.gpu_dtype == torch.bfloat16 and device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float32
+        return torch.bfloat16 if has_bfloat16(device) else torch.float32
     return family.gpu_dtype
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In a GPU's tensor cores. torch's own test also counts emulation, which is slower than float32."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def default_device() -> str:
@@ -131,3 +136,15 @@ def read_device(device: str | torch.device | None) -> torch.device:
         cause = first_line(error).partition(". ")[0]
         raise ValueError(f"the device {device!r} cannot be used ({cause}); 'cpu' always can") from None
     return probe.device
+
+
+def read_devices(devices: str | None) -> list[str]:
+    """Of a list with commas, in which "cuda" is every visible GPU. It opens a context on none."""
+    found = []
+    for name in map(str.strip, (default_device() if devices is None else devices).split(",")):
+        cards = [f"cuda:{index}" for index in range(torch.cuda.device_count() * name.startswith("cuda"))]
+        if name == "cuda" and cards:
+            found += cards
+        else:
+            found.append(name if name in cards else str(read_device(name)))
+    return found

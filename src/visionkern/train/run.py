@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, PartialState
 
 from ..data.dataset import Dataset
 from ..models.training import lora
@@ -31,11 +31,15 @@ class Routine:
     overwrite: bool = False  # a model, or another file, that is in the way
 
 
+def join_processes(on_cpu: bool) -> PartialState:
+    """If `torchrun` started several. A second call gives the same."""
+    return PartialState(on_cpu, timeout=timedelta(hours=12))  # all wait while the first validates
+
+
 def accelerator_for(precision: str, on_cpu: bool) -> Accelerator:
-    """Joins the other processes, if `torchrun` started several."""
-    patience = InitProcessGroupKwargs(timeout=timedelta(hours=12))  # all wait while the first validates
+    join_processes(on_cpu)
     sharing = DistributedDataParallelKwargs(find_unused_parameters=True)  # a batch may have no mask, say
-    return Accelerator(cpu=on_cpu, mixed_precision=PRECISIONS[precision], kwargs_handlers=[patience, sharing])
+    return Accelerator(cpu=on_cpu, mixed_precision=PRECISIONS[precision], kwargs_handlers=[sharing])
 
 
 class Trainer(Loop[Example]):

@@ -36,21 +36,34 @@ def has_latest_model(folder: Path) -> bool:
 
 def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
     """The state of the run that `identity` describes, or None if the folder holds no run."""
-    if not (path := folder / STATE_FILE).exists():
+    if (state := _load(folder)) is None:
         return None
-    try:
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        version, stored = state["version"], state["identity"]
-    except Exception as error:  # the unpickler raises every kind
-        raise CheckpointError(f"{path} is damaged ({first_line(error)}); choose another folder") from None
-    if version != _VERSION:
-        raise CheckpointError(f"{path} has format version {version}, and this visionkern reads {_VERSION}")
+    stored = state["identity"]
     for name, value in identity.items():
         if stored.get(name) != value:
             raise ValueError(
                 f"{folder} holds a run whose {name} is {stored.get(name)!r}, not {value!r}; "
                 "repeat its command to resume it, or choose another folder"
             )
+    return state
+
+
+def precision_in(folder: Path) -> str | None:
+    """Of the run that the folder holds, which may have begun on another card or under another default."""
+    state = _load(folder, mmap=True)  # so the weights are not read
+    return None if state is None else state["identity"].get("precision")
+
+
+def _load(folder: Path, mmap: bool = False) -> dict[str, Any] | None:
+    if not (path := folder / STATE_FILE).exists():
+        return None
+    try:
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        version, state["identity"] = state["version"], dict(state["identity"])
+    except Exception as error:  # the unpickler raises every kind
+        raise CheckpointError(f"{path} is damaged ({first_line(error)}); choose another folder") from None
+    if version != _VERSION:
+        raise CheckpointError(f"{path} has format version {version}, and this visionkern reads {_VERSION}")
     return state
 
 

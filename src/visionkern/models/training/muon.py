@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..load import has_bfloat16
+
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # five rounds of it bring the singular values near 1
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:
-    """By Newton and Schulz's iteration, in bfloat16 only on a GPU: most CPUs would crawl in it."""
+    """By Newton and Schulz's iteration, in bfloat16 only on a GPU that has it: others would crawl in it."""
     tall = len(matrix) > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)
-    x = x if x.is_cpu else x.bfloat16()
+    x = x.bfloat16() if has_bfloat16(x.device) else x
     for _ in range(5):
         gram = x @ x.T
         rest = torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2])
