@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -247,9 +248,9 @@ def long_job(label, yolo, photos):
     label("photos", *yolo, "--out", "whole.jsonl")
     job, started = ("photos", *yolo, "--out", "out.jsonl"), []
 
-    def start(*options):
+    def start(*options, **popen):
         command = [sys.executable, "-m", "visionkern", "label", "--device", "cpu", *map(str, job + options)]
-        started.append(process := psutil.Popen(command, env=os.environ | env))
+        started.append(process := psutil.Popen(command, env=os.environ | env, **popen))
         progress = Path("out.jsonl.progress.jsonl")
         while not (progress.exists() and progress.read_bytes().count(b"\n") > 10):
             assert process.poll() is None
@@ -275,11 +276,25 @@ def test_a_killed_process_resumes(long_job, label):
 
 def test_ray_outlives_a_worker(long_job):
     process, _ = long_job("--ray", "--workers", 2)
-    workers = [x for x in process.children(recursive=True) if "_Actor" in " ".join(_command_of(x))]
+    workers = [x for x in process.children(recursive=True) if "ray::Actor" in " ".join(_command_of(x))]
     assert len(workers) == 2
     workers[0].kill()
     assert Path("out.jsonl.progress.jsonl").read_bytes().count(b"\n") < 250
     assert process.wait(240) == 0
+    assert content("out.jsonl") == content("whole.jsonl")
+
+
+def test_several_devices_outlive_a_worker_end_at_ctrl_c_and_resume(long_job, label):
+    process, job = long_job("--device", "cpu,cpu", stderr=subprocess.PIPE, start_new_session=True)
+    lost, kept = process.children()
+    lost.kill()
+    while not (new := set(process.children()) - {lost, kept}):
+        assert process.poll() is None
+        time.sleep(0.01)
+    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    assert b"Traceback" not in process.communicate()[1] and process.returncode == 130
+    assert not any(each.is_running() for each in (kept, *new)) and not Path("out.jsonl").exists()
+    label(*job, "--device", "cpu,cpu")
     assert content("out.jsonl") == content("whole.jsonl")
 
 

@@ -43,7 +43,9 @@ def serving(*options):
 
 def app_of(model, limits=None, **defaults):
     usual = {"api_key": None, "body_bytes": 1_000_000, "queue": 4, "urls": False}
-    return make_app(model, "m", defaults, Limits(**usual | (limits or {})))
+    return make_app(
+        model if isinstance(model, list) else [model], "m", defaults, Limits(**usual | (limits or {}))
+    )
 
 
 def asking(model, limits=None, **defaults):

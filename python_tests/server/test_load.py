@@ -101,7 +101,7 @@ def test_costly_requests_wait_among_themselves(app, monkeypatch, costly, at_once
 
 @given(st.lists(st.tuples(st.sampled_from("aaabc"), st.integers(0, 100), st.booleans()), max_size=60))
 def test_the_load_keeps_its_bounds_and_is_given_back(requests):
-    load = Load(Limits(None, 100, 4, False))
+    load = Load(Limits(None, 100, 4, False), [8])
     with ExitStack() as stack:
         claims = []
         for address, size, whole in requests:

@@ -19,8 +19,11 @@ from ..jobs.formats import Labels
 from ..jobs.inputs import Inputs, examine
 from ..jobs.job import Job
 from ..jobs.journal import Journal
+from ..jobs.on_ray import RayActors
 from ..jobs.output import Output
+from ..jobs.processes import Processes
 from ..jobs.worker import Worker, failure
+from ..models.load import read_devices
 from .label_options import add_arguments, read_inputs, read_job, read_output
 from .options import public_name
 from .report import report
@@ -97,7 +100,7 @@ def _complete(args: argparse.Namespace, job: Job, inputs: Inputs, journal: Journ
     interval = 0.1 if sys.stderr.isatty() else 10  # a log needs fewer
     with (
         redirect_stdout(sys.stderr),  # where Ray would print that a worker died
-        closing(Cluster(job, args.workers, left) if args.ray else Worker(job)) as workers,
+        closing(_workers(args, job, left)) as workers,
         tqdm(total=len(inputs), initial=len(inputs) - left, unit="image", mininterval=interval) as bar,
     ):
         for folder in filter(None, (job.previews, job.stills)):
@@ -113,6 +116,13 @@ def _complete(args: argparse.Namespace, job: Job, inputs: Inputs, journal: Journ
                 with bar.external_write_mode(sys.stderr):
                     report(f"error: {item}: {record['error']}" if record.get("error") else f"cut off: {item}")
         return workers.classes
+
+
+def _workers(args: argparse.Namespace, job: Job, pictures: int) -> Cluster | Worker:
+    if args.ray:
+        return Cluster(job, RayActors(args.workers), pictures)
+    devices = read_devices(args.device)[: max(1, pictures)]
+    return Cluster(job, Processes(devices), pictures) if len(devices) > 1 else Worker(job.on(devices[0]))
 
 
 def _counts(labels: Labels) -> dict[str, int]:

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", action="append", help=f"{options.model_help()} (default: {DEFAULT_MODEL})")
     add("--ray", action="store_true", help="share the job among Ray's workers")
     add("--workers", type=int, metavar="N", help="of --ray (default: one a GPU, or one to four cores)")
-    options.add_options(parser)
+    options.add_options(parser, several_devices=True)
 
     add = (group := parser.add_argument_group("without --captions")).add_argument
     for_files = [

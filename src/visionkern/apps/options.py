@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..models.families import Purpose, in_words, option_names, own_options, short_names
-from ..models.load import DTYPES, QUANTIZE, load
+from ..models.load import DTYPES, QUANTIZE, build, load, read_devices
 from ..models.predictor import Predictor
 from ..models.record import Option, flag_of
+from ..models.source import identify
 
 _NUMBER_OPTIONS = {
     "threshold": (float, "the lowest score kept"),
@@ -51,14 +52,17 @@ def add_overwrite(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--overwrite", action="store_true", help=f"replace {what}")
 
 
-def add_options(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser, several_devices: bool = False) -> None:
     add_source(parser)
     add = parser.add_argument
     add("--image-size", type=image_size, metavar="WxH", help="what the model sees, as 768 or 768x384")
     for name, (kind, meaning) in _NUMBER_OPTIONS.items():
         add(flag_of(name), type=kind, metavar="N", help=meaning)
     add("--canvas", choices=["full", "fitted"], help="what an image is padded to")
-    add("--device", help="default: cuda where there is one, else cpu")
+    if several_devices:
+        add("--device", help="one, or a list such as cuda:0,cuda:2 (default: every GPU, or else cpu)")
+    else:
+        add("--device", help="default: cuda where there is one, else cpu")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU")
     add("--quantize", choices=QUANTIZE, help="faster and smaller, and a little less exact")
     add("--memory", type=float, metavar="BYTES", help="for the KV cache and image features, as 2e9")
@@ -102,6 +106,15 @@ def load_model(args: argparse.Namespace) -> Predictor:
     model = load(args.model, **load_options(args))
     model._frozen = True
     return model
+
+
+def load_replicas(args: argparse.Namespace) -> list[Predictor]:
+    """The same files on each device."""
+    devices, source = read_devices(args.device), identify(args.model, **source_options(args))
+    models = [build(source, **build_options(args) | {"device": device}) for device in devices]
+    for model in models:
+        model._frozen = True
+    return models
 
 
 def predict_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -6,11 +6,13 @@ import os
 import signal
 import socket
 
+import torch
+
 from ..checks import expect_number
 from ..data.images import MAX_PIXELS
 from ..extras import needs_extra
 from ..models.load import DEFAULT_MODEL
-from .options import add_options, load_model, model_help, predict_options, public_name
+from .options import add_options, load_replicas, model_help, predict_options, public_name
 from .report import report
 
 _KEY_VARIABLE = "VISIONKERN_API_KEY"
@@ -28,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-host", action="append", metavar="NAME", help="a name that the server is called by, or *")
     add("--max-body-mb", type=float, default=32, metavar="N", help="of a request or an image (%(default)s)")
     add("--max-megapixels", type=float, default=70, metavar="N", help="of an image (%(default)s)")
-    add("--max-queue", type=int, default=64, metavar="N", help="requests waiting or running (%(default)s)")
-    add_options(parser)
+    add("--max-queue", type=int, metavar="N", help="requests under way (for each device, 64 or two batches)")
+    add_options(parser, several_devices=True)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -46,7 +48,8 @@ def main(args: argparse.Namespace) -> int:
     expect_number("--port", args.port, 0, 65535, whole=True)
     expect_number("--max-body-mb", args.max_body_mb, 0.001, 2000)
     expect_number("--max-megapixels", args.max_megapixels, 0.001, MAX_PIXELS // 10**6)
-    expect_number("--max-queue", args.max_queue, 1, whole=True)
+    if args.max_queue is not None:
+        expect_number("--max-queue", args.max_queue, 1, whole=True)
     key = os.environ.get(_KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not key.strip():
         raise ValueError(f"the API key is empty; give one, or leave out --api-key and {_KEY_VARIABLE}")
@@ -65,8 +68,10 @@ def main(args: argparse.Namespace) -> int:
             hosts=None if "*" in hosts else [host_name(host) for host in (*hosts, args.host)],
             pixels=round(args.max_megapixels * 1e6),
         )
-        model = load_model(args)
-        app = make_app(model, public_name(args.model), predict_options(args), limits)
+        models = load_replicas(args)
+        if len(models) > 1:  # each dispatcher has a pool of its own
+            torch.set_num_threads(max(1, torch.get_num_threads() // len(models)))
+        app = make_app(models, public_name(args.model), predict_options(args), limits)
         if key is None and not local:
             report("warning: anyone who can reach this machine can use the server; consider --api-key")
         config = uvicorn.Config(
@@ -75,7 +80,8 @@ def main(args: argparse.Namespace) -> int:
         server = uvicorn.Server(config)
         # uvicorn drains on the signal and then raises it again, which is no reason to fail.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        report(f"serving {args.model} at http://{f'[{address}]' if ':' in address else address}:{port}/")
+        served = f"{args.model} on {', '.join(str(model.device) for model in models)}"
+        report(f"serving {served} at http://{f'[{address}]' if ':' in address else address}:{port}/")
         server.run([listener])
     return 0
 

@@ -1,7 +1,7 @@
 """What a job asks of its pictures, and all that decides the answers."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,9 @@ class Job:
     stills: Path | None = None  # where pages and frames are kept, for a format that names an image file
     commits: dict[str, str] | None = None  # of the hub's models, by hub id
     of_first_release: bool = False
+
+    def on(self, device: str) -> "Job":
+        return replace(self, loading=self.loading | {"device": device})
 
     def sources(self) -> list[Source]:
         return [identify(model, **self.finding, commits=self.commits) for model in self.models]

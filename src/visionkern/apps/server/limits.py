@@ -11,14 +11,16 @@ from starlette.exceptions import HTTPException
 
 from ...data.images import MAX_PIXELS
 
-_BODIES = 16  # of the largest size, that may be in memory together
+# For each replica: the bodies of the largest size that may be in memory together, and the default queue.
+_BODIES = 16
+_SHORTEST_QUEUE, _QUEUED_BATCHES = 64, 2
 
 
 @dataclass(frozen=True)
 class Limits:
     api_key: str | None
     body_bytes: int
-    queue: int
+    queue: int | None  # None follows from the replicas
     urls: bool
     origins: Sequence[str] = ()
     hosts: Sequence[str] | None = None  # the names that it answers to, or None for any
@@ -43,8 +45,10 @@ class Claim:
 class Load:
     """A request holds bytes as they come, and a place once it is whole, so a slow upload takes no place."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits, self._held = limits, 0
+    def __init__(self, limits: Limits, batch_sizes: Sequence[int]) -> None:
+        """`batch_sizes` has one for each replica."""
+        self.limits, self._held, self._most_bytes = limits, 0, _BODIES * len(batch_sizes) * limits.body_bytes
+        self._queue = limits.queue or sum(max(_SHORTEST_QUEUE, _QUEUED_BATCHES * x) for x in batch_sizes)
         self._claims: list[Claim] = []
         self.places: list[Claim] = []  # oldest first
 
@@ -68,16 +72,16 @@ class Load:
         """None holds more than it leaves free, so large requests leave room for small ones."""
         claim.size += size
         self._held += size
-        while self._held + claim.size > _BODIES * self.limits.body_bytes:
+        while self._held + claim.size > self._most_bytes:
             sizes = {each: each.size for each in self._claims if each.size}
             self._displace(_over_share(sizes, claim, 0, f"requests of {self._held:,} bytes are under way"))
 
     def expect_place(self, claim: Claim) -> Claim | None:
         """In a full queue, the request that would give up its place."""
-        if len(self.places) < self.limits.queue:
+        if len(self.places) < self._queue:
             return None
         places = dict.fromkeys(self.places, 1)
-        return _over_share(places, claim, 1, f"{self.limits.queue} requests are under way")
+        return _over_share(places, claim, 1, f"{self._queue} requests are under way")
 
     def seat(self, claim: Claim) -> None:
         if other := self.expect_place(claim):

@@ -1,6 +1,6 @@
 """The routes."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 from importlib.resources import files
@@ -24,22 +24,23 @@ from .service import Service
 _PAGE_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 
 
-def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limits) -> FastAPI:
-    service, page = (
-        Service(model, name, defaults, limits),
-        files(__package__).joinpath("page.html").read_bytes(),
-    )
+def make_app(models: Sequence[Predictor], name: str, defaults: dict[str, Any], limits: Limits) -> FastAPI:
+    """`models` are copies of one model, each on its device."""
+    service = Service(models, name, defaults, limits)
+    replicas, page = service.replicas, files(__package__).joinpath("page.html").read_bytes()
+    load = Load(limits, [each.batch_size for each in replicas])
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        service.dispatcher.close()
+        for each in replicas:
+            each.dispatcher.close()
 
     # FastAPI's pages of documentation would load scripts from elsewhere.
     app = FastAPI(
         title="visionkern", version=version("visionkern"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    app.add_middleware(Guard, load=(load := Load(limits)))
+    app.add_middleware(Guard, load=load)
     app.add_middleware(CORSMiddleware, allow_origins=limits.origins, allow_methods=["*"], allow_headers=["*"])
     for kind in ANSWERED:
         app.add_exception_handler(kind, refuse)
@@ -70,23 +71,29 @@ def make_app(model: Predictor, name: str, defaults: dict[str, Any], limits: Limi
         )
         return await service.answer(question, image.read(), request.state.claim.address)
 
-    def worker() -> dict[str, int]:
-        running = service.dispatcher.running
-        waiting = max(0, len(load.places) - running)
-        return {"gpu_id": model.device.index or 0, "waiting": waiting, "running": running}
+    def workers() -> list[dict[str, Any]]:
+        """The requests that have no replica yet are spread over all."""
+        undealt, rows = len(load.places) - sum(len(each.requests) for each in replicas), []
+        for number, each in enumerate(replicas):
+            device, running = each.model.device, each.dispatcher.running
+            waiting = max(0, len(each.requests) + len(range(number, undealt, len(replicas))) - running)
+            rows.append(
+                {"gpu_id": device.index or 0, "device": str(device), "waiting": waiting, "running": running}
+            )
+        return rows
 
     @app.get("/v1/health")
     async def health() -> dict[str, Any]:
-        gpus = [worker() | _card(model.device)] if model.device.type == "cuda" else []
-        served = {"model_id": name, "supported_tasks": supported_tasks(model)}
+        gpus = [each | _card(each["gpu_id"]) for each in workers() if each["device"].startswith("cuda")]
+        served = {"model_id": name, "supported_tasks": supported_tasks(models[0])}
         return {"status": "ready", "num_gpus": len(gpus), "gpus": gpus} | served
 
     @app.get("/v1/status")
     async def status() -> dict[str, Any]:
-        return {"status": "ready", "workers": [worker() | {"status": "ready"}]}
+        return {"status": "ready", "workers": [each | {"status": "ready"} for each in workers()]}
 
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
+    @app.get("/v1/models", name="models")
+    async def names() -> dict[str, Any]:
         return {"object": "list", "data": [{"id": name, "object": "model", "owned_by": "visionkern"}]}
 
     @app.get("/", include_in_schema=False)
@@ -108,7 +115,7 @@ async def _expect_known_fields(request: Request) -> None:
             raise HTTPException(422, f"the form has more than one {name}; only query may be repeated")
 
 
-def _card(device: torch.device) -> dict[str, Any]:
+def _card(device: int) -> dict[str, Any]:
     return {
         "device_name": torch.cuda.get_device_name(device),
         "vram_allocated_gib": round(torch.cuda.memory_allocated(device) / 2**30, 2),

@@ -1,8 +1,8 @@
-"""A request's way from its bytes to the dispatcher and back."""
+"""A request's way from its bytes to a dispatcher and back."""
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, nullcontext, suppress
 from typing import Any, TypeVar
@@ -15,15 +15,16 @@ from starlette.responses import Response
 from ...data.images import ImageTooLarge, shown_size
 from ...models.generative import Generative
 from ...models.predictor import Predictor
-from .dispatcher import Dispatcher, Job
+from .dispatcher import Job
 from .errors import as_json
 from .limits import Limits
+from .replicas import Replica, least_loaded
 from .replies import reply
 from .requests import Asked, Question, interpret
 
 T = TypeVar("T")
 
-_READERS = 2  # for one address
+_LONG_REQUESTS = 2  # of one address, for each replica
 _LARGE_PIXELS = 16_000_000
 _MAX_SIDE = 65_535  # JPEG's; a strip one pixel wide costs many times its pixels
 
@@ -31,46 +32,47 @@ _MAX_SIDE = 65_535  # JPEG's; a strip one pixel wide costs many times its pixels
 class _Slots:
     """A request takes its address's own before the shared ones, so no address's backlog precedes another."""
 
-    def __init__(self, batch_size: int, spare: int = 0) -> None:
-        self.readers = asyncio.Semaphore(_READERS)  # the shared ones are the pool's threads
+    def __init__(self, replicas: Sequence[Replica], spare: int = 0) -> None:
+        readers = sum(each.readers for each in replicas)
+        self.readers = asyncio.Semaphore(readers)  # the shared ones are the pool's threads
         # The others wait as files, which are smaller.
-        self.decoded = asyncio.Semaphore(batch_size + _READERS + spare)
+        self.decoded = asyncio.Semaphore(sum(each.batch_size for each in replicas) + readers + spare)
         # Costly requests wait among themselves: those with a large image, and with more names than a batch.
-        self.large, self.long = asyncio.Semaphore(1), asyncio.Semaphore(_READERS + spare)
+        self.large, self.long = (
+            asyncio.Semaphore(1),
+            asyncio.Semaphore(_LONG_REQUESTS * len(replicas) + spare),
+        )
 
 
 class Service:
-    def __init__(self, model: Predictor, name: str, defaults: dict[str, Any], limits: Limits) -> None:
-        self._model, self._name, self._defaults, self._limits = model, name, defaults, limits
-        try:  # a bad default would fail every request
-            (call := interpret(Question(), model, defaults).call).plan(None, None)
-        except ValueError:
-            call, prompt = interpret(Question(query="object"), model, defaults)
-            call.plan(None, prompt)
-        self.dispatcher = Dispatcher(model)
+    def __init__(
+        self, models: Sequence[Predictor], name: str, defaults: dict[str, Any], limits: Limits
+    ) -> None:
+        self._model, self._name, self._defaults, self._limits = models[0], name, defaults, limits
+        self.replicas = [Replica(model, defaults) for model in models]
         # There is one more of each than an address may take, so none holds them all.
-        self._shared = _Slots(call.batch_size, spare=1)
-        self._readers = ThreadPoolExecutor(_READERS + 1, "visionkern-reader")
+        self._shared = _Slots(self.replicas, spare=1)
+        self._readers = ThreadPoolExecutor(sum(x.readers for x in self.replicas) + 1, "visionkern-reader")
         self._large_reader = ThreadPoolExecutor(1, "visionkern-reader")
         self._by_address: WeakValueDictionary[str | None, _Slots] = WeakValueDictionary()
 
     async def answer(self, question: Question, image: Awaitable[bytes], address: str | None) -> Response:
         arrived = time.perf_counter()
-        data = await image
-        job = await self._admit(interpret(question, self._model, self._defaults), data, address)
+        job = await self._admit(question, await image, address)
         query = question.query if isinstance(question.query, str) else ", ".join(question.query)
         return await run_in_threadpool(
             lambda: as_json(reply(self._model, self._name, query, job.done.result(), job, arrived))
         )
 
-    async def _admit(self, asked: Asked, data: bytes, address: str | None) -> Job:
-        own = self._by_address.setdefault(address, _Slots(asked.call.batch_size))
+    async def _admit(self, question: Question, data: bytes, address: str | None) -> Job:
+        asked = interpret(question, self._model, self._defaults)
+        own = self._by_address.setdefault(address, _Slots(self.replicas))
         if await self._pixels(data, own) <= _LARGE_PIXELS:
             with suppress(ImageTooLarge):  # its bands or tiles make it large; nothing was decoded
-                return await self._run(asked, data, own, large=False)
-        return await self._run(asked, data, own, large=True)
+                return await self._run(question, asked, data, own, large=False)
+        return await self._run(question, asked, data, own, large=True)
 
-    async def _run(self, asked: Asked, data: bytes, own: _Slots, large: bool) -> Job:
+    async def _run(self, question: Question, asked: Asked, data: bytes, own: _Slots, large: bool) -> Job:
         call, prompt = asked
         max_pixels = self._limits.pixels if large else min(self._limits.pixels, _LARGE_PIXELS)
         async with AsyncExitStack() as until_done, AsyncExitStack() as until_begun:
@@ -82,9 +84,13 @@ class Service:
                 await until_done.enter_async_context(slots.decoded)
             readers = self._large_reader if large else self._readers
             async with nullcontext() if large else own.readers:
+                # As late as can be: an image is prepared for the model that will take it.
+                replica = until_done.enter_context(least_loaded(self.replicas, prompt))
+                if replica.model is not self._model:
+                    call = interpret(question, replica.model, self._defaults).call
                 job = Job(call, prompt, await _finished(readers.submit(call.prepare, data, max_pixels)))
             until_done.callback(job.drop)
-            self.dispatcher.submit(job)
+            replica.dispatcher.submit(job)
             await asyncio.wrap_future(job.begun)
             await until_begun.aclose()
             await asyncio.wrap_future(job.done)
