@@ -2,9 +2,11 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,6 +21,9 @@ def sized(released, small):
 
 
 FOLDER = Path(__file__).parents[1] / "build" / sized("benchmarks", "benchmarks-tiny")
+# Those of COCO, of web pages and of video.
+SIZES = (640, 480), (640, 427), (480, 640), (500, 375), (427, 640), (640, 640), (1024, 768), (1280, 720)
+SIZES = sized(SIZES, ((64, 48), (48, 64)))
 
 
 def kept(name, write):
@@ -42,6 +47,32 @@ def photo(width=640, height=480):
         Image.fromarray(skimage.data.coffee()).resize((width, height)).save(folder / "photo.jpg", quality=90)
 
     return kept(f"photo-{width}x{height}", write) / "photo.jpg"
+
+
+def photos(count, sizes=SIZES):
+    """JPEG files, no two alike: crops of scikit-image's public-domain photos, which take `sizes` in turn."""
+
+    def write(folder):
+        import skimage.data
+        from PIL import Image
+
+        names = "coffee", "chelsea", "astronaut", "rocket"
+        sources = [Image.fromarray(getattr(skimage.data, name)()) for name in names]
+
+        def crop(number):
+            chance, size = random.Random(number), sizes[number % len(sizes)]
+            source = sources[(number + number // len(sizes) * (len(sizes) > 1)) % len(sources)]
+            scale = chance.uniform(0.7, 0.98) * min(source.width / size[0], source.height / size[1])
+            width, height = (side * scale for side in size)
+            x, y = chance.uniform(0, source.width - width), chance.uniform(0, source.height - height)
+            cropped = source.resize(size, box=(x, y, x + width, y + height))
+            cropped.save(folder / f"{number}.jpg", quality=chance.randint(85, 95))
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(crop, range(count)))
+
+    folder = kept(f"photos-{count}-{'-'.join(f'{width}x{height}' for width, height in sizes)}", write)
+    return [folder / f"{number}.jpg" for number in range(count)]
 
 
 def labels():

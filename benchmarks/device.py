@@ -10,7 +10,7 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import cached_property, partial
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -21,7 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import checkpoints
 from benchmarks.checkpoints import sized
 from benchmarks.families import FAMILIES
-from benchmarks.timing import Turns, emit, parser_for
+from benchmarks.timing import Turns, emit, parser_for, warm_up_calls
 from visionkern import _C
 from visionkern.ops import backend
 
@@ -65,7 +65,7 @@ class Trial:
 
     def __init__(self, family, device):
         self.family, self.device = family, device
-        self.photo, self.angles = Image.open(checkpoints.photo()).convert("RGB"), count(1)
+        self.photo, self.warm_up = Image.open(checkpoints.photo()).convert("RGB"), warm_up_calls(device)
 
     @cached_property
     def model(self):
@@ -74,9 +74,13 @@ class Trial:
     def predict(self, model, photo, **changes):
         return model.predict(photo, self.family.prompt, **self.family.options | changes)
 
+    @cached_property
+    def photos(self):
+        return iter(checkpoints.photos(sized(256, 16), [self.photo.size]))
+
     def unseen(self, number):
-        """Photos that are in no model's cache."""
-        return [self.photo.rotate(next(self.angles)) for _ in range(number)]
+        """Decoded photos that are in no model's cache."""
+        return [Image.open(next(self.photos)).convert("RGB") for _ in range(number)]
 
     def checkpoint(self):
         return {"MB": sum(file.stat().st_size for file in self.family.checkpoint().iterdir()) / 1e6}
@@ -97,15 +101,15 @@ class Trial:
         return {"instances": len(instances(wanted)), "tokens": tokens, "difference": worst}
 
     def latency(self):
-        photos = self.unseen(ROUNDS + 1)
-        turns = Turns({"ours": lambda: self.predict(self.model, photos.pop())}, ROUNDS)
+        photos = self.unseen(ROUNDS + self.warm_up)
+        turns = Turns({"ours": lambda: self.predict(self.model, photos.pop())}, ROUNDS, 1, self.warm_up)
         return {"dtype": self.family.dtype, "ms": turns.ms("ours")}
 
     def throughput(self):
         rounds, options = min(ROUNDS, 3), self.family.options | {"batch_size": BATCH}
-        batches = [self.unseen(BATCH) for _ in range(rounds + 1)]
+        batches = [self.unseen(BATCH) for _ in range(rounds + self.warm_up)]
         predict = partial(self.model.predict_many, prompt=self.family.prompt, **options)
-        turns = Turns({"ours": lambda: list(predict(batches.pop()))}, rounds)
+        turns = Turns({"ours": lambda: list(predict(batches.pop()))}, rounds, 1, self.warm_up)
         return {"dtype": self.family.dtype, "batch": BATCH, "images/s": 1e3 * BATCH / turns.ms("ours")}
 
     def training(self):
@@ -136,7 +140,7 @@ class Trial:
 
     def profile(self):
         """One prediction, by kernel, and the host's calls of CUDA. On a CPU the kernels are torch's ops."""
-        on_gpu, (last, *first) = self.device == "cuda", self.unseen(sized(3, 2))
+        on_gpu, (last, *first) = self.device == "cuda", self.unseen(max(self.warm_up, sized(2, 1)) + 1)
         for photo in first:
             self.predict(self.model, photo)
         with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as traced:

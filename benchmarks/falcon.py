@@ -3,18 +3,20 @@
     python -m benchmarks.falcon prefill --dtype bfloat16
     python -m benchmarks.falcon queries --device cuda --image-size 1024
 
-The peer runs on a CPU alone, with plain PyTorch in place of its compiled parts.
+On a CPU the peer has plain PyTorch in place of its compiled parts. On a GPU it runs as released.
 """
 
 import functools
 import statistics
+from contextlib import nullcontext
 
 import torch
 from PIL import Image
 
 from benchmarks import checkpoints
+from benchmarks.checkpoints import sized
 from benchmarks.models import load
-from benchmarks.timing import Turns, added_mebibytes, emit, parser_for, seconds
+from benchmarks.timing import Turns, added_mebibytes, emit, parser_for, seconds, warm_up_calls
 
 NAMES = ["cat", "dog", "cup", "spoon", "person", "table", "flag", "saucer"]
 
@@ -28,10 +30,15 @@ class Bench:
     """Each part yields its rows."""
 
     def __init__(self, side=512, rounds=3, alone=False, device="cpu", dtype="float32", quantize=None):
-        self.side, self.rounds, self.with_peer = side, rounds, device == "cpu" and not alone
+        self.side, self.rounds, self.with_peer = side, rounds, not alone
         self.loading = {"device": device, "dtype": dtype, "quantize": quantize}
-        self.dtype = getattr(torch, dtype)
+        self.device, self.dtype = device, getattr(torch, dtype)
         self.photo = Image.open(checkpoints.photo(side, side))
+        # A new photo for each call, the same on both sides.
+        self.unseen = {who: self._photos() for who in ("ours", "peer")}
+
+    def _photos(self):
+        yield from map(Image.open, checkpoints.photos(32 * (self.rounds + 1), [(self.side, self.side)]))
 
     @functools.cached_property
     def peer(self):
@@ -39,36 +46,64 @@ class Bench:
 
         return falcon
 
-    def load_peer(self, variant):
-        """Its engine prefills one query at a time, as the stand-in for its attention skips no blocks."""
-        module, tokenizer = self.peer.read(checkpoints.falcon(variant), variant)
-        pages = (self.side // 16) ** 2 // 128 + 3
-        sizes = {"n_pages": 1 + len(NAMES) * pages, "max_seq_length": 128 * pages, "prefill_length_limit": 1}
-        return self.peer.engine(module.to(self.dtype), tokenizer, **sizes)
+    @property
+    def ocr_prompt(self):
+        return self.peer.upstream.build_prompt_for_task("", "ocr_plain")
+
+    def load_peer(self, variant, batch_size=8, tokens=128):
+        """Its engine, with room for so many queries and answers so long. It keeps one row to itself."""
+        peer, pages = self.peer, ((self.side // 16) ** 2 + tokens) // 128 + 2
+        module, tokenizer = peer.read(checkpoints.falcon(variant), variant, sized((), peer.TINY))
+        module = module.to(device=self.device, dtype=self.dtype)
+        sizes = {"max_batch_size": 1 + batch_size, "max_seq_length": 128 * pages}
+        sizes["n_pages"] = 1 + batch_size * pages
+        if self.device == "cpu":  # one query a prefill, as the stand-in for its attention skips no blocks
+            return peer.engine(module, tokenizer, prefill_length_limit=1, **sizes)
+        # As its server starts it, but without the cache of upsampled images, as none comes twice.
+        peer.upstream.setup_torch_config()
+        module.compile(mode="default")
+        return peer.paged_inference.PagedInferenceEngine(
+            module,
+            tokenizer,
+            peer.ImageProcessor(16, 1),
+            prefill_length_limit=16384,
+            enable_hr_cache=False,
+            **sizes,
+        )
 
     model = functools.cached_property(lambda self: load(checkpoints.falcon(), **self.loading))
     theirs = functools.cached_property(lambda self: self.load_peer("perception"))
 
     def predict(self, names, model=None, **options):
-        model = model or self.model
-        model.clear_cache()
-        return model.predict(self.photo, names, image_size=self.side, **options)
+        return (model or self.model).predict(
+            next(self.unseen["ours"]), names, image_size=self.side, **options
+        )
 
-    def generate(self, prompts, task, theirs=None, **params):
-        return self.peer.generate(theirs or self.theirs, self.photo, prompts, (64, self.side), task, **params)
+    def generate(self, asked, task, engine=None, **params):
+        """The peer's finished sequences, for pairs of a photo and a prompt."""
+        engine, paged = engine or self.theirs, self.peer.paged_inference
+        sides = min(64, self.side), self.side
+        sequences = [paged.Sequence(text, photo, *sides, i, task) for i, (photo, text) in enumerate(asked)]
+        stops = [engine.tokenizer.eos_token_id, engine.tokenizer.end_of_query_token_id]
+        sampling = paged.SamplingParams(**{"stop_token_ids": stops} | params)
+        with self.peer.on_a_cpu() if self.device == "cpu" else nullcontext():
+            return engine.generate(sequences, sampling_params=sampling)
 
     def first_answer(self, theirs=False, names=NAMES[:1]):
         """Three instances of each name, with their masks."""
         if theirs:
-            return self.generate([self.peer.query(name) for name in names], "segmentation", **answer_of(3))
+            photo = next(self.unseen["peer"])
+            return self.generate([(photo, self.peer.query(x)) for x in names], "segmentation", **answer_of(3))
         return self.predict(names, task="segment", **answer_of(3))
 
     def compare(self, work, ours, theirs, same=None, rounds=None):
-        calls = {"ours": ours} | ({"peer": theirs} if self.with_peer else {})
+        calls = {"ours": ours} | ({"peer": theirs} if self.with_peer and theirs else {})
+        if rounds is None or self.device == "cuda":  # only a CPU is too slow for more than a first call
+            rounds = self.rounds
         with torch.no_grad():
-            turns = Turns(calls, self.rounds if rounds is None else rounds)
+            turns = Turns(calls, rounds, 1, warm_up_calls(self.device))
         row = {"work": work, "dtype": self.loading["dtype"], "ours, ms": turns.ms("ours")}
-        if self.with_peer:
+        if "peer" in calls:
             row |= {"peer, ms": turns.ms("peer"), "ratio ×": turns.ratio("peer")}
             row |= {"same answer": same(*turns.answers.values())} if same else {}
         return row
@@ -109,7 +144,7 @@ class Bench:
         )
 
     def upsampler(self):
-        """All 256 channels at half the image's resolution, as the peer makes them."""
+        """All 256 channels at half the image's resolution, as the peer makes them. It joins on a CPU."""
         from python_tests.peers import anyup
 
         module, side, cells = self.model.module.itok_upsampler, self.side // 2, self.side // 16
@@ -118,17 +153,22 @@ class Bench:
         yield self.compare(
             f"upsample to {side}×{side}",
             lambda: module(module.guide(image, features, side, (side, side)), features, side),
-            lambda: anyup.upsample(self.theirs.model.itok_upsampler, image, features, side),
+            self.device == "cpu"
+            and (lambda: anyup.upsample(self.theirs.model.itok_upsampler, image, features, side)),
         )
 
     def ocr(self):
         model = load(checkpoints.falcon("ocr"), **self.loading)
         theirs = self.with_peer and self.load_peer("ocr")
-        prompt = self.peer.upstream.build_prompt_for_task("", "ocr_plain")
+
+        def read():
+            asked = next(self.unseen["peer"]), self.ocr_prompt
+            return self.generate([asked], "ocr", theirs, max_new_tokens=128)[0].output_ids.tolist()
+
         yield self.compare(
             "Falcon OCR, 128 tokens",
             lambda: self.predict(None, model=model, max_new_tokens=128).generations[0].token_ids,
-            lambda: self.generate([prompt], "ocr", theirs, max_new_tokens=128)[0].output_ids.tolist(),
+            read,
             list.__eq__,
         )
 

@@ -11,4 +11,5 @@ def test_prediction(benchmark, key, side):
     model = MODELS[key]
     benchmark.group = f"{model.name}, float32"
     predict = getattr(model, side)(device="cpu", dtype="float32")
-    assert benchmark.pedantic(predict, rounds=3 * model.repeats, warmup_rounds=1)
+    assert predict()  # also the warm-up
+    benchmark.pedantic(predict, rounds=3 * model.repeats)

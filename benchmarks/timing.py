@@ -28,15 +28,22 @@ def seconds(call):
     return time.perf_counter() - start
 
 
+def warm_up_calls(device):
+    """On a GPU a shape is run, then recorded, and then captured as a CUDA graph."""
+    return 3 if device == "cuda" else 1
+
+
 class Turns:
     """Times calls that take turns, so that a noisy spell falls on all. A turn is the median of `repeats`."""
 
-    def __init__(self, calls, rounds, repeats=1):
-        """A first round gives the `answers`, and is timed only if there are no more."""
+    def __init__(self, calls, rounds, repeats=1, warm_up=1):
+        """The first call of each gives the `answers`, and is timed only if there are no rounds."""
         self.answers, self.times = {}, {name: [] for name in calls}
         for name, call in calls.items():
             first = seconds(lambda name=name, call=call: self.answers.update({name: call()}))
             self.times[name] += [] if rounds else [first]
+            for _ in range(warm_up - 1):
+                seconds(call)
         for _ in range(rounds):
             for name, call in calls.items():
                 time.sleep(_REST)

@@ -5,8 +5,13 @@ import re
 import sys
 import time
 import zipfile
+from dataclasses import replace
 from importlib.metadata import packages_distributions
+from pathlib import Path
 
+import pytest
+
+from benchmarks import checkpoints, targets
 from benchmarks.families import FAMILIES
 from python_tests.gpu_check import ROOT, build, stages, wheels
 from python_tests.gpu_check.runner import Job, Runner
@@ -14,7 +19,9 @@ from python_tests.gpu_check.table import table
 
 PLAIN_IMAGE = "torch torchvision transformers tokenizers timm accelerate safetensors numpy pillow"
 ITS_DEPENDENCIES = "filelock huggingface-hub packaging tqdm"
+UNUSED_BY_THE_CHECK = r"apps/server/|decoding/(pdf|fonts)|video"  # modules that only an extra's feature imports
 GPU_FIXTURES = {"kernels", "backend", "cuda_kernels", "gpu", "real_gpu"}
+PASSED = {"outcome": "passed", "seconds": 1, "note": ""}
 CARRIED = re.findall(r"^\w.*", (ROOT / "python_tests/gpu_check/wheels.txt").read_text(), re.M)
 
 
@@ -118,19 +125,26 @@ def imported_by(path, seen):
     return found
 
 
-def test_gpu_tests_import_only_what_a_plain_image_and_the_wheels_have():
+def test_the_check_imports_only_what_a_plain_image_and_the_wheels_have():
     def takes_a_gpu(path):
         signatures = re.findall(r"^def test\w*\(([^)]*)\)", path.read_text(), re.M)
         return GPU_FIXTURES & set(re.findall(r"\w+", " ".join(signatures)))
 
     files, seen = list(filter(takes_a_gpu, ROOT.glob("python_tests/**/test_*.py"))), set()
     needed = set().union(*(imported_by(path, seen) for path in [*files, ROOT / "python_tests/conftest.py"]))
-    assert len(files) > 30 and {"falcon_perception", "skimage"} <= needed
+    package = [
+        x for x in ROOT.glob("src/**/*.py") if not re.search(UNUSED_BY_THE_CHECK, str(x.relative_to(ROOT)))
+    ]
+    timed = [
+        ROOT / f"benchmarks/{x}.py" for x in ("checkpoints", "device", "falcon", "models", "nms", "targets")
+    ]
+    needed |= set().union(*(imported_by(path, set(package) - {path}) for path in [*package, *timed]))
+    assert len(files) > 30 and {"falcon_perception", "skimage", "scipy"} <= needed
     there = {*f"{PLAIN_IMAGE} {ITS_DEPENDENCIES}".split(), *(re.split("[>=]", line)[0] for line in CARRIED)}
     owners = packages_distributions()
     lacking = {
         module
-        for module in needed - sys.stdlib_module_names - {"visionkern"}
+        for module in needed - sys.stdlib_module_names - {"visionkern", "benchmarks"}
         if not there & {name.lower().replace("_", "-") for name in owners[module]}
     }
     assert not lacking
@@ -143,6 +157,40 @@ def test_the_wheels_have_the_projects_versions():
 
 def test_every_family_is_checked():
     assert list(stages.FAMILIES) == list(FAMILIES)
+    assert {*stages.TARGETS, "photos"} == targets.PARTS.keys()
+    assert set(stages.COMPILED) == {each.family for each in targets.MODEL_TARGETS if each.compiled_peer}
+
+
+@pytest.mark.parametrize("absent", [False, True])
+def test_a_target_is_met_or_missed_and_a_peer_that_cannot_run_is_skipped(
+    monkeypatch, detr_peer, tmp_path, absent
+):
+    monkeypatch.setattr(checkpoints, "FOLDER", tmp_path)
+    monkeypatch.setattr("benchmarks.timing._REST", 0)
+    monkeypatch.setattr("visionkern.ops.backend.strict", False)  # so that it is restored after the load
+    photos_seen = []
+
+    def theirs(*_):
+        __import__("no_such_peer" if absent else "os")
+        return lambda photos: photos_seen.extend(map(Path.read_bytes, photos)) or [7] * len(photos)
+
+    tiny = replace(
+        FAMILIES["detr"], checkpoint=lambda: detr_peer[0], dtype="float32", options={"image_size": 32}
+    )
+    monkeypatch.setitem(FAMILIES, "detr", tiny)
+    sizes = (40, 32), (32, 40)
+    works = [
+        targets.Work("alone", "ms", 2, 1e9, sizes=sizes),
+        targets.Work("many", "images/s", 4, 1e9, 1e9, sizes),
+    ]
+    rows = list(targets.Targets("detr", "boxes", works, lambda _: {}, "it", theirs=theirs).rows("cpu", False))
+    assert [row.get("verdict") for row in rows] == ["met", "missed", None, None if absent else "missed"]
+    records = [{"job": "a", "rehearsal": False} | x for x in (*({"figures": x} for x in rows), PASSED)]
+    assert table(records).endswith(f"targets: 1 met, {2 - absent} missed")
+    if absent:
+        assert "skipped many by it: needs no_such_peer" in table(records)
+    else:
+        assert len(set(photos_seen[:8])) == 8 and len(set(photos_seen[8:])) == 16 and rows[2]["boxes"] == 7
 
 
 def test_only_the_wheels_that_python_lacks_are_unpacked(tmp_path):

@@ -14,6 +14,8 @@ from .runner import Runner
 from .stages import STAGES, STAND_IN, Check
 from .table import BAD, table
 
+WHOLE_RUN = 3.5  # times a stage's seconds: by default, 27 minutes
+
 
 def parse():
     parser = argparse.ArgumentParser(
@@ -49,9 +51,10 @@ def main():
         "VISIONKERN_BACKEND": "strict",
         "VISIONKERN_REHEARSAL": STAND_IN if args.rehearse else "",
     }
+    end = time.monotonic() + WHOLE_RUN * args.seconds
     for name in dict.fromkeys(args.stages or STAGES):
-        began = time.monotonic()
-        runner = Runner(name, args.out, args.seconds, environment, {"rehearsal": args.rehearse})
+        seconds = min(args.seconds, end - (began := time.monotonic()))
+        runner = Runner(name, args.out, seconds, environment, {"rehearsal": args.rehearse})
         STAGES[name](Check(runner, args.wheels.resolve(), args.rehearse, args.only))
         print(f"\n{name}: {time.monotonic() - began:.0f} s; see {runner.journal} and {runner.log.name}")
         print(table(runner.records), flush=True)

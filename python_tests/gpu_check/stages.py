@@ -2,11 +2,11 @@
 
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .runner import Job, Runner
-from .wheels import FALCON, ULTRALYTICS, absence
+from .wheels import FALCON, absence
 
 # By their names in benchmarks/families.py, with the peers that write their checkpoints.
 FAMILIES = {
@@ -18,6 +18,9 @@ FAMILIES = {
     "dq-detr": (),
     "cpt": (),
 }
+# By their names in benchmarks/targets.py, the quickest first.
+TARGETS = "yolo-world", "falcon-perception", "falcon-ocr", "florence-2", "detr", "attention"
+COMPILED = "falcon-perception", "falcon-ocr", "florence-2"  # those with a peer that compiles for minutes
 UNTRAINABLE = "detr", "cpt"
 STAND_IN = "emulated_sm86"
 
@@ -62,9 +65,15 @@ class Check:
         cases = "append_kv add_norm --seconds 0.001" if self.rehearsal else f"{flags} --seconds 0.05"
         return self.job(name, "visionkern", f"bench {cases} --dtype bfloat16 --jsonl")
 
-    def beside_peer(self, model, dtype, needs=()):
-        flags = f"{model} --dtype {dtype} --rounds {1 if self.rehearsal else 3}"
-        return self.job(f"versus {model}", "benchmarks.models", flags, needs)
+    def against_targets(self, names, flags=""):
+        """The files are written side by side. The last job may take all the time that is left."""
+        files = self.each_family("checkpoint", but=FAMILIES.keys() - names)
+        self.run([*files, self.job("photos", "benchmarks.targets", "photos")], together=True)
+        *first, last = (
+            self.job(f"target {name}", "benchmarks.targets", f"{name} {flags}", FAMILIES.get(name, ()))
+            for name in names
+        )
+        self.run([*first, replace(last, share=1)])
 
     def sanitized(self, name, tool, command):
         flags = f"--tool {tool} --error-exitcode 1 --report-api-errors no --launch-timeout 0"
@@ -74,20 +83,25 @@ class Check:
         return Job(name, ["compute-sanitizer", *flags.split(), *command], uncached, 1, reason)
 
 
+def targets(check):
+    """each target for an H100, met or missed, beside the peers that need no compiling"""
+    if check.built():
+        check.against_targets(TARGETS)
+
+
+def compiled(check):
+    """those of Falcon and Florence-2 again, beside Falcon's own engine and compiled transformers"""
+    if check.built():
+        check.against_targets(COMPILED, "--compiled")
+
+
 def smoke(check):
-    """doctor, a prediction of each family against the CPU's, and the headline timings"""
+    """doctor, a prediction of each family against the CPU's, and the timings that have no target"""
     if not check.built():
         return
     check.run([check.job("doctor", "visionkern", "doctor"), *check.each_family("agreement")], together=True)
-    check.run(
-        [
-            check.kernels("attention", "--quick"),
-            check.beside_peer("florence2-base", "bfloat16"),
-            check.beside_peer("yolo-80", "float16", ULTRALYTICS),
-            check.beside_peer("detr-random", "float16"),
-            *check.each_family("latency"),
-        ]
-    )
+    timed = "florence-2", "falcon-perception", "detr"
+    check.run([check.kernels("attention", "--quick"), *check.each_family("latency", but=timed)])
 
 
 def tests(check):
@@ -133,4 +147,4 @@ def throughput(check):
     )
 
 
-STAGES = {stage.__name__: stage for stage in (smoke, tests, throughput)}
+STAGES = {stage.__name__: stage for stage in (targets, smoke, compiled, tests, throughput)}

@@ -15,7 +15,9 @@ def table(records):
     mark, kept = "rehearsal " * records[0]["rehearsal"], sorted(ranked[:MOST_ROWS])
     lines = [f"{mark}{rows[i][1]}"[: min(180, MOST_CHARACTERS // len(kept))] for i in kept]
     counts = Counter(end["outcome"] for end in ends)
+    verdicts = Counter(x["figures"]["verdict"] for x in records if "verdict" in x.get("figures", ()))
     total = mark + ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    total += f"; targets: {verdicts['met']} met, {verdicts['missed']} missed" * bool(verdicts)
     return "\n".join([*lines, total + f"; {len(rows) - len(kept)} rows not shown" * (len(rows) > len(kept))])
 
 
