@@ -62,14 +62,15 @@ class Bench:
         # As its server starts it, but without the cache of upsampled images, as none comes twice.
         peer.upstream.setup_torch_config()
         module.compile(mode="default")
-        return peer.paged_inference.PagedInferenceEngine(
-            module,
-            tokenizer,
-            peer.ImageProcessor(16, 1),
-            prefill_length_limit=16384,
-            enable_hr_cache=False,
-            **sizes,
-        )
+        with torch.inference_mode():  # it captures its graphs here
+            return peer.paged_inference.PagedInferenceEngine(
+                module,
+                tokenizer,
+                peer.ImageProcessor(16, 1),
+                prefill_length_limit=16384,
+                enable_hr_cache=False,
+                **sizes,
+            )
 
     model = functools.cached_property(lambda self: load(checkpoints.falcon(), **self.loading))
     theirs = functools.cached_property(lambda self: self.load_peer("perception"))

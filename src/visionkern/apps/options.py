@@ -111,7 +111,8 @@ def load_model(args: argparse.Namespace) -> Predictor:
 def load_replicas(args: argparse.Namespace) -> list[Predictor]:
     """The same files on each device."""
     devices, source = read_devices(args.device), identify(args.model, **source_options(args))
-    models = [build(source, **build_options(args) | {"device": device}) for device in devices]
+    options = {name: value for name, value in build_options(args).items() if name != "device"}
+    models = [build(source, device=device, **options) for device in devices]
     for model in models:
         model._frozen = True
     return models

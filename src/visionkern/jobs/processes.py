@@ -97,7 +97,7 @@ def _reap(child: "subprocess.Popen[bytes]") -> int:
 def serve(descriptor: int) -> None:
     """A child's program. It ends with its job, even one that was killed."""
     pipe, calls, warned = Connection(descriptor), SimpleQueue[tuple[str, Any]](), list[str]()
-    warnings.showwarning = lambda message, *_: warned.append(str(message))  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *_: warned.append(str(message))
 
     def listen() -> None:
         try:
