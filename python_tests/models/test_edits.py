@@ -1,21 +1,26 @@
 """Whatever is done to `model.module` reaches the answer, with warm caches and no `clear_cache`."""
 
 import copy
+import gc
 import os
 import threading
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import make_dataclass
 from unittest import mock
 
 import pytest
 import torch
 from PIL import Image
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import visionkern as vk
 from python_tests import edits
 from visionkern.engine.search import Search
 from visionkern.models.dq_detr.predictor import DqDetrPredictor
+from visionkern.models.florence2.bart import Bart
+from visionkern.ops.processors import Cpu
 
 ROUNDS = int(os.environ.get("EDIT_ROUNDS", "1"))  # of every edit, for each family
 BRIEF = {"min_new_tokens": 4, "max_new_tokens": 4}
@@ -121,3 +126,92 @@ def test_other_threads_see_no_change_of_training_mode(family):
     torch.testing.assert_close(answer(model), wanted, rtol=1e-3, atol=1e-3)
     assert seen and all(flag is True for flags in seen for flag in flags)
     assert all(map(torch.equal, buffers, model.module.buffers())) and "training" not in vars(nn.Module)
+
+
+@pytest.mark.parametrize("name", ["florence", "falcon"])
+def test_an_edit_of_a_hooked_layer_reaches_the_results_under_way(request, photos, name):
+    model, options = copy.deepcopy(request.getfixturevalue(name)), {"image_size": 64, **BRIEF}
+    norm = (
+        model.module.language_model.decoder.layernorm_embedding if name == "florence" else model.module.norm
+    )
+    norm.register_forward_hook(lambda *_: None)
+    results = model.predict_many([photos[0]] * 3, "cat", **options)
+    first, norm.eps = next(results), 1e4
+    wanted = model.predict(photos[0], "cat", **options).generations[0].score
+    assert wanted != pytest.approx(first.generations[0].score)
+    assert [each.generations[0].score for each in results] == pytest.approx([wanted] * 2)
+
+
+@pytest.mark.parametrize("name", ["florence", "falcon"])
+def test_what_a_hook_keeps_of_a_step_stays_as_it_was(request, photos, name):
+    model, kept = copy.deepcopy(request.getfixturevalue(name)), []
+
+    def keep(_, inputs, output):
+        kept.extend((x, x.clone()) for x in (*inputs, output) if torch.is_tensor(x))
+
+    for layer in model.module.modules():
+        if layer is model.module or isinstance(layer, nn.Embedding):
+            layer.register_forward_hook(keep)
+    model.predict(photos[0], "cat", image_size=64, **BRIEF)
+    assert kept and all(torch.equal(*pair) for pair in kept)
+
+
+def test_a_new_thread_count_reaches_every_kernel(family, monkeypatch):
+    (model, answer), threads = family, set()
+    real = Cpu.bind
+
+    def bind(*args):
+        call = real(*args)
+        return lambda: threads.add(call.args[0]) or call()
+
+    monkeypatch.setattr(Cpu, "bind", bind)
+    torch.set_num_threads(2)
+    for _ in range(3):
+        answer(model)
+    torch.set_num_threads(1)
+    threads.clear()
+    answer(model)
+    assert threads == {1}
+
+
+def test_clear_cache_frees_weights_that_were_replaced(family):
+    model, answer = family
+    for _ in range(3):
+        answer(model)
+    old = [StorageWeakRef(x.untyped_storage()) for x in model.module.parameters() if x.ndim > 1]
+    model.module.to(torch.bfloat16)
+    model.clear_cache()
+    gc.collect()
+    assert all(each.expired() for each in old)
+
+
+def with_slots(layer):
+    layer.note = make_dataclass("Note", ["text"], slots=True)("kept")
+    return layer
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("edit", [torch.jit.script, with_slots])
+def test_layers_of_unusual_kinds_change_nothing(family, edit):
+    (model, answer), wanted = family, family[1](family[0])
+    name, layer = next(x for x in model.module.named_modules() if type(x[1]) is nn.Linear)
+    model.module.set_submodule(name, edit(layer))
+    torch.testing.assert_close(answer(model), wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_a_patch_of_any_method_reaches_the_answer(family, monkeypatch):
+    model, answer = family
+    for _ in range(3):
+        answer(model)
+    monkeypatch.setattr(nn.Conv2d, "_conv_forward", lambda *x, real=nn.Conv2d._conv_forward: 0.5 * real(*x))
+    monkeypatch.setattr(Bart, "logits", lambda *x, real=Bart.logits: -real(*x))
+    found, plain = answer(model), copy.deepcopy(model)
+    with vk.ops.backend.use("reference"):
+        torch.testing.assert_close(found, answer(plain), rtol=1e-3, atol=1e-3)
+
+
+def test_a_hook_that_predicts_with_its_own_model_is_refused(florence, photos):
+    model = copy.deepcopy(florence)
+    model.module.register_forward_hook(lambda *_: model.predict(photos[0], image_size=64, **BRIEF))
+    with pytest.raises(RuntimeError, match="load a second one"):
+        model.predict(photos[0], image_size=64, **BRIEF)

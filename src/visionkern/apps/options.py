@@ -18,7 +18,7 @@ _NUMBER_OPTIONS = {
     "num_beams": (int, "beams of the search; 1 is greedy"),
     "no_repeat_ngram_size": (int, "no run of so many tokens comes twice; 0 allows repeats"),
     "iou_threshold": (float, "NMS drops a box or mask whose IoU with one of a higher score is above this"),
-    "batch_size": (int, "images or queries decoded together"),
+    "batch_size": (int, "images or queries that run together"),
 }
 _READING: dict[str, dict[str, Any]] = {  # by `Option.kind`
     "switch": {"action": "store_const", "const": True},

@@ -119,7 +119,9 @@ class Batch:
         counts = [len(beam.tokens) - 1 for *_, beam in beams]
         own = [(beam.slots[:n], n, n) for (*_, beam), n in zip(beams, counts, strict=True)]
         tables = own, _grouped([run.context for _, run, _ in beams], counts)
-        flat, shapes = pack([integers(rows).T.copy(), *(x for t in tables for x in bucketed_table(t, len(rows), device))])
+        flat, shapes = pack(
+            [integers(rows).T.copy(), *(x for t in tables for x in bucketed_table(t, len(rows), device))]
+        )
         self._graphs.run(("catch up", shapes), partial(self._write_known, shapes), [flat], clones)
 
     def _write_known(self, shapes: Shapes, flat: Tensor) -> tuple[()]:
@@ -193,13 +195,19 @@ class Batch:
 
     def _answer(self) -> None:
         """Those whose search has ended."""
-        ended = [(place, run) for place, run in enumerate(self.runs) if run.ticket.search.done and not run.ticket.done]
+        ended = [
+            (place, run)
+            for place, run in enumerate(self.runs)
+            if run.ticket.search.done and not run.ticket.done
+        ]
         bests = [run.ticket.search.best for _, run in ended]
         notes = [
             self._state.notes[place, len(run.ticket.request.lead) :][: len(best.tokens)]
             for (place, run), best in zip(ended, bests, strict=True)
         ]
-        notes = Download(notes).wait() if notes and self._layout.notes else [torch.empty(x.shape) for x in notes]
+        notes = (
+            Download(notes).wait() if notes and self._layout.notes else [torch.empty(x.shape) for x in notes]
+        )
         for (_, run), best, own in zip(ended, bests, notes, strict=True):
             run.ticket.outcome = Answer(best, own.clone(), run.context.features)
 

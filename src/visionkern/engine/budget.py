@@ -19,6 +19,10 @@ class Budget:
         default = max(min(DEFAULT_MEMORY, whole // 2), int(_CARD_SHARE * free_memory_of(layout.device)))
         self.bytes = min(memory, whole) if memory else default
         self.feature_bytes, self.pages = self.bytes // _FEATURE_SHARE, self._pages_in(self.bytes)
+        # All that is kept of images outside the pool.
+        self.beside_pool = (
+            self.feature_bytes + self.pages * PAGE_SIZE * layout.features * layout.dtype.itemsize
+        )
 
     def _pages_in(self, size: int) -> int:
         return min((size - size // _FEATURE_SHARE) // self._page_bytes, _MOST_PAGES)

@@ -46,7 +46,9 @@ class Lanes:
 
     def rest(self) -> None:
         """With nothing running. Only a small batch stays, whose recorded step the next call may use."""
-        self._batches = {lane: batch for lane, batch in self._batches.items() if batch.room <= _KEPT_ROWS * self._stride}
+        self._batches = {
+            lane: batch for lane, batch in self._batches.items() if batch.room <= _KEPT_ROWS * self._stride
+        }
         self._credit = {}
         for batch in self._batches.values():
             batch.rest()

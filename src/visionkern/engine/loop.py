@@ -61,7 +61,7 @@ class Engine(Generic[Inputs]):
     def _new_cache(self) -> FeatureCache:
         if backend.on_gpu(self._layout.device):
             # torch keeps the block for later tensors, so a filling cache does not go to the driver each time.
-            torch.empty(self._budget.feature_bytes, dtype=torch.uint8, device=self._layout.device)
+            torch.empty(self._budget.beside_pool, dtype=torch.uint8, device=self._layout.device)
         return FeatureCache(self._budget.feature_bytes)
 
     def forget(self) -> None:
@@ -213,7 +213,9 @@ class Engine(Generic[Inputs]):
     def _has_room(self, ticket: Ticket, running: list[Run]) -> bool:
         assert self._contexts is not None
         request, ahead = ticket.request, HEADROOM + PAGE_SIZE + GPU_STRIDE
-        if len(running) >= min(request.batch_size, self._most_running) or not self._suits(self._contexts, request):
+        if len(running) >= min(request.batch_size, self._most_running) or not self._suits(
+            self._contexts, request
+        ):
             return False
         growth = sum(
             max(0, run.ticket.request.pages(run.ticket.position + ahead) - len(run.pages)) for run in running

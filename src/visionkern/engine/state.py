@@ -82,7 +82,10 @@ class State(NamedTuple):
         """Begins or resumes searches, from the arrays of `starting`."""
         rules, scores, paths, cursor, dials = fields
         targets = self.rules, self.scores, self.paths[..., : paths.shape[3]], self.cursor, self.dials
-        places, sources = places.long(), (rules, scores.view(torch.float32), paths, cursor, dials.view(torch.float32))
+        places, sources = (
+            places.long(),
+            (rules, scores.view(torch.float32), paths, cursor, dials.view(torch.float32)),
+        )
         for target, source in zip(targets, sources, strict=True):
             target.index_copy_(0, places, source)
         return ()
@@ -93,7 +96,9 @@ class State(NamedTuple):
         searches = [*searches, *searches[-1:] * (bucket(len(searches), device, 1) - len(searches))]
         listed = min(positions, bucket(max(len(each.beams[0].slots) for each in searches), device, 1))
         scores = np.full((len(searches), width), -math.inf, np.float32)
-        paths, cursor = (np.zeros((len(searches), *shape), np.int32) for shape in ((2, width, listed), (4, width)))
+        paths, cursor = (
+            np.zeros((len(searches), *shape), np.int32) for shape in ((2, width, listed), (4, width))
+        )
         cursor[:, 2] = -1
         for row, search in enumerate(searches):
             for index, (score, tokens, slots) in enumerate(search.beams):
@@ -106,7 +111,11 @@ class State(NamedTuple):
 
     def list_slots(self, place: int, first: int, slots: list[list[int]]) -> None:
         """Gives each beam its slots from a position on."""
-        upload(integers(slots), self.paths.device, self.paths[place, 1, : len(slots), first : first + len(slots[0])])
+        upload(
+            integers(slots),
+            self.paths.device,
+            self.paths[place, 1, : len(slots), first : first + len(slots[0])],
+        )
 
     def move(self, source: int, target: int) -> None:
         for x in self:

@@ -121,7 +121,9 @@ class Prefill:
         """
         slots = np.full(rows, -1, np.int32)
         for start, (pages, tokens) in zip(starts, self.contexts, strict=True):
-            slots[start : start + tokens] = (integers(pages)[:, None] * PAGE_SIZE + range(PAGE_SIZE)).flat[:tokens]
+            slots[start : start + tokens] = (integers(pages)[:, None] * PAGE_SIZE + range(PAGE_SIZE)).flat[
+                :tokens
+            ]
         sequences = [(pages, tokens, tokens) for pages, tokens in self.contexts]
         flat, shapes = pack([slots, *bucketed_table(sequences, rows, self.pool.device)])
 

@@ -31,7 +31,10 @@ class Stepper:
         flat, shapes = pack(table_of([], *self._table_size))
         self._contexts = upload(flat, pool.device)
         tokens, at, slots, lengths = (row.view(-1) for row in state.cursor.unbind(1))
-        tables = Table(state.paths[:, 1].view(len(tokens), -1), lengths, None), Table(*unpack(self._contexts, shapes))
+        tables = (
+            Table(state.paths[:, 1].view(len(tokens), -1), lengths, None),
+            Table(*unpack(self._contexts, shapes)),
+        )
         first_notes = torch.arange(len(tokens), device=pool.device) // width * (positions + 1)
         rest = state.notes, first_notes, state.paths[:, 0, 0], state.dials
         step = Step(pool, tokens, at, slots, *tables, *rest)

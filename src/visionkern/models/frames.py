@@ -21,7 +21,9 @@ Size = tuple[int, int]
 Picture = Image.Image | DeviceImage
 
 _FILTERS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
-_MOST_SHRINKING = 4  # in area. A larger picture is resized where it is read, so that a batch of them stays small
+_MOST_SHRINKING = (
+    4  # in area. A larger picture is resized where it is read, so that a batch of them stays small
+)
 
 
 class Look(NamedTuple):
@@ -70,7 +72,7 @@ def canvas(
     device: torch.device,
     corners: Sequence[Size] | None = None,
 ) -> Tensor:
-    """Frames of one look on canvases [count, height, width, 3]. The last frame is repeated up to the count."""
+    """Frames of one look on canvases [count, height, width, 3]. The last is repeated up to the count."""
     frames, look = [_before_last(each, device) for each in frames], frames[0].look
     out = empty((*shape, 3), dtype, device)
     _draw(out, frames, corners or [(0, 0)] * len(frames), _levels(look.mean, look.std))
@@ -87,7 +89,9 @@ def _before_last(framed: Framed, device: torch.device) -> Framed:
     return framed
 
 
-def _draw(out: Tensor, frames: Sequence[Framed], corners: Sequence[Size], levels: NDArray[np.float32]) -> None:
+def _draw(
+    out: Tensor, frames: Sequence[Framed], corners: Sequence[Size], levels: NDArray[np.float32]
+) -> None:
     """One upload has the layout, the levels and the host's pixels."""
     device, look = out.device, frames[0].look
     layout = np.empty((len(out), 10), np.int64)
@@ -110,7 +114,9 @@ def _draw(out: Tensor, frames: Sequence[Framed], corners: Sequence[Size], levels
     if not on_gpu(device) and len(hosted) == 1:  # there is nothing to copy
         resident.insert(0, torch.from_numpy(hosted.pop()))
     packet = staging([start + sum(map(len, hosted))], torch.uint8, device)
-    np.concatenate([layout.ravel().view(np.uint8), levels.ravel().view(np.uint8), *hosted], out=packet.numpy())
+    np.concatenate(
+        [layout.ravel().view(np.uint8), levels.ravel().view(np.uint8), *hosted], out=packet.numpy()
+    )
     table, values, sent = upload(packet, device, aside=True).tensor_split([layout.nbytes, start])
     parts = [sent, *resident] if hosted else resident
     resize(

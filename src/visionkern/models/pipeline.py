@@ -17,7 +17,20 @@ from ..data.result import Result
 from ..ops.backend import on_gpu
 from . import reader
 from .reader import Reader, Reading, pixel_bytes
-from .steps import Call, Decoding, Encoded, Features, Frame, Output, Plan, Prompt, Work, read_picture, read_prompt, start
+from .steps import (
+    Call,
+    Decoding,
+    Encoded,
+    Features,
+    Frame,
+    Output,
+    Plan,
+    Prompt,
+    Work,
+    read_picture,
+    read_prompt,
+    start,
+)
 
 BAD_INPUT = OSError, TypeError, ValueError  # what `on_error="record"` records, unless memory ran out
 
@@ -134,7 +147,9 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
             return _Job(image, error, 0 if self._listed else pixel_bytes(image))
         return job
 
-    def _kept(self, image: ImageLike | Encoded[Features]) -> ImageLike | DeviceImage | Encoded[Features] | None:
+    def _kept(
+        self, image: ImageLike | Encoded[Features]
+    ) -> ImageLike | DeviceImage | Encoded[Features] | None:
         """What a thread can read later. None if there is no work to overlap, or no room for a copy."""
         room = (reader.MOST_BYTES - self._held) // 2
         if isinstance(image, Tensor) and on_gpu(image.device):
@@ -143,10 +158,14 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
             return image
         if not self._jobs or pixel_bytes(image) > room:
             return None
-        return snapshot(image, room) if isinstance(image, str | os.PathLike) else read_picture(image, self._call.device)
+        return (
+            snapshot(image, room)
+            if isinstance(image, str | os.PathLike)
+            else read_picture(image, self._call.device)
+        )
 
     def _start_window(self, first: int, most: int) -> tuple[int, bool]:
-        """Starts jobs from that one on, up to one that cannot be batched. Gives their count, and whether all can."""
+        """Starts jobs up to one that cannot be batched. Gives their count, and whether all could."""
         ready, jobs, count, size, batched = [], {}, 0, 0, True
         for job in islice(self._jobs, first, first + most):
             count, started, job.started = count + 1, job.started, True

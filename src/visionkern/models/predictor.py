@@ -23,7 +23,22 @@ from ..runtime.graph import Graphs
 from ..runtime.modes import defaulting_to_cpu, in_eval_mode, with_modes
 from ..runtime.state import ModuleState
 from .pipeline import Pipeline
-from .steps import Call, Encoded, Features, Frame, Output, Plan, Prompt, Size, Steps, Work, framed, read_options, read_picture, start
+from .steps import (
+    Call,
+    Encoded,
+    Features,
+    Frame,
+    Output,
+    Plan,
+    Prompt,
+    Size,
+    Steps,
+    Work,
+    framed,
+    read_options,
+    read_picture,
+    start,
+)
 
 T = TypeVar("T")
 
@@ -146,7 +161,10 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
 
     def clear_cache(self) -> None:
         """Frees the prefix cache, image features and recorded graphs. No edit of the module needs it."""
-        self._state, self._largest_batch = None, type(self)._largest_batch
+        self._largest_batch = type(self)._largest_batch
+        if state := self._state:
+            state.graphs.clear()
+            self._state = state if state.matches(self.module) else None  # it holds the weights that it saw
 
     def _graphs(self, on_cpu: bool = False) -> Graphs:
         """Inside `_infer`. On a CPU, most passes take so much longer than their Python that none is kept."""

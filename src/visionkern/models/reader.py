@@ -69,7 +69,7 @@ class Reading(Generic[Frame, Features]):
 
 
 class Reader(Generic[Frame, Features]):
-    """One thread goes through `readings` in order, as their owner does, so no two large ones are read at once.
+    """One thread goes through `readings` in order, as their owner does, so large ones are read in turn.
 
     Its `helpers` take the small ones before it comes to them. Nobody relies on any thread, which may fail to
     start and is lost in a fork. Futures would not do: an interrupt can leave one of their locks taken.
@@ -114,7 +114,9 @@ class Reader(Generic[Frame, Features]):
                 return
             # The next are probably as large as the last. Each helper has one in hand, and one waiting.
             ahead = min(2 * self._helpers, (self.room - held) // size - 1) if size else 0
-            for other in readings[max(offered, index + 1) : (offered := max(offered, index + 1 + int(ahead)))]:
+            for other in readings[
+                max(offered, index + 1) : (offered := max(offered, index + 1 + int(ahead)))
+            ]:
                 self._offers.put(other)
             reading.finish()
             held, size = held + reading.nbytes, reading.nbytes or size

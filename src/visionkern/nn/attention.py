@@ -58,7 +58,7 @@ Mask = Tensor | Blocks
 
 
 def separate(queries: Sequence[int], keys: Sequence[int], device: torch.device) -> Mask:
-    """Each sequence, given by its lengths, sees all its own keys. A GPU has torch's kernels for equal ones."""
+    """Each sequence, given by its lengths, sees all its own keys. torch has GPU kernels for equal ones."""
     if on_gpu(device) and all(n == lengths[0] for lengths in (queries, keys) for n in lengths):
         return Blocks(len(queries))
     return masks.full([0, *accumulate(queries)], [0, *accumulate(keys)]).to(device)
@@ -258,9 +258,5 @@ class CrossAttention(nn.Module):
     ) -> Tensor:
         """With a cache, the keys, the values and their ranges are None."""
         q = self.queries(queries)
-        out = (
-            cache.attend_context(q)
-            if cache
-            else attend(q, *self.keys_values(keys, values), key_ranges)
-        )
+        out = cache.attend_context(q) if cache else attend(q, *self.keys_values(keys, values), key_ranges)
         return fusion.linear(self.out_proj, out.flatten(1))

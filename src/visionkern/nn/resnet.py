@@ -30,7 +30,10 @@ class Padding:
         """bool [batch, rows, columns]."""
         if rows not in self._masks:
             sides = rows, self._canvas[1] * rows // self._canvas[0]
-            below, right = (torch.arange(n, device=x.device) >= x for n, x in zip(sides, self.cells(rows).split(1, 1), strict=True))
+            below, right = (
+                torch.arange(n, device=x.device) >= x
+                for n, x in zip(sides, self.cells(rows).split(1, 1), strict=True)
+            )
             self._masks[rows] = below[:, :, None] | right[:, None]
         return self._masks[rows]
 
@@ -106,7 +109,9 @@ class ResNet(nn.Module):
                 stride, side = 2 if number and not index else 1, block.downsample
                 convs = (block.conv1, 1, 1), (block.conv2, 3, stride), (block.conv3, 1, 1)
                 plain = side is None or (gate.matches(side, kinds.SEQUENTIAL) and len(side) == 2)
-                if not (plain and all(starmap(_is_conv, convs)) and (side is None or _is_conv(side[0], 1, stride))):
+                if not (
+                    plain and all(starmap(_is_conv, convs)) and (side is None or _is_conv(side[0], 1, stride))
+                ):
                     return False
                 norms += block.bn1, block.bn2, block.bn3, *(side or ())[1:]
         return all(type(norm) is FrozenNorm for norm in norms)

@@ -87,7 +87,9 @@ def matches(module: Any, kind: Kind, dtype: torch.dtype | None = None) -> bool:
     if not (isinstance(module, nn.Module) and kind.covers(type(module))) or is_hooked(module):
         return False
     for x in module._parameters.values():
-        if x is not None and (type(x) not in _TENSORS or x.layout != torch.strided or (dtype is not None and x.dtype != dtype)):
+        if x is not None and (
+            type(x) not in _TENSORS or x.layout != torch.strided or (dtype is not None and x.dtype != dtype)
+        ):
             return False
     for buffer in module._buffers.values():
         if buffer is not None and (type(buffer) not in _TENSORS or buffer.layout != torch.strided):

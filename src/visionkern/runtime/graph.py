@@ -73,7 +73,9 @@ class Graphs:
     Unless `checked`, their owner vouches that no weight changes.
     """
 
-    def __init__(self, device: torch.device, *, enabled: bool, fold: bool = False, checked: bool = True) -> None:
+    def __init__(
+        self, device: torch.device, *, enabled: bool, fold: bool = False, checked: bool = True
+    ) -> None:
         self.device, self._fold, self._checked, self._guard = device, fold, checked, Guard()
         self._enabled = enabled and backend.processor_for(device) is not None
         self._budget = memory_of(device) // _CARD_SHARE if device.type == "cuda" else _GRAPH_BYTES
@@ -84,7 +86,11 @@ class Graphs:
         self._guard.run(self._reset)
 
     def run(
-        self, key: Hashable, function: Function, inputs: Sequence[Input], keep: Callable[[Sequence[Tensor]], T]
+        self,
+        key: Hashable,
+        function: Function,
+        inputs: Sequence[Input],
+        keep: Callable[[Sequence[Tensor]], T],
     ) -> T:
         """`keep(function(*inputs))`, which must copy what it wants. `key` stands for all else that it uses."""
         if not self._enabled:
@@ -97,9 +103,15 @@ class Graphs:
         self._scratch, self._graphs = Scratch(), LRU[Hashable, Graph](self._budget)
 
     def _run(
-        self, key: Hashable, function: Function, inputs: Sequence[Input], keep: Callable[[Sequence[Tensor]], T]
+        self,
+        key: Hashable,
+        function: Function,
+        inputs: Sequence[Input],
+        keep: Callable[[Sequence[Tensor]], T],
     ) -> T:
-        if self.device.type == "cuda":  # threads take turns with one memory, so their work must keep its order
+        if (
+            self.device.type == "cuda"
+        ):  # threads take turns with one memory, so their work keeps its order
             before, self._stream = self._stream, torch.cuda.current_stream(self.device)
             if before not in (None, self._stream):
                 self._stream.wait_stream(before)

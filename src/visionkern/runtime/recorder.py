@@ -201,15 +201,15 @@ class _Recorder(TorchDispatchMode):
         calls = [call for call in self._calls if call.dynamic]
         used = [*(buffer for call in calls for buffer in call.reads), *(view.buffer for view in outputs)]
         apart = len({view.buffer.identity.cdata for view in inputs}) == len(inputs)
-        if not (self._faithful and apart and all(buffer.device == self._device for buffer in used)) or any(call.opaque for call in calls):
+        if not (self._faithful and apart and all(buffer.device == self._device for buffer in used)) or any(
+            call.opaque for call in calls
+        ):
             return None
         if {view.buffer for view in inputs} & {buffer for call in calls for buffer in call.writes}:
             return None  # a replay would write to its own copy
         read = (buffer for call in self._calls if not call.dynamic for buffer in call.reads)
         sources = [each.storage for each in dict.fromkeys(read) if each.external and not each.literal]
-        return Recording(
-            calls, inputs, outputs, [each for each in sources if each is not None], self._device
-        )
+        return Recording(calls, inputs, outputs, [each for each in sources if each is not None], self._device)
 
 
 def _address(result: Any) -> int | None:

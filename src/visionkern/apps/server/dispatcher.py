@@ -11,6 +11,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Generic
 
+import torch
+
 from ...data.result import Result
 from ...engine.ticket import Ticket
 from ...models.predictor import Predictor
@@ -59,6 +61,8 @@ class Dispatcher:
         self._thread.join()
 
     def _serve(self) -> None:
+        if self._model.device.type == "cuda":  # a new thread would open the first card too
+            torch.cuda.set_device(self._model.device)
         while job := self._arrivals.get():
             jobs = deque([job])
             try:

@@ -160,6 +160,7 @@ class CPT(Predictor[_Plan, _Seen, _Seen, tuple[Regions, Tensor]]):
         return read_regions(self._detect(image), image.size, settings.max_regions)
 
     def clear_cache(self) -> None:
+        super().clear_cache()
         if isinstance(self.detector, Predictor):
             self.detector.clear_cache()
 

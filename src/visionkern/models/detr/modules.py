@@ -12,7 +12,9 @@ from ...nn.transformer import PostNormLayer
 from .config import DetrConfig
 
 
-def sine_positions(height: int, width: int, dim: int, device: torch.device, cells: Tensor | None = None) -> Tensor:
+def sine_positions(
+    height: int, width: int, dim: int, device: torch.device, cells: Tensor | None = None
+) -> Tensor:
     """[height * width, dim]: waves of the row, then of the column, each side spanning one turn.
 
     `cells` [..., 2] are the heights and widths of images that the grid pads, and add their axes.

@@ -81,7 +81,9 @@ class DetrPredictor(DetrLike[_Plan]):
     def _run(self, frames: Sequence[Framed]) -> list[Row]:
         unpadded = frames[0].size if self.preprocessing.pad_size else None
         inputs = self._inputs(frames, self._pads())
-        return self._graphs().run(unpadded, partial(self._forward, unpadded), inputs, Download).rows(len(frames))
+        return (
+            self._graphs().run(unpadded, partial(self._forward, unpadded), inputs, Download).rows(len(frames))
+        )
 
     def _encode(self, framed: Framed) -> Tensor:
         return self._run([framed])[0].wait()[0].clone()

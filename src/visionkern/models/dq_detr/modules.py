@@ -91,7 +91,8 @@ class DqDetr(nn.Module):
         """Takes normalised images [3, height, width] of any sizes, and each one's caption, unpadded.
 
         The backbone's `features` of the images may stand for them. `noised` has each sample's extra anchors
-        for denoising, [groups, targets, 4]. With `padding`, the features have one shape and the captions one length.
+        for denoising, [groups, targets, 4]. With `padding`, the features have one shape, and the captions
+        one length.
         """
         if features is None:
             features = [self.backbone(image[None])[0] for image in (() if images is None else images)]
@@ -130,18 +131,31 @@ class DqDetr(nn.Module):
         return [Prediction(*own) for own in zip(torch.stack(boxes).split(pairs, 1), own_logits, strict=True)]
 
     def _encode(
-        self, features: Sequence[Tensor], token_ids: Sequence[Tensor], pairs: list[int], cells: Sequence[Tensor | None], visible: Tensor | None
+        self,
+        features: Sequence[Tensor],
+        token_ids: Sequence[Tensor],
+        pairs: list[int],
+        cells: Sequence[Tensor | None],
+        visible: Tensor | None,
     ) -> tuple[Memory, Sequence[Tensor]]:
         """Also returns each sample's text tokens."""
         words = fusion.norm(self.text_norm, fusion.linear(self.text_projection, self.text_encoder(token_ids)))
         words = F.dropout(words, self.config.dropout, self.training) + self.modalities[1]
         dim, device = self.config.d_model, words.device
         tokens, positions, centres = [], [], []
-        for grid, text, own in zip(features, words.split([len(ids) for ids in token_ids]), cells, strict=True):
+        for grid, text, own in zip(
+            features, words.split([len(ids) for ids in token_ids]), cells, strict=True
+        ):
             image = fusion.conv(self.input_projection, grid.movedim(0, 2)[None]).flatten(0, 2)
             tokens += [image + self.modalities[0], text]
-            positions += [sine_positions(grid.shape[1], grid.shape[2], dim, device, own), torch.zeros_like(text)]
-            centres += [waves(cell_centres(grid.shape[1], grid.shape[2], device, own), dim // 2), positions[-1]]
+            positions += [
+                sine_positions(grid.shape[1], grid.shape[2], dim, device, own),
+                torch.zeros_like(text),
+            ]
+            centres += [
+                waves(cell_centres(grid.shape[1], grid.shape[2], device, own), dim // 2),
+                positions[-1],
+            ]
         lengths, x = [len(part) for part in tokens], torch.cat(tokens)
         starts, placed = [0, *accumulate(lengths)][::2], torch.cat(positions).to(x.dtype)
         sizes = [end - start for start, end in pairwise(starts)]

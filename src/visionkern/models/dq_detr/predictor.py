@@ -30,7 +30,10 @@ from .weights import warm_started
 
 DEFAULT_THRESHOLD = 0.7
 MAX_NAMES = 1 << 14
-_GRAPH_CAPTIONS, _GRAPH_SAMPLES = 8, 32  # the most in one graph, which grows with each pair of image and caption
+_GRAPH_CAPTIONS, _GRAPH_SAMPLES = (
+    8,
+    32,
+)  # the most in one graph, which grows with each pair of image and caption
 _AS_TRAINED: dict[str, Any] = {"do_resize": True, "pad_size": None}  # whatever the DETR that it started from
 
 
@@ -108,22 +111,32 @@ class DqDetrPredictor(DetrLike[_Plan]):
         """Many captions fill a GPU with one image."""
         if isinstance(source, Encoded) or len(plan.captions) > _GRAPH_CAPTIONS or not self._pads():
             return None
-        return Group((self._canvas_for(source), *(x.text for x in plan.captions)), _GRAPH_SAMPLES // len(plan.captions))
+        return Group(
+            (self._canvas_for(source), *(x.text for x in plan.captions)), _GRAPH_SAMPLES // len(plan.captions)
+        )
 
     def _start_batch(self, batch: Sequence[Prepared[Framed, Tensor]], plan: _Plan) -> list[Row]:
         ids = [caption.ids for caption in plan.captions]
         if self._group(source := batch[0].source, plan):
             inputs = self._inputs([each.source for each in batch if isinstance(each.source, Framed)], True)
             lengths, flat = tuple(map(len, ids)), torch.cat(ids).numpy()
-            return self._graphs().run(lengths, partial(self._padded, lengths), [flat, *inputs], Download).rows(len(batch))
+            return (
+                self._graphs()
+                .run(lengths, partial(self._padded, lengths), [flat, *inputs], Download)
+                .rows(len(batch))
+            )
         features = source.features if isinstance(source, Encoded) else self._encode(source)
         found = []
         for first in range(0, len(ids), plan.batch_size):
             some = ids[first : first + plan.batch_size]
-            found += [x[-1:] for each in self.module(None, some, features=[features] * len(some)) for x in each]
+            found += [
+                x[-1:] for each in self.module(None, some, features=[features] * len(some)) for x in each
+            ]
         return Download(found).rows(1)
 
-    def _padded(self, lengths: Sequence[int], ids: Tensor, pixels: Tensor, extents: Tensor) -> tuple[Tensor, ...]:
+    def _padded(
+        self, lengths: Sequence[int], ids: Tensor, pixels: Tensor, extents: Tensor
+    ) -> tuple[Tensor, ...]:
         """For each caption, every image's boxes and then its logits."""
         padding = Padding(extents, pixels.shape[2:])
         features, found = self.module.backbone(pixels, padding).unbind(), list[Tensor]()

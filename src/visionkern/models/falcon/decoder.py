@@ -60,10 +60,16 @@ class FalconDecoder:
         starts = [0, *accumulate(opening + each for each in counts[:-1])]
 
         def keep(outputs: Sequence[Tensor]) -> list[Features]:
-            parts = (x[start + opening :][: math.prod(grid)].unflatten(0, grid) for x in outputs for start, grid in zip(starts, grids, strict=True))
+            parts = (
+                x[start + opening :][: math.prod(grid)].unflatten(0, grid)
+                for x in outputs
+                for start, grid in zip(starts, grids, strict=True)
+            )
             return [(each.clone(),) for each in parts] or [()] * len(inputs)
 
-        return prefill.run("prefill", self._states, [patches, *image_layout(grids, opening, rows)], keep, starts, rows)
+        return prefill.run(
+            "prefill", self._states, [patches, *image_layout(grids, opening, rows)], keep, starts, rows
+        )
 
     def _states(self, cache: PrefillCache, *images: Tensor) -> tuple[Tensor, ...]:
         masks = self.config.do_segmentation

@@ -216,7 +216,9 @@ class Falcon(nn.Module):
         x, opening = self.embed(token_ids, boxes), len(self.specials.opening)
         turns = self.text_turns(times.to(x.device)).repeat(1, self.config.n_heads, 1)
         is_patch = torch.zeros(len(x), 1, dtype=torch.bool)
-        image_turns = functools.cache(lambda rows, columns: self._image_turns(_places(rows, columns, opening)))
+        image_turns = functools.cache(
+            lambda rows, columns: self._image_turns(_places(rows, columns, opening))
+        )
         documents = zip(images, turns.split(lengths), is_patch.split(lengths), strict=True)
         for pixels, its_turns, marks in documents:
             found = image_turns(len(pixels) // PATCH, pixels.shape[1] // PATCH)

@@ -104,7 +104,9 @@ class Segmenter:
         if (overlap := self._masking.iou_threshold) is None:
             return torch.arange(len(scores))
         groups = queries.argsort(stable=True).split(queries.unique(return_counts=True)[1].tolist())
-        kept = (ops.mask_nms(draw(g, self._crop), upload(scores[g], self._states.device), overlap) for g in groups)
+        kept = (
+            ops.mask_nms(draw(g, self._crop), upload(scores[g], self._states.device), overlap) for g in groups
+        )
         return torch.cat([g[own.cpu()] for g, own in zip(groups, kept, strict=True)])
 
     def _drawer(self, tokens: Tensor) -> Draw:

@@ -103,7 +103,11 @@ class Bart(nn.Module):
     def encode(self, prompts: Sequence[Tensor], visible: Tensor | None = None) -> Tensor:
         """`visible` [prompts, tokens] is for prompts that are padded to one length."""
         lengths = [x.shape[0] for x in prompts]
-        mask = separate(lengths, lengths, prompts[0].device) if visible is None else Blocks(len(prompts), visible)
+        mask = (
+            separate(lengths, lengths, prompts[0].device)
+            if visible is None
+            else Blocks(len(prompts), visible)
+        )
         return self.encoder(prompts, mask)
 
     def logits(self, x: Tensor) -> Tensor:

@@ -38,7 +38,9 @@ class Florence2Decoder:
     def __init__(self, module: Florence2, vocabulary: int) -> None:
         self.module, self._bart, self._vocabulary = module, module.language_model, vocabulary
         if not (isinstance(self._bart, Bart) and hasattr(self._bart.decoder, "layers")):
-            raise TypeError("to generate, language_model and its decoder can be hooked or subclassed, not wrapped")
+            raise TypeError(
+                "to generate, language_model and its decoder can be hooked or subclassed, not wrapped"
+            )
         weight = next(self._bart.parameters())
         self._dtype, self._device = weight.dtype, weight.device
         self._cross = [
@@ -77,7 +79,9 @@ class Florence2Decoder:
             tokens = in_inference_mode(partial(self.image_tokens, frames, prefill.graphs), False)
             for framed, own in zip(frames, tokens, strict=True):
                 found[framed.key] = prefill.features.keep(framed.key, (own,))
-        return [(found[x.key][0] if isinstance(x, Framed) else x).to(self._device, self._dtype) for x, _ in inputs]
+        return [
+            (found[x.key][0] if isinstance(x, Framed) else x).to(self._device, self._dtype) for x, _ in inputs
+        ]
 
     def prefill(self, inputs: Sequence[Query], prefill: Prefill) -> list[Features]:
         images, prompts = self._images(inputs, prefill), [ids for _, ids in inputs]

@@ -163,7 +163,9 @@ class Florence2Predictor(Generative[_Plan, Framed, Tensor, Decoding[None], Query
         image = source.features if isinstance(source, Encoded) else source
         seen = self.image_tokens(image.size) if isinstance(image, Framed) else len(image)
         contexts = [Context(Query(image, query), seen + len(query)) for query in queries]
-        return self._submit([Request(each, plan.search, batch_size=plan.batch_size) for each in contexts], None)
+        return self._submit(
+            [Request(each, plan.search, batch_size=plan.batch_size) for each in contexts], None
+        )
 
     def _finish(self, output: Decoding[None], size: Size, plan: _Plan) -> Result:
         found = [answer.best for answer in output.answers()]

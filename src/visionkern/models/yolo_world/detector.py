@@ -49,7 +49,12 @@ class Found(NamedTuple):
         if not math.isfinite(total):
             raise not_finite()
         boxes, scores, class_ids, *vectors = (x[: int(count)] for x in kept)
-        return cls(boxes, scores.clone(), class_ids.long(), vectors[0].to(torch.float32, copy=True) if vectors else None)
+        return cls(
+            boxes,
+            scores.clone(),
+            class_ids.long(),
+            vectors[0].to(torch.float32, copy=True) if vectors else None,
+        )
 
 
 def encode(module: YoloWorld, source: Source) -> Source:

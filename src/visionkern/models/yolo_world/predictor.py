@@ -165,9 +165,13 @@ class YoloWorldPredictor(Detector[_Plan, Source, Source, tuple[Row, Letterbox]])
             return None
         return Group((source.letterbox.canvas, plan.vocabulary.key, plan.rule, plan.embeddings))
 
-    def _start_batch(self, batch: Sequence[Prepared[Source, Source]], plan: _Plan) -> list[tuple[Row, Letterbox]]:
+    def _start_batch(
+        self, batch: Sequence[Prepared[Source, Source]], plan: _Plan
+    ) -> list[tuple[Row, Letterbox]]:
         sources = [x.source.features if isinstance(x.source, Encoded) else x.source for x in batch]
-        rows = detector.detect(self.module, self._graphs(True), sources, plan.vocabulary, plan.rule, plan.embeddings)
+        rows = detector.detect(
+            self.module, self._graphs(True), sources, plan.vocabulary, plan.rule, plan.embeddings
+        )
         return [(row, source.letterbox) for row, source in zip(rows, sources, strict=True)]
 
     def _finish(self, output: tuple[Row, Letterbox], size: Size, plan: _Plan) -> Result:
