@@ -63,6 +63,7 @@ TABLES = {
     "nms": ["nms"],
     "accelerate": [f"accelerate {host} --rounds 3" for host in ("florence2", "davit", "yolo_world")],
     "jobs": ["jobs"],
+    "feed": ["feed"],
     "kernels": ["kernels"],
     "memory": ["kernels --memory"],
 }

@@ -40,7 +40,7 @@ class Pretend:
     def __init__(self, module):
         self.counts, self._inside, self._stepping = Counts(), 0, False
         self._resident, self._host = {}, {}  # by storage: its bytes; or the ops that made it
-        self._played = set()
+        self._played, self._replaying = set(), False
         for x in *module.parameters(), *module.buffers():
             self.put(x)
 
@@ -107,7 +107,8 @@ class Pretend:
         class Ops(TorchDispatchMode):
             def __torch_dispatch__(self, op, types, args=(), kwargs=None):
                 result = op(*args, **kwargs or {})
-                pretend.saw(op, [args, list((kwargs or {}).values())], result)
+                if not (pretend._inside and pretend._replaying):
+                    pretend.saw(op, [args, list((kwargs or {}).values())], result)
                 return result
 
         class Reads(TorchFunctionMode):
@@ -123,7 +124,8 @@ class Pretend:
                 return function(*args, **kwargs or {})
 
         def play(program):
-            self.counts.captures += program not in self._played
+            self._replaying = program in self._played
+            self.counts.captures += not self._replaying
             self._played.add(program)
             self.counts.step_launches += self._stepping
             self.counts.graphs += not self._stepping

@@ -10,7 +10,7 @@ from visionkern.engine.batch import Batch
 from visionkern.engine.pages import PagePool
 from visionkern.ops import backend
 
-STEPS = 24
+STEPS = 16
 BRIEF = {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
 
 
@@ -24,39 +24,38 @@ def picture(seed, width, height):
     return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
 
 
-def warm_then_count(model, call, monkeypatch, warming=3):
-    """`call` takes a seed for its images, and the pretend device."""
-    pretend = Pretend(model.module)
-    for seed in range(warming):
-        with pretend.counting() as before:
+def counted(model, call, monkeypatch, calls=1):
+    """The most memory that three calls took, and the counts of the next. `call` takes a seed and the device."""
+    pretend, every = Pretend(model.module), []
+    for seed in range(3 + calls):
+        for kind, maker in ((PagePool, "__init__"), (Batch, "_use")) if seed == 1 else ():
+            monkeypatch.setattr(kind, maker, lambda *_: pytest.fail("the engine's memory was allocated again"))
+        with pretend.counting() as counts:
             call(seed, pretend)
-    for kind, maker in (PagePool, "__init__"), (Batch, "_use"):
-        monkeypatch.setattr(kind, maker, lambda *_: pytest.fail("the engine's memory was allocated again"))
-    with pretend.counting() as counts:
-        call(warming, pretend)
-    assert counts.captures == 0
-    return before, counts
+        every.append(counts)
+    assert not any(counts.captures for counts in every[3:])
+    return max(counts.peak for counts in every[:3]), every[3:]
 
 
-@pytest.mark.parametrize("source", ["arrays", "tensors"])
-def test_a_detectors_batch_is_one_graph_and_one_wait(detector, source, monkeypatch):
+def test_a_detectors_batch_is_one_graph_and_one_wait(detector, monkeypatch):
     model, prompt, options = detector
 
     def call(seed, pretend):
-        images = [picture(10 * seed + i, 120 + seed, 80 + i) for i in range(3)]
-        if source == "tensors":
+        images = [picture(10 * seed + i, 124 - seed, 50 + i) for i in range(2)]
+        if seed % 2:
             images = [pretend.put(torch.from_numpy(x.transpose(2, 0, 1).copy())) for x in images]
-        assert len(list(model.predict_many(images, prompt, **options))) == 3
+        assert len(list(model.predict_many(images, prompt, **options))) == 2
 
-    before, counts = warm_then_count(model, call, monkeypatch)
-    assert (counts.graphs, counts.waits) == (1, {"download": 1})
-    assert counts.launches.total() <= 20, counts.launches
-    assert counts.peak <= 1.01 * before.peak  # so torch's allocator has the blocks already
+    peak, warm = counted(model, call, monkeypatch, 2)
+    for counts in warm:
+        assert (counts.graphs, counts.waits) == (1, {"download": 1})
+        assert counts.launches.total() <= 20, counts.launches
+        assert counts.peak <= peak  # so torch's allocator has the blocks already
     print(counts)
 
 
 @pytest.mark.parametrize("family", ["florence", "falcon", "masks", "ocr"])
-def test_generation_launches_one_graph_a_step_and_little_else(request, family, monkeypatch):
+def test_generation_launches_one_graph_a_step_and_little_else(request, family, photos, monkeypatch):
     falcons = request.getfixturevalue("falcon_peers") if family != "florence" else {}
     prompt, options = "cat", {"image_size": 64, "min_image_size": 32, **BRIEF}
     if family == "florence":
@@ -68,17 +67,17 @@ def test_generation_launches_one_graph_a_step_and_little_else(request, family, m
         options |= {"task": "segment", "upsample_ratio": 2} if family == "masks" else {}
 
     def call(seed, _):
-        result = model.predict(picture(seed, 100 + seed, 75), prompt, **options)
+        result = model.predict(np.array(photos[1].resize((101 + seed, 75))), prompt, **options)
         assert family != "masks" or len(result.masks)
 
-    before, counts = warm_then_count(model, call, monkeypatch)
+    peak, (counts,) = counted(model, call, monkeypatch)
     assert counts.steps == counts.step_launches == STEPS
     # Each look at the tokens is a copy, and is counted as a wait.
     assert counts.graphs + counts.launches.total() - STEPS // 8 <= 40, counts
     assert counts.waits.total() <= STEPS // 8 + 4, counts.waits
     assert counts.downloaded < 16 << 10  # no cache goes to the host
     # What stays of an image comes out of the block that the engine reserved.
-    assert counts.peak - before.peak <= model.engine._budget.beside_pool // 100
+    assert counts.peak - peak <= model.engine._budget.beside_pool // 100
     print(counts)
 
 

@@ -93,7 +93,7 @@ class State(NamedTuple):
     def starting(self, searches: Sequence[Begun]) -> list[NDArray[Any]]:
         """The arguments of `start`, on the host. The last search is repeated to fill a bucket."""
         (_, width, positions), device = self.shape, self.rules.device
-        searches = [*searches, *searches[-1:] * (bucket(len(searches), device, 1) - len(searches))]
+        searches = [*searches, *[searches[-1]] * (bucket(len(searches), device, 1) - len(searches))]
         listed = min(positions, bucket(max(len(each.beams[0].slots) for each in searches), device, 1))
         scores = np.full((len(searches), width), -math.inf, np.float32)
         paths, cursor = (

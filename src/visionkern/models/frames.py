@@ -47,7 +47,7 @@ class Framed(NamedTuple):
 
     def keyed(self) -> "Framed":
         """Equal pictures get equal keys, unless they are on a GPU: to read those would be to wait for it."""
-        digest = object() if isinstance(self.pixels, Tensor) else hashlib.sha256(self.pixels).digest()
+        digest = object() if isinstance(self.pixels, Tensor) else hashlib.sha256(self.pixels.data).digest()
         return self._replace(key=(digest, tuple(self.pixels.shape), self.sizes, self.look))
 
 
@@ -135,4 +135,4 @@ _BYTES = np.tile(np.arange(256, dtype=np.float32), (3, 1))
 @functools.lru_cache(16)
 def _levels(mean: tuple[float, ...], std: tuple[float, ...]) -> NDArray[np.float32]:
     shift, scale = (np.array(values, np.float32)[:, None] for values in (mean, std))
-    return (_BYTES / np.float32(255) - shift) / scale
+    return np.asarray((_BYTES / np.float32(255) - shift) / scale, np.float32)

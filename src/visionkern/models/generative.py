@@ -31,7 +31,7 @@ class Generative(Predictor[Plan, Frame, Features, Output], Generic[Plan, Frame, 
 
     def clear_cache(self) -> None:
         super().clear_cache()
-        self._followed = self._state and self._followed
+        self._followed = self._followed if self._state else None
         if self._engine:
             self._engine.forget()
 

@@ -25,6 +25,7 @@ from .steps import (
     Frame,
     Output,
     Plan,
+    Prepared,
     Prompt,
     Work,
     read_picture,
@@ -166,7 +167,8 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
 
     def _start_window(self, first: int, most: int) -> tuple[int, bool]:
         """Starts jobs up to one that cannot be batched. Gives their count, and whether all could."""
-        ready, jobs, count, size, batched = [], {}, 0, 0, True
+        ready: list[tuple[Work, Prepared]] = []
+        jobs, count, size, batched = {}, 0, 0, True
         for job in islice(self._jobs, first, first + most):
             count, started, job.started = count + 1, job.started, True
             if started or isinstance(work := job.work, Exception):

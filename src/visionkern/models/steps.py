@@ -205,7 +205,7 @@ def read_picture(
     return load_image(image, max_pixels=max_pixels)
 
 
-def framed(model: Steps[Any, Frame], picture: Image.Image | DeviceImage, options: Options) -> Frame:
+def framed(model: Steps[Any, Frame, Any, Any], picture: Image.Image | DeviceImage, options: Options) -> Frame:
     if isinstance(picture, DeviceImage):
         return model._frame_on_device(picture, options)
     return model._frame(picture, options)

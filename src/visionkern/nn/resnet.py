@@ -100,7 +100,7 @@ class ResNet(nn.Module):
 
     def takes_padding(self) -> bool:
         """Whether it is laid out as it was built, so that `Padding` knows where each image ends."""
-        stages = self.layer1, self.layer2, self.layer3, self.layer4
+        stages: Any = self.layer1, self.layer2, self.layer3, self.layer4
         if not (_is_conv(self.conv1, 7, 2) and all(gate.matches(stage, _STAGE) for stage in stages)):
             return False
         norms = [self.bn1]

@@ -34,7 +34,7 @@ class Checksum:
         return [Download([sums]).wait()[0].tolist() for _, sums in self._parts]
 
 
-def _summing(storages: list[UntypedStorage], device: torch.device) -> tuple[Program, Tensor]:
+def _summing(storages: list[UntypedStorage], device: torch.device) -> tuple[Program[None], Tensor]:
     sums = torch.zeros(len(storages), dtype=torch.int64, device=device)
     data = (torch.empty(0, dtype=torch.uint8, device=device).set_(storage) for storage in storages)
     return Program(partial(call_all, list(map(bound_checksum, data, sums.split(1)))), device), sums

@@ -95,7 +95,7 @@ class Detr(nn.Module):
         image = grid.reshape(-1, dim)
         tokens, queries = [height * width] * batch, [self.config.num_queries] * batch
 
-        positions = sine_positions(height, width, dim, device, padding and padding.cells(height))
+        positions = sine_positions(height, width, dim, device, padding.cells(height) if padding else None)
         positions = positions.to(grid.dtype).expand(batch, -1, -1).flatten(0, 1)
         visible = padding and Blocks(batch, ~padding.outside(height).flatten(1))
         key_ranges = visible or separate(tokens, tokens, device)
