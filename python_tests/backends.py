@@ -20,6 +20,16 @@ if not backend.EMULATED:
     raise ImportError("the tests need a build with the emulator, as `make test` makes")
 
 
+def with_kernels(names):
+    """Pairs of a back end and an op that has a kernel there."""
+    return [
+        (back_end, name)
+        for name in names
+        for back_end in KERNELS
+        if ("cuda" if back_end in CUDA else "cpu") in NATIVE_OPS[name].devices
+    ]
+
+
 class Ferry(TorchDispatchMode):
     """Carries each of our ops to a device, with its tensors' strides, offsets and surroundings, and back."""
 
@@ -29,7 +39,7 @@ class Ferry(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kernel = NATIVE_OPS.get(func.name().removeprefix("visionkern::"))
-        if kernel is None:
+        if kernel is None or "cuda" not in kernel.devices:
             return func(*args, **kwargs or {})
         copies = {}
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import visionkern as vk
 from visionkern.apps.cli import main
-from visionkern.ops.registry import KERNELS
+from visionkern.ops.registry import names_on
 
 
 @pytest.fixture
@@ -164,5 +164,5 @@ def test_bench_names_a_device_that_it_cannot_use(run):
 
 def test_doctor_checks_every_kernel(run):
     status, out, _ = run("doctor", "--device", "cpu")
-    assert [line.split()[0] for line in out.splitlines() if line.endswith(" ok")] == list(KERNELS)
+    assert [line.split()[0] for line in out.splitlines() if line.endswith(" ok")] == names_on("cpu")
     assert status == 0 and out.endswith("all is well\n")

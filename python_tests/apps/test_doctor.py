@@ -31,7 +31,7 @@ def with_bad_kernels(device, backend_name, op, faults=doctor._faults):
 
 def test_an_illegal_access_and_a_crash_hide_no_other_op(monkeypatch, capsys):
     names = "append_kv", "add_norm", "copy_pages", "quantize_coords"
-    monkeypatch.setattr(doctor, "KERNELS", dict.fromkeys(names))
+    monkeypatch.setattr(doctor, "names_on", lambda kind: names)
     monkeypatch.setattr(doctor, "_faults", with_bad_kernels)
     with backend.use("emulated_sm86"):
         assert main(["doctor", "--device", "cpu"]) == 1
@@ -50,7 +50,8 @@ def test_a_new_process_knows_every_op_without_importing_a_model_or_a_case():
         "print('visionkern.ops.cases' in sys.modules, *KERNELS)"
     )
     has_cases, *known = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert has_cases == "False" and set(known) == {name for name in all_cases() if hasattr(backend._C, name)}
+    compiled = {name for name in all_cases() if hasattr(backend._C, name) or hasattr(_emulator, name)}
+    assert has_cases == "False" and set(known) == compiled
 
 
 def test_a_hang_is_a_fault():
@@ -60,7 +61,7 @@ def test_a_hang_is_a_fault():
 
 
 def test_a_wrong_cpu_kernel_and_a_gpu_that_cannot_be_used_are_named(monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "KERNELS", {name: KERNELS[name] for name in ("append_kv", "add_norm")})
+    monkeypatch.setattr(doctor, "names_on", lambda kind: ["append_kv", "add_norm"])
     monkeypatch.setattr("visionkern._C.append_kv", lambda *_: None)  # a child process would not see this
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(backend, "open_gpu", mock.Mock(side_effect=RuntimeError("the driver is too old")))

@@ -16,6 +16,7 @@ SMALL = [
     Timed("batch", "", partial(attention._window, 24, 2, batch=3), op="window"),
     Timed("batch", "", partial(attention._channel, 24, 2, batch=3), op="channel"),
     Timed("flex", "", partial(attention._flex, 300, 270, 2, 32), op="hybrid"),
+    Timed("batch", "", partial(fused._epilogue, 2, 5, 8), op="epilogue"),
 ]
 
 
@@ -28,6 +29,7 @@ def test_each_benchmark_times_the_same_work_on_both_sides(case):
 
 def test_a_gpu_takes_its_own_cases_first_and_only_they_are_quick():
     small, every = (timed_cases(torch.device(kind)) for kind in ("cpu", "cuda"))
+    small = [case for case in small if case.op != "convolve"]  # which has no CUDA kernel
     large, rest = every[: -len(small)], every[-len(small) :]
     assert [case.name for case in rest] == [case.name for case in small]
     assert all(case.gpu_only for case in large) and not any(case.gpu_only or case.quick for case in rest)

@@ -75,8 +75,6 @@ def test_decoding_reads_a_page_once_for_all_its_heads_and_queries(heads, queries
     assert reads(counts, k, v) == [1, 1]
 
 
-def test_the_gemms_read_their_weights_once():
+def test_a_gemv_reads_its_weight_once():
     weight = randn(64, 512)
     assert reads(counted(fused.few_row_linear, randn(24, 512), weight, None, "none"), weight) == [1]
-    args = randn(1, 1, 64, 64), randn(1, 1, 64, 512), weight[:, None, None], *[None] * 4, 1, 0, "none"
-    assert reads(counted(fused.convolve, *args), weight) == [1]

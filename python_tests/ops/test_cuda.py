@@ -13,7 +13,7 @@ from visionkern import masks, ops, reference
 from visionkern.ops import fused
 from visionkern.ops.cases import all_cases
 from visionkern.ops.kernel import as_tuple
-from visionkern.ops.registry import KERNELS
+from visionkern.ops.registry import names_on
 
 WILD = st.sampled_from(
     [-(2**40), -(2**31), -2, -1, 2**31 - 1, 2**31, 2**32, 2**32 + 1, 2**63 - 1]
@@ -92,9 +92,8 @@ def test_offsets_past_32_bits(gpu):
     pages, ranges = torch.tensor([[2, 0, 1]], device=gpu), masks.full([0, 3], [0, 3]).to(gpu)
     starts, gains = torch.tensor([0, 3], device=gpu), near[0].flatten()
 
-    def convolved(rows):
-        out = rows.new_empty(1, len(rows), 1, len(rows))
-        fused.convolve(out, rows[None, :, None], rows[:, None, None], *[None] * 4, 1, 0, "none")
+    def finished(y):
+        fused.epilogue(out := y.new_empty(y.shape), y, None, None, y, y, "silu")
         return out
 
     def everything(x):
@@ -110,7 +109,7 @@ def test_offsets_past_32_bits(gpu):
                 rows[None, :, None], gains.repeat(9).view(64, 1, 3, 3), gains, gains, gains, 1e-5
             ),
             fused.few_row_linear(rows, rows, None, "none"),
-            convolved(rows),
+            finished(x[:, None]),
             fused.top_tokens(rows, pages.T, 2),
         ]
 
@@ -130,14 +129,14 @@ def run_samples(name, device, run=lambda call: call()):
     return outcomes
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", names_on("cuda"))
 def test_a_call_repeats_to_the_bit(gpu, name):
     first = run_samples(name, gpu)
     for _ in range(2 if gpu == "cpu" else 50):
         torch.testing.assert_close(run_samples(name, gpu), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", names_on("cuda"))
 def test_a_call_can_be_captured(name, real_gpu):
     """A capture fails on any wait, any allocation outside torch, and any launch on the default stream."""
 
@@ -152,7 +151,7 @@ def test_a_call_can_be_captured(name, real_gpu):
     torch.testing.assert_close(run_samples(name, real_gpu, replayed), wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", names_on("cuda"))
 def test_the_ferry_changes_nothing(name):
     with Ferry("cpu"):
         carried = run_samples(name, "cpu")

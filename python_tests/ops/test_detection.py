@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -131,37 +130,3 @@ def test_max_pool(kernels, dtype, height, width, channels, size, stride):
     detection.max_pool(out, x, size, stride)
     reference.max_pool(wanted, x, size, stride)
     torch.testing.assert_close(out, wanted, rtol=0, atol=0, equal_nan=True)
-
-
-sizes = st.tuples(st.integers(1, 70), st.integers(1, 70))
-
-
-def check_letterbox(dtype, size, scaled, step=1):
-    cv2 = pytest.importorskip("cv2")  # too large for the GPU check's wheels
-    image = torch.randint(256, (size[1], step * size[0], 3), dtype=torch.uint8)[:, ::step]
-    canvas = torch.empty(scaled[1] + 3, scaled[0] + 5, 3, dtype=dtype)
-    detection.letterbox(canvas, image, 2, 1, *scaled)
-    resized = cv2.resize(image.contiguous().numpy(), scaled, interpolation=cv2.INTER_LINEAR)
-    wanted = torch.from_numpy(np.pad(resized, ((1, 2), (2, 3), (0, 0)), constant_values=114)) / 255
-    assert torch.equal(canvas, wanted.to(dtype))
-
-
-@few
-@given(dtypes, sizes, sizes, st.integers(1, 2))
-def test_letterbox_is_opencvs_to_the_bit(backend, dtype, size, scaled, step):
-    check_letterbox(dtype, size, scaled, step)
-
-
-@pytest.mark.parametrize(
-    ("size", "scaled"), [((64, 48), (64, 48)), ((128, 96), (64, 48)), ((4032, 302), (640, 48))]
-)
-def test_letterbox_at_special_ratios(backend, size, scaled):
-    check_letterbox(torch.float32, size, scaled)
-
-
-def test_letterbox_refuses_what_it_cannot_write():
-    canvas, image = torch.empty(8, 8, 3), torch.zeros(4, 4, 3, dtype=torch.uint8)
-    with pytest.raises(ValueError, match="inside the canvas"):
-        detection.letterbox(canvas, image, 5, 0, 4, 4)
-    with pytest.raises(ValueError, match="contiguous"):
-        detection.letterbox(canvas[:, ::2], image, 0, 0, 4, 4)

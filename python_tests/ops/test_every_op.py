@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from python_tests.accuracy import assert_accurate, assert_same_gradients
+from python_tests.backends import with_kernels
 from visionkern import ops, reference
 from visionkern.ops.cases import all_cases, register
 from visionkern.ops.kernel import as_tuple
 from visionkern.ops.registry import KERNELS
 
 CASES = all_cases()
+FORWARD = [name for name in KERNELS if not name.endswith("_backward")]
 ROOT = Path(__file__).parents[2]
 
 
@@ -58,7 +60,7 @@ def test_opcheck(name):
     assert set(torch.library.opcheck(op(name), args).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if not name.endswith("_backward")])
+@pytest.mark.parametrize(("kernels", "name"), with_kernels(FORWARD), indirect=["kernels"])
 def test_accuracy(kernels, name):
     """Floats err at most twice as much as plain PyTorch against float64, and all else is exact."""
     kernel = KERNELS[name]

@@ -92,12 +92,12 @@ def convolution(shape, outputs, taps, stride, padding, dtype, dense):
     ],
 )
 @pytest.mark.parametrize("dense", [False, True])
-def test_convolve(kernels, dtype, case, dense):
+def test_convolve(cpu_backend, dtype, case, dense):
     assert_accurate(convolve, returning(reference.convolve), *convolution(*case, dtype, dense), "relu")
 
 
 @given(st.data(), st.integers(1, 5), st.integers(1, 5), st.integers(1, 3), st.booleans(), activations)
-def test_convolve_any_shape(kernels, data, down, across, stride, dense, activation):
+def test_convolve_any_shape(cpu_backend, data, down, across, stride, dense, activation):
     shape = data.draw(
         st.tuples(st.integers(0, 2), st.integers(5, 12), st.integers(5, 12), st.integers(1, 40))
     )
@@ -140,7 +140,7 @@ def test_convolve_long_lines_of_bfloat16(cpu_backend, shape, outputs, taps, stri
 
 
 @pytest.mark.parametrize("taps", [1, 3])
-def test_convolve_overwrites_the_residual_with_the_same_result(backend, taps):
+def test_convolve_overwrites_the_residual_with_the_same_result(cpu_backend, taps):
     *operands, into, stride, padding = convolution(
         (2, 12, 11, 64), 150, (taps, taps), 1, taps // 2, torch.float32, True
     )
@@ -159,7 +159,7 @@ def test_convolve_overwrites_the_residual_with_the_same_result(backend, taps):
     ],
 )
 @pytest.mark.parametrize("extras", [False, True])
-def test_convolve_writes_its_view_alone(kernels, dtype, case, extras):
+def test_convolve_writes_its_view_alone(cpu_backend, dtype, case, extras):
     *operands, shortcut, stride, padding = convolution(*case, dtype, False)
     batch, height, width, outputs = shortcut.shape
     added = (
@@ -199,6 +199,37 @@ def test_convolve_by_winograd(kernels, batch, height, width, inputs, outputs, pa
     whole = convolve(x, weight, scale, bias, residual, *settings, "none")
     alone = convolve(x[-1:], weight, scale, bias, residual[-1:], *settings, "none")
     assert torch.equal(whole[-1:], alone)
+
+
+@settings(max_examples=20)
+@given(
+    st.tuples(st.integers(0, 2), st.integers(1, 2), st.integers(1, 3), st.sampled_from([1, 8, 21, 40, 520])),
+    st.lists(st.booleans(), min_size=6, max_size=6),
+    st.sampled_from(["view", "y", "residual"]),
+    activations,
+)
+def test_epilogue(kernels, dtype, coarse, choices, target, activation):
+    (batch, height, width, channels), (aligned, halved, *given) = coarse, choices
+    shape = batch, 2 * height, 2 * width, channels
+    y, shortcut = (randn(*shape, dtype=dtype, aligned=aligned) for _ in range(2))
+    residual = randn(*(coarse if halved and target != "residual" else shape), dtype=dtype)
+    terms = randn(channels), randn(channels), residual, shortcut
+
+    def written(op):
+        def call(y, scale, bias, residual, shortcut):
+            out = randn(*shape, dtype=y.dtype)
+            if target == "y":
+                y = out.copy_(y)
+            elif target == "residual" and residual is not None:
+                residual = out.copy_(residual)
+            op(out, y, scale, bias, residual, shortcut, activation)
+            assert (~out._base.isnan()).sum() == out.numel()
+            return out
+
+        return call
+
+    terms = (x if wanted else None for x, wanted in zip(terms, given, strict=True))
+    assert_accurate(written(fused.epilogue), written(reference.epilogue), y, *terms)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "silu"])

@@ -11,20 +11,20 @@ import torch
 from visionkern import _emulator, ops, reference
 from visionkern.ops import backend, processors, selfcheck
 from visionkern.ops.cases import all_cases
-from visionkern.ops.registry import KERNELS
+from visionkern.ops.registry import KERNELS, names_on
 from visionkern.runtime.recorder import record
 
 X = torch.randn(3, 1, 9, 2, 32).half()
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", names_on("cpu"))
 @pytest.mark.parametrize("kernels", backend._C.instruction_sets(), indirect=True)
 def test_every_cpu_kernel_passes(kernels, name):
     for dtype in all_cases()[name].dtypes:
         assert selfcheck.find_fault(KERNELS[name], processors.Cpu(), dtype) is None
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", names_on("cuda"))
 def test_every_cuda_kernel_passes(gpu, name):
     processor = backend.processor_for(torch.empty(0, device=gpu).device)
     for dtype in all_cases()[name].dtypes:
@@ -72,6 +72,14 @@ def test_a_failed_check_warns_once_and_gives_the_references_answer(calls, monkey
         assert record(lambda x: (ops.channel_attention(*x),), [X], False)[1] is None
 
 
+def test_an_op_without_a_cuda_kernel_gets_its_reference_unchecked(gpu):
+    ours, wanted = (next(all_cases()["convolve"].samples(torch.float32)) for _ in range(2))
+    ours = [x.to(gpu) if torch.is_tensor(x) else x for x in ours]
+    torch.ops.visionkern.convolve(*ours), KERNELS["convolve"].reference(wanted)
+    torch.testing.assert_close(ours[0].cpu(), wanted[0], rtol=1e-4, atol=1e-4)
+    assert ("convolve", torch.float32) not in backend.processor_for(ours[0].device).verdicts
+
+
 def test_running_out_of_memory_is_no_verdict(calls):
     calls.side_effect = torch.OutOfMemoryError
     with pytest.raises(torch.OutOfMemoryError):
@@ -115,6 +123,6 @@ def test_each_launch_goes_to_the_tensors_device_and_its_current_stream(monkeypat
 def test_the_real_module_has_every_kernel_and_names_a_missing_device():
     from visionkern import _cuda
 
-    assert all(hasattr(_cuda, name) for name in KERNELS)
+    assert [name for name in KERNELS if hasattr(_cuda, name)] == names_on("cuda")
     with pytest.raises(RuntimeError, match="CUDA could not select the device"):
         _cuda.describe(100)

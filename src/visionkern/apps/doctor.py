@@ -16,7 +16,7 @@ from ..models.load import read_device
 from ..ops import backend
 from ..ops.cases import all_cases
 from ..ops.processors import Cpu, Gpu
-from ..ops.registry import KERNELS
+from ..ops.registry import KERNELS, names_on
 from ..ops.selfcheck import find_fault
 from .isolation import isolated
 
@@ -58,16 +58,16 @@ def _check(device: torch.device) -> int:
     except (ImportError, RuntimeError) as error:
         print(f"\n{device}: the kernels cannot run: {error}")
         return 1
-    faults = partial(_faults, device, backend.current())
+    names, faults = names_on(processor.kind), partial(_faults, device, backend.current())
     found: Iterator[str]
     if isinstance(processor, Gpu):
         # After one illegal access, CUDA fails every later call of that process.
-        detail, found = f"code for sm_{processor.target}", isolated(faults, list(KERNELS), _PATIENCE)
+        detail, found = f"code for sm_{processor.target}", isolated(faults, names, _PATIENCE)
     else:
-        detail, found = f"{torch.get_num_threads()} threads", map(faults, KERNELS)
+        detail, found = f"{torch.get_num_threads()} threads", map(faults, names)
     print(f"\n{device}: {processor.name}, {detail}", flush=True)
     problems = 0
-    for name, fault in zip(KERNELS, found, strict=True):
+    for name, fault in zip(names, found, strict=True):
         print(f"  {name:<21} {f'FAILED: {fault}' if fault else 'ok'}", flush=True)
         problems += bool(fault)
     return problems

@@ -1,4 +1,4 @@
-"""The ops of YOLO-World's neck and head, and its resize. Only `max_sigmoid_attention` has a gradient.
+"""The ops of YOLO-World's neck and head. Only `max_sigmoid_attention` has a gradient.
 
 The others write in place, into views too.
 """
@@ -172,32 +172,4 @@ def _max_pool_outputs(out: Tensor, x: Tensor, size: int, stride: int) -> tuple[(
 # and ignores the stride. `out` and x may share a buffer, but no element.
 max_pool = define(
     "max_pool(Tensor(a!) out, Tensor x, int size, int stride) -> ()", _max_pool_outputs, reference.max_pool
-)
-
-
-def _letterbox_outputs(
-    canvas: Tensor, image: Tensor, left: int, top: int, width: int, height: int
-) -> tuple[()]:
-    expect("canvas", canvas, ("height", "width", 3), FLOATS)
-    expect("image", image, ("height", "width", 3), (torch.uint8,))
-    expect_writable(canvas=canvas)
-    rows, columns, _ = canvas.shape
-    if not canvas[:1].is_contiguous():
-        raise ValueError(f"the canvas's rows must be contiguous, but its strides are {canvas.stride()}")
-    _expect_counts(1, pixels=image.shape[0] * image.shape[1])
-    _expect_counts(1, pixels=rows * columns)
-    if not (0 <= left < left + width <= columns and 0 <= top < top + height <= rows):
-        raise ValueError(
-            f"the image must cover at least a pixel and lie inside the canvas of ({columns}, {rows}), "
-            f"but its size is ({width}, {height}) at ({left}, {top})"
-        )
-    return ()
-
-
-# Resizes the image to width x height, bit for bit as OpenCV's INTER_LINEAR does, and puts it at (left, top)
-# of a canvas of 114. All is divided by 255.
-letterbox = define(
-    "letterbox(Tensor(a!) canvas, Tensor image, int left, int top, int width, int height) -> ()",
-    _letterbox_outputs,
-    reference.letterbox,
 )

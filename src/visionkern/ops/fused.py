@@ -92,14 +92,28 @@ def _convolve_outputs(
 ) -> tuple[()]:
     expect("x", x, ("batch", "height", "width", "inputs"), FLOATS)
     expect("weight", weight, ("outputs", "height", "width", x.shape[3]), (x.dtype,))
-    batch, height, width, outputs = shape = convolved_shape(x, weight, stride, padding)
-    expect("out", out, shape, (x.dtype,))
+    expect("out", out, convolved_shape(x, weight, stride, padding), (x.dtype,))
+    return _epilogue_outputs(out, out, scale, bias, residual, shortcut, activation)
+
+
+def _epilogue_outputs(
+    out: Tensor,
+    y: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    shortcut: Tensor | None,
+    activation: str,
+) -> tuple[()]:
+    expect("y", y, ("batch", "height", "width", "outputs"), FLOATS)
+    batch, height, width, outputs = shape = y.shape
+    expect("out", out, shape, (y.dtype,))
     expect_writable(out=out)
     expect("scale", scale, (outputs,), (torch.float32,))
     expect("bias", bias, (outputs,), (torch.float32,))
     halved = residual is not None and tuple(2 * side for side in residual.shape[1:3]) == (height, width)
-    expect("residual", residual, (batch, height // 2, width // 2, outputs) if halved else shape, (x.dtype,))
-    expect("shortcut", shortcut, shape, (x.dtype,))
+    expect("residual", residual, (batch, height // 2, width // 2, outputs) if halved else shape, (y.dtype,))
+    expect("shortcut", shortcut, shape, (y.dtype,))
     expect_activation(activation)
     return ()
 
@@ -116,13 +130,22 @@ def convolved_shape(x: Tensor, weight: Tensor, stride: int, padding: int) -> tup
     return batch, height, width, outputs
 
 
-# out = activation(conv(x) * scale + bias + residual) + shortcut, channels last. A GEMM is its 1x1 case.
-# `out` may be a view, or the residual itself. A residual of half the height and width is upsampled.
+# out = activation(y * scale + bias + residual) + shortcut, channels last. `out` may be a view, y itself or
+# the residual. A residual of half the height and width is upsampled.
+epilogue = define(
+    "epilogue(Tensor(a!) out, Tensor y, Tensor? scale, Tensor? bias, Tensor? residual, Tensor? shortcut, "
+    "str activation) -> ()",
+    _epilogue_outputs,
+    reference.epilogue,
+)
+
+# The same, of y = conv(x). A GEMM is its 1x1 case. A GPU has cuDNN and cuBLAS instead.
 convolve = define(
     "convolve(Tensor(a!) out, Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? residual, "
     "Tensor? shortcut, int stride, int padding, str activation) -> ()",
     _convolve_outputs,
     reference.convolve,
+    devices=["cpu"],
 )
 
 

@@ -1,16 +1,17 @@
 """GEMMs and convolutions with fused epilogues, for inference, on weights as modules store them.
 
 With AVX2 or AVX-512 they go to our `convolve`. oneDNN takes them on other processors, and cuBLAS and
-cuDNN on a GPU. This is the only module that names torch's private oneDNN ops.
+cuDNN on a GPU. This is the only module that names torch's private GEMMs and convolutions.
 """
 
 import functools
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference.fused import activate, upsample
+from ..reference.fused import activate
 from . import backend, fused
 from .checks import as_float32
 from .memory import empty
@@ -37,6 +38,11 @@ def _provider_for(x: Tensor) -> str:
     return "torch" if backend.on_gpu(x.device) else provider(backend.current(), x.dtype)
 
 
+def _is_plain_gemv(x: Tensor, outputs: int, activation: str) -> bool:
+    """Whether cuBLAS has one kernel for it. Its fast ones need rows that are aligned to 16 bytes."""
+    return backend.on_gpu(x.device) and activation in ("none", "relu") and outputs % 8 == 0
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -45,23 +51,26 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """A linear layer, followed by either an activation or the addition of `residual`."""
-    *rows, inputs = x.shape
-    if x.numel() <= fused.FEW_ROWS * inputs:
+    (*rows, inputs), outputs = x.shape, len(weight)
+    if x.numel() <= fused.FEW_ROWS * inputs and not _is_plain_gemv(x, outputs, activation):
         y = fused.few_row_linear(x if x.ndim == 2 else x.reshape(-1, inputs), weight, bias, activation)
         y = y if x.ndim == 2 else y.view(*rows, -1)
         return y if residual is None else y + residual
-    chosen, outputs = _provider_for(x), len(weight)
+    chosen = _provider_for(x)
     if chosen == "ours":
         y = empty((*rows, outputs), x.dtype, x.device)
         operands = x.reshape(1, 1, -1, inputs), weight[:, None, None], None, as_float32(bias)
         residual = None if residual is None else residual.reshape(1, 1, -1, outputs)
         fused.convolve(y.view(1, 1, -1, outputs), *operands, residual, None, 1, 0, activation)
         return y
+    if chosen == "torch" and activation == "relu" and bias is not None and residual is None and not x.is_mps:
+        # cuBLAS has this epilogue. Its GELU is the tanh form, which our models do not use.
+        return torch._addmm_activation(bias, x.reshape(-1, inputs), weight.T).view(*rows, outputs)
     if chosen == "torch":
         y = activate(F.linear(x, weight, bias), activation)
         return y if residual is None else y.add_(residual)
     if residual is None:
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_epilogue(activation))
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, *_post_op(activation))
     return torch.ops.mkldnn._linear_pointwise.binary(x, residual, weight, bias, "add")
 
 
@@ -85,26 +94,52 @@ def conv(
             out, x, weight, scale, as_float32(bias), residual, shortcut, stride, padding, activation
         )
         return out
+    if chosen == "onednn" and (residual is None or (out is residual and activation == "relu")):
+        y = _onednn_conv(x, weight, scale, bias, stride, padding, activation, residual)
+        scale, bias, residual, activation = None, None, None, "none"
+    else:
+        y = _bare_conv(x, weight, stride, padding, shape)
+    out = y if out is None else out
+    if out is not y or activation != "none" or any(t is not None for t in (scale, bias, residual, shortcut)):
+        fused.epilogue(out, y, scale, as_float32(bias), residual, shortcut, activation)
+    return out
+
+
+def _bare_conv(x: Tensor, weight: Tensor, stride: int, padding: int, shape: Sequence[int]) -> Tensor:
+    """torch hands cuDNN only dense tensors. cuBLAS reads a slice of the channels where it lies.
+
+    By default only cuDNN takes TF32, so it keeps float32. It pads an image's three channels itself.
+    """
+    pointwise = weight.shape[1] == weight.shape[2] == stride == 1
+    if pointwise and (x.dtype != torch.float32 or not weight.is_contiguous()):
+        return torch.mm(x.flatten(0, 2), weight[:, 0, 0].T).view(shape)
+    y = F.conv2d(x.contiguous().movedim(3, 1), weight.movedim(3, 1), None, stride, padding)
+    return y.movedim(1, 3).contiguous()
+
+
+def _onednn_conv(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    stride: int,
+    padding: int,
+    activation: str,
+    residual: Tensor | None,
+) -> Tensor:
+    """Writes over the residual, if there is one."""
     if scale is not None:
         weight = (weight * scale[:, None, None, None]).to(x.dtype)
-    if residual is not None and residual.shape != shape:
-        residual = upsample(residual)
     operands = x.movedim(3, 1), weight.movedim(3, 1), None if bias is None else bias.to(x.dtype)
     settings = (padding, padding), (stride, stride), (1, 1), 1
-    if chosen == "onednn" and residual is None:
-        y = torch.ops.mkldnn._convolution_pointwise.default(*operands, *settings, *_epilogue(activation))
-        y = y.movedim(1, 3)
-    elif chosen == "onednn" and residual is not None and out is residual and activation == "relu":
-        y, adding = residual, ("add", None, *_epilogue(activation))
-        torch.ops.mkldnn._convolution_pointwise_.binary(y.movedim(3, 1), *operands, *settings, *adding)
-    else:
-        y = F.conv2d(*operands, stride, padding).movedim(1, 3)
-        y = activate(y if residual is None else y.add_(residual), activation)
-    if shortcut is not None:
-        return torch.add(y, shortcut, out=out)
-    return y if out is None or out is y else out.copy_(y)
+    if residual is None:
+        y = torch.ops.mkldnn._convolution_pointwise.default(*operands, *settings, *_post_op(activation))
+        return y.movedim(1, 3).contiguous()
+    adding = "add", None, *_post_op(activation)
+    torch.ops.mkldnn._convolution_pointwise_.binary(residual.movedim(3, 1), *operands, *settings, *adding)
+    return residual
 
 
-def _epilogue(activation: str) -> tuple[str, list[float], str]:
+def _post_op(activation: str) -> tuple[str, list[float], str]:
     # GELU's algorithm "none" is the erf form.
     return "swish" if activation == "silu" else activation, [], "none" if activation == "gelu" else ""

@@ -12,14 +12,18 @@ from .processors import Cpu, Gpu
 
 class Kernel:
     def __init__(
-        self, op: Any, outputs: Callable[..., tuple[Tensor, ...]], reference: Callable[..., Any]
+        self,
+        op: Any,
+        outputs: Callable[..., tuple[Tensor, ...]],
+        reference: Callable[..., Any],
+        devices: Sequence[str],
     ) -> None:
         arguments = op._schema.arguments
         self.name = op._schema.name.partition("::")[2]
         self.names = [argument.name for argument in arguments]
         self.tensors = [i for i, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
         self.mutated = [i for i in self.tensors if arguments[i].alias_info]
-        self._outputs, self._reference = outputs, reference
+        self._outputs, self._reference, self.devices = outputs, reference, devices
 
     def allocate(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         device = args[0].device

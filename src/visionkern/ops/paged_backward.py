@@ -40,5 +40,5 @@ paged_attention_backward = define(
     _paged_outputs,
     _paged,
     no_second_derivative,
-    native=False,
+    devices=(),
 )

@@ -14,7 +14,7 @@ from .. import _C
 
 
 class Cpu:
-    device = torch.device("cpu")
+    kind, device = "cpu", torch.device("cpu")
 
     @property
     def name(self) -> str:
@@ -27,6 +27,8 @@ class Cpu:
 
 class Gpu:
     """A CUDA device and the module of its kernels; or the CPU device and the emulator's module."""
+
+    kind = "cuda"
 
     def __init__(self, kernels: ModuleType, device: torch.device) -> None:
         self.kernels, self.device = kernels, device

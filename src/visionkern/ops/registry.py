@@ -15,7 +15,7 @@ from .selfcheck import trusted
 # Gradients of the tensor arguments by name, from the outputs' gradients and the arguments in order.
 Gradient = Callable[[Sequence[Tensor], dict[str, Any]], dict[str, Tensor | None]]
 
-KERNELS: dict[str, Kernel] = {}  # of the native ops
+KERNELS: dict[str, Kernel] = {}  # of the ops that have one on some device
 
 _library = torch.library.Library("visionkern", "DEF")
 
@@ -26,23 +26,23 @@ def define(
     reference: Callable[..., Any],
     gradient: Gradient | None = None,
     *,
-    native: bool = True,
+    devices: Sequence[str] = ("cpu", "cuda"),
 ) -> Callable[..., Any]:
     """Registers `torch.ops.visionkern.<name>` and returns it.
 
     `outputs` checks the arguments and allocates the results; it serves real and fake tensors alike.
-    `reference` takes the arguments by their names in the schema. The kernels are `_C.<name>` and
-    `_cuda.<name>`; an op that is not `native` has none.
+    `reference` takes the arguments by their names in the schema. It runs wherever `devices` lists no
+    kernel. The kernels are `_C.<name>` and `_cuda.<name>`.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.visionkern, name).default
-    kernel = Kernel(op, outputs, reference)
-    if native:
+    kernel = Kernel(op, outputs, reference, devices)
+    if devices:
         KERNELS[name] = kernel
 
     def run(*args: Any) -> Any:
         results = kernel.allocate(args)
-        if not native or (processor := processor_of(kernel, args)) is None:
+        if not devices or (processor := processor_of(kernel, args)) is None:
             for result, value in zip(results, kernel.reference(args), strict=True):
                 result.copy_(value)
         elif not results or results[0].numel():
@@ -58,9 +58,16 @@ def define(
     return op
 
 
+def names_on(kind: str) -> list[str]:
+    """The ops that have a kernel for "cpu", or for "cuda"."""
+    return [name for name, kernel in KERNELS.items() if kind in kernel.devices]
+
+
 def processor_of(kernel: Kernel, args: Sequence[Any]) -> Cpu | Gpu | None:
     """Who runs this call. None leaves it to the reference."""
     processor = backend.processor_for(args[0].device)
+    if processor is None or processor.kind not in kernel.devices:
+        return None
     return None if isinstance(processor, Gpu) and not trusted(kernel, processor, args[0].dtype) else processor
 
 

@@ -1,4 +1,4 @@
-"""The ops of YOLO-World's neck and head, and its resize."""
+"""The ops of YOLO-World's neck and head."""
 
 import torch
 import torch.nn.functional as F
@@ -96,29 +96,3 @@ def max_pool(out: Tensor, x: Tensor, size: int, stride: int) -> None:
             out.copy_(F.max_pool2d(planes, size, stride, size // 2).movedim(1, 3))
         else:
             out.copy_(F.adaptive_max_pool2d(planes, (out.shape[1], out.shape[2])).movedim(1, 3))
-
-
-def letterbox(canvas: Tensor, image: Tensor, left: int, top: int, width: int, height: int) -> None:
-    """Every rounding is where OpenCV's 8-bit bilinear resize has it."""
-    rows, down = _taps(image.shape[0], height, image.device, snap=False)
-    columns, across = _taps(image.shape[1], width, image.device, snap=True)
-    corners = image[rows[:, :, None, None], columns].int()  # [2, height, 2, width, 3]
-    lines = (corners * across[..., None]).sum(2) >> 4
-    levels = torch.full(canvas.shape, PADDING, dtype=torch.float32, device=canvas.device)
-    levels[top : top + height, left : left + width] = ((lines * down[..., None, None] >> 16).sum(0) + 2) >> 2
-    canvas.copy_(levels / levels.new_full((), 255))  # by a plain number, a GPU would multiply instead
-
-
-def _taps(source: int, target: int, device: torch.device, snap: bool) -> tuple[Tensor, Tensor]:
-    """The two pixels that each of `target` mixes, and their weights out of 2048, both as [2, target].
-
-    Beyond the outer centres both pixels are the same. With `snap`, the first then gets all the weight.
-    """
-    centres = torch.arange(target, dtype=torch.float64, device=device) + 0.5
-    places = (centres * (1 / (target / source)) - 0.5).float()
-    first = places.floor().long()
-    part = places - places.floor()
-    if snap:
-        part = part.masked_fill((first < 0) | (first >= source - 1), 0)
-    weights = (torch.stack([1 - part, part]) * 2048).round().int()
-    return torch.stack([first, first + 1]).clamp(0, source - 1), weights

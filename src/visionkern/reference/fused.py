@@ -52,7 +52,19 @@ def convolve(
 ) -> None:
     with torch.autocast(x.device.type, enabled=False):
         y = F.conv2d(widen(x).movedim(3, 1), widen(weight).movedim(3, 1), None, stride, padding).movedim(1, 3)
-    y = y if scale is None else y * scale
+    epilogue(out, y, scale, bias, residual, shortcut, activation)
+
+
+def epilogue(
+    out: Tensor,
+    y: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    shortcut: Tensor | None,
+    activation: str,
+) -> None:
+    y = widen(y) if scale is None else widen(y) * scale
     y = y if bias is None else y + bias
     if residual is not None:
         y = y + (residual if residual.shape == y.shape else upsample(residual))

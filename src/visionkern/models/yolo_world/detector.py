@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...checks import not_finite
-from ...ops import detection, detection_nms
+from ...ops import detection_nms
 from ...ops.memory import empty
 from ...runtime import gate
 from ...runtime.graph import Graphs
 from ...runtime.state import ModuleState
-from .framing import Letterbox
+from .framing import Letterbox, paint
 from .modules import YoloWorld
 from .vocabulary import Vocabulary
 
@@ -70,7 +70,7 @@ def detect(
 def _canvas(module: YoloWorld, source: Source) -> Tensor:
     like, box = next(module.parameters()), source.letterbox
     canvas = empty((*box.canvas[::-1], 3), like.dtype, like.device)
-    detection.letterbox(canvas, torch.from_numpy(source.pixels).to(like.device), *box.corner, *box.scaled)
+    paint(canvas, torch.from_numpy(source.pixels).to(like.device), *box.corner, *box.scaled)
     return canvas[None].movedim(3, 1)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...ops import resize
+from ...reference.detection import PADDING
 from ..steps import Size
 from .config import STRIDES
 
@@ -38,3 +40,10 @@ class Letterbox:
 
 def _whole_cells(size: Size) -> Size:
     return size[0] + -size[0] % STRIDES[-1], size[1] + -size[1] % STRIDES[-1]
+
+
+def paint(canvas: Tensor, image: Tensor, left: int, top: int, width: int, height: int) -> None:
+    """Resizes a contiguous uint8 image as OpenCV does, onto a grey canvas. All is divided by 255."""
+    layout = resize.layout_of(image, left, top, width, height)
+    levels = (torch.arange(256, device="cpu") / 255).repeat(3, 1).to(image.device)
+    resize.resize(canvas[None], image.flatten(), layout, "opencv", levels, PADDING / 255)

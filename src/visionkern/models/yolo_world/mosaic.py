@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...ops import detection
 from ...reference.detection import PADDING
+from .framing import paint
 
 _SHIFT = 0.2  # of a lone image, as a share of the canvas and of the range of scales
 _LEAST_SHARE, _LEAST_SIDE = 0.2, 2  # of a box, for it to count as on the canvas
@@ -39,7 +39,7 @@ def composed(
             left, top = point[0] - width * (index % 2 == 0), point[1] - height * (index < 2)
         tile = torch.empty(height, width, 3)
         # The resize that prediction uses, since one that antialiases gives softer pixels.
-        detection.letterbox(tile, torch.from_numpy(np.array(image)), 0, 0, width, height)
+        paint(tile, torch.from_numpy(np.array(image)), 0, 0, width, height)
         seen = tile[max(-top, 0) : max(size[1] - top, 0), max(-left, 0) : max(size[0] - left, 0)]
         canvas[max(top, 0) :, max(left, 0) :][: len(seen), : seen.shape[1]] = seen
         moves.append([[width / image.width, height / image.height] * 2, [left, top] * 2])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..checks import FLOATS
+from ..registry import names_on
 
 Samples = Iterator[tuple[Any, ...]]  # each holds the arguments of one call, in the order of the op's schema
 
@@ -125,7 +126,9 @@ def all_cases() -> dict[str, Cases]:
 
 def timed_cases(device: torch.device) -> list[Timed]:
     """On a GPU, those that fill it come first, and they alone make the short table."""
-    every = [each for cases in all_cases().values() for each in cases.timed]
+    every = [
+        each for name in all_cases() if name in names_on(device.type) for each in all_cases()[name].timed
+    ]
     small = [each for each in every if not each.gpu_only]
     if device.type == "cpu":
         return small

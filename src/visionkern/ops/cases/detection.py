@@ -1,4 +1,4 @@
-"""The ops of YOLO-World's neck and head, and its resize."""
+"""The ops of YOLO-World's neck and head."""
 
 from functools import partial
 from typing import Any
@@ -117,8 +117,3 @@ def decode_boxes(draw: Draw) -> Samples:
 def max_pool(draw: Draw) -> Samples:
     yield draw(1, 2, 3, 8), draw(1, 4, 5, 8), 3, 2
     yield draw(1, 2, 2, 3), draw(1, 5, 7, 3), 0, 1
-
-
-@register()
-def letterbox(draw: Draw) -> Samples:
-    yield draw(8, 9, 3), (draw.float32(11, 5, 3).sigmoid() * 255).byte(), 1, 2, 7, 4

@@ -100,6 +100,26 @@ def convolve(draw: Draw) -> Samples:
             yield out, *operands, residual, shortcut, 1, 1, "silu"
 
 
+def _epilogue(batch: int, side: int, channels: int, dtype: torch.dtype) -> Work:
+    out, y, shortcut = torch.randn(3, batch, side, side, channels).to(dtype)
+    affine = torch.randn(2, channels).to(dtype)
+    scale, bias = affine.float()
+
+    def ours() -> Tensor:
+        fused.epilogue(out, y, scale, bias, None, shortcut, "silu")
+        return out
+
+    return Work(ours, lambda: F.silu(torch.addcmul(affine[1], y, affine[0])) + shortcut, 0, 3 * y.nbytes)
+
+
+@register(Timed("32x80x80x128", "addcmul + silu + add", partial(_epilogue, 32, 80, 128), gpu_only=True))
+def epilogue(draw: Draw) -> Samples:
+    for channels, activation in (24, "silu"), (5, "gelu"):
+        out, y, shortcut = draw(3, 2, 4, 6, channels)
+        yield out, y, *draw.float32(2, channels), draw(2, 2, 3, channels), shortcut, activation
+    yield *draw(2, 1, 3, 3, 8), None, None, draw(1, 3, 3, 8), None, "relu"
+
+
 def _top_tokens(rows: int, vocabulary: int, dtype: torch.dtype, count: int = 6) -> Work:
     logits, banned = torch.randn(rows, vocabulary).to(dtype), torch.randint(vocabulary, (rows, 2))
     return Work(
