@@ -111,7 +111,7 @@ def test_requests_do_not_affect_each_other(barts, queries, batch_size, budget, s
     page = bart_decoder(barts[0], 24).cache_layout().page_bytes
     budget += 2 * page * max(each.most_pages if each.settings.num_beams > 1 else 0 for each in requests)
     with (
-        mock.patch("visionkern.engine.budget._memory_of", return_value=2 * budget),
+        mock.patch("visionkern.engine.budget.memory_of", return_value=2 * budget),
         mock.patch.multiple(loop, GPU_STRIDE=stride, HEADROOM=0),
         mock.patch.object(backend, "on_gpu", return_value=True),
     ):

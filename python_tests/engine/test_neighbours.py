@@ -69,7 +69,7 @@ def test_no_option_stretches_the_default_budget(florence):
 
 def test_a_small_device_stretches_for_one_beam_and_only_meanwhile(florence):
     decoder = florence._decoder()
-    with mock.patch.object(budget, "_memory_of", return_value=8 * decoder.cache_layout().page_bytes):
+    with mock.patch.object(budget, "memory_of", return_value=8 * decoder.cache_layout().page_bytes):
         engine = loop.Engine(decoder)
     with pytest.raises(ValueError, match="could need memory="):
         queued(engine, florence, 2, 32)

@@ -29,7 +29,9 @@ def counted(model, call, monkeypatch, calls=1):
     pretend, every = Pretend(model.module), []
     for seed in range(3 + calls):
         for kind, maker in ((PagePool, "__init__"), (Batch, "_use")) if seed == 1 else ():
-            monkeypatch.setattr(kind, maker, lambda *_: pytest.fail("the engine's memory was allocated again"))
+            monkeypatch.setattr(
+                kind, maker, lambda *_: pytest.fail("the engine's memory was allocated again")
+            )
         with pretend.counting() as counts:
             call(seed, pretend)
         every.append(counts)

@@ -16,7 +16,7 @@ from PIL import Image
 import visionkern as vk
 from python_tests.peers import falcon as peer
 from visionkern.engine import stepper
-from visionkern.models.falcon import decoder, layout
+from visionkern.models.falcon import layout
 from visionkern.models.falcon.framing import Framing
 
 NAMES = ["cat", "dog", "a red cup", "person", "spoon", "flag"]
@@ -233,7 +233,7 @@ def test_the_module_gives_the_engines_logits_and_trains(falcon_peers, photos):
         answer, wanted = our_logits(model, photo, "a red cup", **SMALL)
     prompt = [words["end_of_image"], *model._plan("detect", ["a red cup"], {"batch_size": 1}).prompts[0]]
     boxes = torch.cat([torch.zeros(len(prompt), 4), result.call_args.args[0].answers()[0].notes[1:-1, :4]])
-    pixels = decoder.normalised(np.array(photo), torch.device("cpu"))
+    pixels = torch.from_numpy(np.array(photo)) / 127.5 - 1
     outputs = model.module(pixels, torch.tensor(prompt + answer[:-1]), boxes)
     torch.testing.assert_close(outputs.logits[len(prompt) - 1 :], wanted, rtol=0, atol=1e-4)
     (outputs.logits.square().mean() + outputs.patches.square().mean()).backward()

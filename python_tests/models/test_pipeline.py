@@ -11,6 +11,7 @@ from PIL import Image
 import visionkern as vk
 from visionkern.engine.ticket import Ticket
 from visionkern.models import reader
+from visionkern.models.steps import Prepared
 
 BRIEF = {"max_new_tokens": 2, "num_beams": 1}
 SIDE = 400
@@ -45,14 +46,15 @@ def test_pictures_that_a_model_takes_at_full_size_are_bounded_too(detr_peer, mon
         counts.append(len(alive))
         return picture
 
-    def encode(_, real=model._encode):
-        threading.Event().wait(0.003)  # lets the reader get as far ahead as it will
-        return real(Image.new("RGB", (32, 32)))
+    small = model._frame(Image.new("RGB", (1, 1)), {"image_size": (32, 32)})
 
-    for home in "steps", "pipeline":
-        monkeypatch.setattr(f"visionkern.models.{home}.load_image", lambda x, **_: counted(vk.load_image(x)))
+    def start(_, plan, real=model._start_batch):
+        threading.Event().wait(0.003)  # lets the reader get as far ahead as it will
+        return real([Prepared(small, (SIDE, SIDE))], plan)
+
+    monkeypatch.setattr("visionkern.models.steps.load_image", lambda x, **_: counted(vk.load_image(x)))
     monkeypatch.setattr(reader, "MOST_BYTES", 3.5 * PAGE)
-    model._frame, model._encode = lambda image, _: image, encode
+    model._frame, model._start_batch = lambda image, _: image, start
     images = [torch.zeros(3, SIDE, SIDE, dtype=torch.uint8) if form == "tensors" else path] * 12
     assert len(list(model.predict_many(iter(images) if form == "lazy paths" else images))) == 12
     assert 1 < max(counts) <= 5  # three ahead, one with the model, and one being read

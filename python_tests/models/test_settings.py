@@ -133,7 +133,7 @@ def test_another_activation_in_detrs_backbone_is_refused(detr_peer, edited):
 
 
 def patches(model, **options):
-    pixels = model.framing(options).frame(A4).pixels
+    pixels = model.framing(options).frame(A4, torch.device("cpu")).pixels
     return pixels.shape[0] * pixels.shape[1] // 256
 
 
@@ -152,7 +152,7 @@ def test_falcon_ocr_takes_the_recipe_of_its_version(falcon_peers, edited, photos
         assert asked.call_args.args[1] == kind
     page = resize_image_if_necessary(A4, 64, 1536)
     (theirs,) = ImageProcessor(16, 1, max_pixels=10_035_200).preprocess([page])
-    assert later.framing({}).frame(A4).pixels.shape == theirs.shape[-3:]
+    assert later.framing({}).frame(A4, torch.device("cpu")).pixels.shape == theirs.shape[-3:]
 
 
 def test_a_falcon_ocr_saved_without_a_recipe_keeps_the_one_that_it_was_trained_by(falcon_peers, tmp_path):

@@ -124,7 +124,7 @@ def test_the_cuda_kernels_replay_the_cpus_detections(gpu, yolo_files, photos, ve
     for _ in range(2):
         model.predict(photos[2], **options)
     got = model.predict(photos[1], **options)
-    (graph,) = model._graphs._graphs.values()
+    (graph,) = model._state.graphs._graphs.values()
     assert graph.replays
     with vk.ops.backend.use("reference"):
         assert_same_detections(got, *parts(vk.load(yolo_files[version]).predict(photos[1], **options)))

@@ -271,8 +271,8 @@ def test_graphs_of_many_sizes_share_one_scratch(yolo_files, photos):
     model, held = vk.load(yolo_files[2]), []
     for size in 128, 64, 96:
         assert len({str(model.predict(photos[0], image_size=size).to_dict()) for _ in range(3)}) == 1
-        held.append(model._graphs._scratch.nbytes)
-    assert len(set(held)) == 1 and [x.replays for x in model._graphs._graphs.values()] == [True] * 3
+        held.append(model._state.graphs._scratch.nbytes)
+    assert len(set(held)) == 1 and [x.replays for x in model._state.graphs._graphs.values()] == [True] * 3
 
 
 @versions

@@ -37,7 +37,7 @@ def test_bfloat16_weights_keep_every_bin_apart():
 def test_a_graph_replays_it(name, dtype):
     layer, boxes = vk.nn.FourierEncoder(2, 16, 8).to(dtype), torch.rand(3, 4)
     with backend.use(name):
-        (graph := Graph()).run(lambda x: (layer(x[:, 2:]),), boxes)
+        (graph := Graph(boxes.device)).run(lambda x: (layer(x[:, 2:]),), boxes)
         (replayed,) = graph.run(None, boxes.uniform_())
         assert torch.equal(replayed, layer(boxes[:, 2:]))
     assert replayed.dtype == dtype

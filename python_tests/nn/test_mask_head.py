@@ -42,5 +42,5 @@ def test_inference_equals_plain_torch(count):
 def test_a_graph_replays_it(name, dtype):
     head, hidden = vk.nn.MaskHead(16, 8).to(dtype), torch.randn(3, 16).to(dtype)
     with backend.use(name):
-        (graph := Graph()).run(lambda x: (head(x),), hidden)
+        (graph := Graph(hidden.device)).run(lambda x: (head(x),), hidden)
         assert torch.equal(graph.run(None, hidden.normal_())[0], head(hidden))

@@ -11,8 +11,10 @@ from torch import nn
 
 from visionkern.ops import backend, fused
 from visionkern.runtime import replay, scratch
-from visionkern.runtime.graph import Graph, Graphs
+from visionkern.runtime.graph import Graph, clones
 from visionkern.runtime.state import ModuleState
+
+CPU = torch.device("cpu")
 
 # Each makes [6, 8] of two tensors of that shape.
 STEPS = [
@@ -59,11 +61,15 @@ def random_forward(chance, weights):
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("fold", [False, True])
-def test_any_forward_follows_its_inputs_and_weights(mode, fold):
+@pytest.mark.parametrize(
+    "replaying", [scratch.planned, lambda recording, *_: replay.captured(recording, None)]
+)
+def test_any_forward_follows_its_inputs_and_weights(mode, fold, replaying, monkeypatch):
+    monkeypatch.setattr(scratch, "planned", replaying)  # as a CPU does it, and as a GPU's capture does
     chance, shared = random.Random(0), scratch.Scratch()
     for _ in range(60):
         weights = [torch.randn(6, 8) for _ in range(2)]
-        forward, graph = random_forward(chance, weights), Graph(shared, fold=fold)
+        forward, graph = random_forward(chance, weights), Graph(CPU, shared, fold=fold)
         counted = mock.Mock(wraps=forward)
         for _ in range(3):
             x = torch.randn(6, 8)
@@ -79,7 +85,7 @@ def test_any_forward_follows_its_inputs_and_weights(mode, fold):
 def test_state_outside_is_read_and_written_in_place(gpu):
     x, total, weight = (torch.randn(shape, device=gpu) for shape in ((2, 8), (2, 3), (3, 8)))
     step = mock.Mock(wraps=lambda: (total.add_(fused.few_row_linear(x, weight, None, "relu") * 2),))
-    graph, wanted = Graph(), total.clone()
+    graph, wanted = Graph(x.device), total.clone()
     for _ in range(4):
         wanted += 2 * (x.normal_() @ weight.T).relu()
         torch.testing.assert_close(graph.run(step)[0], wanted)
@@ -100,7 +106,7 @@ def test_state_outside_is_read_and_written_in_place(gpu):
     ],
 )
 def test_what_a_replay_could_get_wrong_is_called_each_time(mode, forward):
-    graph = Graph(fold=True)
+    graph = Graph(CPU, fold=True)
     for _ in range(6):
         x = torch.randn(3)
         with mode():
@@ -110,7 +116,7 @@ def test_what_a_replay_could_get_wrong_is_called_each_time(mode, forward):
 
 @torch.no_grad()
 def test_random_numbers_are_drawn_again():
-    graph, x = Graph(fold=True), torch.zeros(9)
+    graph, x = Graph(CPU, fold=True), torch.zeros(9)
     draws = [graph.run(lambda x: (x + torch.rand(9),), x)[0].sum().item() for _ in range(3)]
     assert graph.replays and len(set(draws)) == 3
 
@@ -124,7 +130,7 @@ def test_a_long_chain_needs_few_buffers_and_constants_need_none():
             x = x * weight.sigmoid().sqrt()
         return (x,)
 
-    graph = Graph(shared, fold=True)
+    graph = Graph(CPU, shared, fold=True)
     for _ in range(2):
         graph.run(forward, torch.ones(1024))
     assert shared.nbytes == 2 * weight.nbytes and len(graph._plan.recording.calls) == 30
@@ -132,13 +138,13 @@ def test_a_long_chain_needs_few_buffers_and_constants_need_none():
 
 @torch.no_grad()
 def test_graphs_record_a_second_call_and_follow_their_module():
-    layer, graphs, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), Graphs(), torch.randn(2, 4)
+    layer, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), torch.randn(2, 4)
     forward, state = mock.Mock(wraps=lambda x: (layer(x) * layer[0].bias.exp(),)), ModuleState(layer)
 
     def calls_in_four_runs():
         forward.reset_mock()
         for _ in range(4):
-            (got,) = graphs.run(state, "key", forward, x.normal_())
+            (got,) = state.graphs.run("key", forward, [x.normal_()], clones)
             torch.testing.assert_close(got, layer(x) * layer[0].bias.exp())
         return forward.call_count
 
@@ -160,7 +166,7 @@ def test_a_scratch_sheds_what_a_far_larger_graph_needed(monkeypatch):
     shared = scratch.Scratch()
 
     def held(count):
-        graph = Graph(shared)
+        graph = Graph(CPU, shared)
         for _ in range(2):
             graph.run(lambda x: (x + 1,), torch.zeros(count))
         return shared.nbytes
@@ -184,7 +190,7 @@ def cuda_events(monkeypatch):
         yield
 
     graph = mock.Mock(replay=lambda: events.append("launch"), capture_end=lambda: events.append("end"))
-    graph.capture_begin = lambda capture_error_mode: events.append(capture_error_mode)
+    graph.capture_begin = lambda pool, capture_error_mode: events.append(capture_error_mode)
     monkeypatch.setattr(replay, "_capture_stream", lambda device: stream("own"))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream("current"))
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
@@ -194,7 +200,7 @@ def cuda_events(monkeypatch):
 
 
 def test_a_program_runs_once_on_the_stream_that_captures_it(cuda_events):
-    program = replay.Program([lambda: cuda_events.append("play")], torch.device("cuda", 3))
+    program = replay.Program(lambda: cuda_events.append("play"), torch.device("cuda", 3))
     for _ in range(3):
         program()
     warm_up = ["own waits for current", "on own", "play", "current waits for own"]
@@ -204,7 +210,7 @@ def test_a_program_runs_once_on_the_stream_that_captures_it(cuda_events):
 def test_a_failed_capture_is_ended_and_each_kernel_is_launched(cuda_events, monkeypatch):
     monkeypatch.setattr(backend, "strict", False)
     play = mock.Mock(side_effect=[None, RuntimeError("invalidated"), None, None])
-    program = replay.Program([play], torch.device("cuda", 3))
+    program = replay.Program(play, torch.device("cuda", 3))
     with pytest.warns(UserWarning, match="could not be captured: invalidated") as caught:
         for _ in range(3):
             program()

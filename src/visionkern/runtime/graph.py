@@ -109,9 +109,7 @@ class Graphs:
         inputs: Sequence[Input],
         keep: Callable[[Sequence[Tensor]], T],
     ) -> T:
-        if (
-            self.device.type == "cuda"
-        ):  # threads take turns with one memory, so their work keeps its order
+        if self.device.type == "cuda":  # threads take turns with one memory, so their work keeps its order
             before, self._stream = self._stream, torch.cuda.current_stream(self.device)
             if before not in (None, self._stream):
                 self._stream.wait_stream(before)

@@ -3,13 +3,12 @@
 import random
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from ...ops import detection
-from ...reference.detection import PADDING
+from .. import frames
+from .framing import LOOK
 
 _SHIFT = 0.2  # of a lone image, as a share of the canvas and of the range of scales
 _LEAST_SHARE, _LEAST_SIDE = 0.2, 2  # of a box, for it to count as on the canvas
@@ -27,7 +26,7 @@ def composed(
 
     `owners` says which image each box is of. An image that fits the canvas is scaled by 1 ± `scale`.
     """
-    canvas, zoom = torch.full((size[1], size[0], 3), PADDING / 255), chance.uniform(1 - scale, 1 + scale)
+    canvas, zoom = torch.full((size[1], size[0], 3), LOOK.fill), chance.uniform(1 - scale, 1 + scale)
     point, moves = [round(side * chance.uniform(0.15, 0.85)) for side in size], []
     for index, image in enumerate(images):
         ratio = zoom * min(size[0] / image.width, size[1] / image.height)
@@ -37,9 +36,9 @@ def composed(
             top = round((size[1] - height) // 2 + size[1] * _SHIFT * chance.uniform(-scale, scale))
         else:
             left, top = point[0] - width * (index % 2 == 0), point[1] - height * (index < 2)
-        tile = torch.empty(height, width, 3)
         # The resize that prediction uses, since one that antialiases gives softer pixels.
-        detection.letterbox(tile, torch.from_numpy(np.array(image)), 0, 0, width, height)
+        framed = frames.frame(image, [(width, height)], LOOK, canvas.device)
+        tile = frames.canvas([framed], (1, height, width), canvas.dtype, canvas.device)[0]
         seen = tile[max(-top, 0) : max(size[1] - top, 0), max(-left, 0) : max(size[0] - left, 0)]
         canvas[max(top, 0) :, max(left, 0) :][: len(seen), : seen.shape[1]] = seen
         moves.append([[width / image.width, height / image.height] * 2, [left, top] * 2])
