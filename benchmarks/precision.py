@@ -67,7 +67,7 @@ def bart(_):
     prompts = [torch.tensor([*ids, 2]) for ids in passages[:PASSAGES]]
     lengths = {"min_new_tokens": SUMMARY_TOKENS, "max_new_tokens": SUMMARY_TOKENS}
     search = SearchSettings(decoder_start_token_id=2, forced_bos_token_id=0, eos_token_id=2, **lengths)
-    requests = [Request(Context((lambda: torch.zeros(0, 1024), ids), len(ids)), search) for ids in prompts]
+    requests = [Request(Context((torch.zeros(0, 1024), ids.tolist()), len(ids)), search) for ids in prompts]
     summaries = [
         torch.tensor(found.best.tokens) for found in Engine(bart_decoder(exact, 50264)).generate(requests)
     ]

@@ -71,3 +71,8 @@ def running_on(name):
     ferry = Ferry("cpu", STAND_IN) if STAND_IN else Ferry("cuda")
     with mock.patch.object(Kernel, "allocate", poisoned), ferry if name == "cuda" else backend.use(name):
         yield
+
+
+def arranged_for_a_gpu():
+    """Buckets, graphs and batches as on a GPU, over the CPU's kernels for speed."""
+    return mock.patch.dict(backend.EMULATED, {"": 0})

@@ -1,4 +1,4 @@
-"""Counts what a call would ask of a GPU, while the emulator runs it on the CPU.
+"""Counts what a call would ask of a GPU, while the CPU runs it.
 
 A storage is on the pretend device if it holds weights, was uploaded, or was written by an op that read one.
 """
@@ -151,10 +151,9 @@ class Pretend:
                 return self.put(host.clone() if out is None else out.copy_(host.clone()))
 
         def download(made, tensors):
-            resident = [x for x in tensors if self.has(x)]
-            self.counts.downloaded += sum(x.nbytes for x in resident)
-            self.counts.launches["download"] += len(resident)
-            self.counts.waits["download"] += bool(resident)
+            self.counts.downloaded += sum(x.nbytes for x in tensors)
+            self.counts.launches["download"] += len(tensors)
+            self.counts.waits["download"] += 1
             with self._hidden():
                 real["download"](made, tensors)
             for x in made._copies:

@@ -42,7 +42,7 @@ def barts(tmp_path_factory):
 
 
 def request(prompt, **options):
-    context = Context((lambda: torch.zeros(0, 32), torch.tensor(prompt)), len(prompt))
+    context = Context((torch.zeros(0, 32), list(prompt)), len(prompt))
     return Request(context, SearchSettings(**IDS, **options))
 
 

@@ -14,7 +14,7 @@ from visionkern.engine.stepper import Stepper
 def queued(engine, model, beams, tokens, batch_size=8):
     image = torch.zeros(0, model.module.config.text.d_model)
     search = dataclasses.replace(model.search, num_beams=beams, min_new_tokens=tokens, max_new_tokens=tokens)
-    request = Request(Context((lambda: image, torch.tensor([5, 6])), 2), search, batch_size=batch_size)
+    request = Request(Context((image, [5, 6]), 2), search, batch_size=batch_size)
     engine.queue(tickets := engine.tickets([request]))
     return tickets[0]
 

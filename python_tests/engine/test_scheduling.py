@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import numpy as np
@@ -12,14 +12,18 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from python_tests.backends import arranged_for_a_gpu
 from visionkern.engine import contexts, loop
 from visionkern.engine.pages import slots_of
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
-from visionkern.models.falcon.framing import Framed
-from visionkern.ops import backend
+from visionkern.models.frames import Framed, Look
 
 IMAGES = [np.random.default_rng(n).integers(256, size=(16 * n, 80, 3), dtype=np.uint8) for n in (1, 2, 3, 6)]
+
+
+def framed(pixels, key):
+    return Framed(pixels, (pixels.shape[1::-1],), Look("bicubic", (0.5,) * 3, (0.5,) * 3), key)
 
 
 @pytest.fixture(scope="module", params=["falcon", "florence"])
@@ -43,11 +47,11 @@ def family(request):
             search = dataclasses.replace(
                 model._search(options | {"batch_size": 8}), duplicate_distance=seed % 3 / 9
             )
-            context = model._context(Framed(IMAGES[seed % 4], seed % 4))
+            context = model._context(framed(IMAGES[seed % 4], seed % 4))
             return model._request(context, [*prompt, model.vocabulary["REF_SEG"]], search)
         image = torch.zeros(0, model.module.config.text.d_model)
         search = dataclasses.replace(model.search, num_beams=11 if seed % 8 == 6 else 1 + seed % 3, **options)
-        return Request(Context((lambda: image, torch.tensor(prompt)), len(prompt)), search)
+        return Request(Context((image, prompt), len(prompt)), search)
 
     return decoder, make, functools.cache(lambda seed: loop.Engine(decoder).generate([make(seed)])[0])
 
@@ -65,8 +69,9 @@ def submit(engine, requests):
 def arranged(stride):
     """As on a GPU, whose host looks only now and then, and with no room left to grow."""
     with (
-        mock.patch.multiple(loop, GPU_STRIDE=stride, HEADROOM=0),
-        mock.patch.object(backend, "on_gpu", return_value=stride > 1),
+        mock.patch.multiple(loop, GPU_STRIDE=stride, HEADROOM=0, GPU_LISTING=32),
+        mock.patch("visionkern.engine.batch.GPU_LISTING", 32),
+        arranged_for_a_gpu() if stride > 1 else nullcontext(),
     ):
         yield
 
@@ -190,24 +195,24 @@ def test_the_slots_of_dead_beams_are_used_again(florence):
     image = torch.zeros(0, florence.module.config.text.d_model)
     search = dataclasses.replace(florence.search, num_beams=4, min_new_tokens=200, max_new_tokens=200)
     engine, most = loop.Engine(florence._decoder()), 0
-    (ticket,) = submit(engine, [Request(Context((lambda: image, torch.tensor([5, 6])), 2), search)])
+    (ticket,) = submit(engine, [Request(Context((image, [5, 6]), 2), search)])
     while not ticket.done:
         engine.step()
         most = max(most, engine.pages_held)
     assert len(ticket.answer().best.tokens) == 201 and most < 0.7 * ticket.request.most_pages
 
 
-@pytest.mark.parametrize(("stride", "prefills"), [(1, [0, 1, 2, 1]), (8, [0, 1, 2])])
-def test_the_least_recent_context_goes_and_a_gpu_spills_it(falcon, stride, prefills):
+@pytest.mark.parametrize("stride", [1, 8])
+def test_the_least_recent_context_goes(falcon, stride):
     decoder, search = falcon._decoder(), falcon._search({"batch_size": 8, "max_new_tokens": 4})
     images = [IMAGES[3] // n for n in (1, 2, 3)]
     requests = [
-        falcon._request(falcon._context(Framed(x, i)), [40, 41], search) for i, x in enumerate(images)
+        falcon._request(falcon._context(framed(x, i)), [40, 41], search) for i, x in enumerate(images)
     ]
     with arranged(stride), mock.patch.object(decoder, "prefill", wraps=decoder.prefill) as prefill:
         engine = loop.Engine(decoder, budget(decoder, 7))  # two images of three pages, and one for the text
         answers = [engine.generate([requests[i]])[0] for i in (0, 1, 0, 2, 0, 1)]
-    assert [call.args[0][0].max() for call in prefill.call_args_list] == [images[i].max() for i in prefills]
+    assert [call.args[0][0].key for call in prefill.call_args_list] == [0, 1, 2, 1]
     assert_same(answers[5], answers[1])
     assert torch.equal(answers[5].features[0], answers[1].features[0])
 
@@ -215,7 +220,7 @@ def test_the_least_recent_context_goes_and_a_gpu_spills_it(falcon, stride, prefi
 def test_long_passes_are_cut_into_packs(falcon, monkeypatch):
     decoder, search = falcon._decoder(), falcon._search({"batch_size": 8, "max_new_tokens": 4})
     requests = [
-        falcon._request(falcon._context(Framed(x, i)), [40] * 9, search) for i, x in enumerate(IMAGES)
+        falcon._request(falcon._context(framed(x, i)), [40] * 9, search) for i, x in enumerate(IMAGES)
     ]
     whole = loop.Engine(decoder).generate(requests)
     monkeypatch.setattr(contexts, "PACKED_TOKENS", 25)
@@ -227,7 +232,7 @@ def test_long_passes_are_cut_into_packs(falcon, monkeypatch):
 
 def test_either_end_token_is_held_back_until_the_fewest(falcon):
     decoder, words = falcon._decoder(), falcon.vocabulary
-    context, absent = falcon._context(Framed(IMAGES[0], 0)), words["absence"]
+    context, absent = falcon._context(framed(IMAGES[0], 0)), words["absence"]
     for ends in (words["end_of_query"], 0), (0, words["end_of_query"]):
         search = SearchSettings(absent, ends[0], other_eos_token_id=ends[1], max_new_tokens=2)
         requests = [Request(context, dataclasses.replace(search, min_new_tokens=n), (9, 9)) for n in (0, 1)]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import visionkern as vk
+from python_tests.backends import GPUS, STAND_IN, arranged_for_a_gpu
 from visionkern.apps.server.dispatcher import Dispatcher, Job
 from visionkern.data.images import DeviceImage, to_tensor
 from visionkern.models import frames, pipeline, steps
@@ -19,11 +20,11 @@ SIDES = st.tuples(st.integers(1, 60), st.integers(1, 60))
 SIZES = [(120, 80), (80, 120), (118, 90), (120, 66), (100, 100)]
 
 
-@pytest.fixture
-def gpu(gpu, request):
-    if request.node.callspec.params["gpu"] == "emulated_sm75":
-        pytest.skip("its kernels differ, and nothing that is tested here")
-    return gpu
+@pytest.fixture(params=["arranged", *GPUS])
+def gpu(request):
+    real = request.param == "cuda" and not STAND_IN
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False) if real else arranged_for_a_gpu():
+        yield "cuda" if real else "cpu"
 
 
 def on(model, device):

@@ -5,18 +5,19 @@ import pytest
 import torch
 
 import visionkern as vk
+from python_tests.backends import arranged_for_a_gpu
 from python_tests.pretend import Pretend
 from visionkern.engine.batch import Batch
 from visionkern.engine.pages import PagePool
-from visionkern.ops import backend
+from visionkern.nn.upsampler import Upsampler
 
-STEPS = 16
+STEPS = 40
 BRIEF = {"min_new_tokens": STEPS, "max_new_tokens": STEPS}
 
 
 @pytest.fixture(autouse=True)
-def emulated():
-    with backend.use("emulated_sm86"):
+def arranged():
+    with arranged_for_a_gpu():
         yield
 
 
@@ -25,7 +26,7 @@ def picture(seed, width, height):
 
 
 def counted(model, call, monkeypatch, calls=1):
-    """The most memory that three calls took, and the counts of the next. `call` takes a seed and the device."""
+    """The most memory that three calls took, and the counts of the next. `call` takes a seed."""
     pretend, every = Pretend(model.module), []
     for seed in range(3 + calls):
         for kind, maker in ((PagePool, "__init__"), (Batch, "_use")) if seed == 1 else ():
@@ -53,10 +54,9 @@ def test_a_detectors_batch_is_one_graph_and_one_wait(detector, monkeypatch):
         assert (counts.graphs, counts.waits) == (1, {"download": 1})
         assert counts.launches.total() <= 20, counts.launches
         assert counts.peak <= peak  # so torch's allocator has the blocks already
-    print(counts)
 
 
-@pytest.mark.parametrize("family", ["florence", "falcon", "masks", "ocr"])
+@pytest.mark.parametrize("family", ["florence", "falcon", "masks", "few masks", "ocr"])
 def test_generation_launches_one_graph_a_step_and_little_else(request, family, photos, monkeypatch):
     falcons = request.getfixturevalue("falcon_peers") if family != "florence" else {}
     prompt, options = "cat", {"image_size": 64, "min_image_size": 32, **BRIEF}
@@ -66,21 +66,21 @@ def test_generation_launches_one_graph_a_step_and_little_else(request, family, p
         model, prompt = vk.load(falcons["ocr"][0]), None
     else:
         model = vk.load(falcons["perception"][0])
-        options |= {"task": "segment", "upsample_ratio": 2} if family == "masks" else {}
+        options |= {"task": "segment", "upsample_ratio": 2} if "masks" in family else {}
+        monkeypatch.setattr(Upsampler, "prefers_logits", lambda *_: family == "few masks")
 
     def call(seed, _):
         result = model.predict(np.array(photos[1].resize((101 + seed, 75))), prompt, **options)
-        assert family != "masks" or len(result.masks)
+        assert "masks" not in family or len(result.masks)
 
     peak, (counts,) = counted(model, call, monkeypatch)
     assert counts.steps == counts.step_launches == STEPS
     # Each look at the tokens is a copy, and is counted as a wait.
     assert counts.graphs + counts.launches.total() - STEPS // 8 <= 40, counts
     assert counts.waits.total() <= STEPS // 8 + 4, counts.waits
-    assert counts.downloaded < 16 << 10  # no cache goes to the host
+    assert counts.downloaded < 2048 * STEPS  # tokens, notes and masks, and no cache
     # What stays of an image comes out of the block that the engine reserved.
     assert counts.peak - peak <= model.engine._budget.beside_pool // 100
-    print(counts)
 
 
 def test_a_full_cache_drops_images_and_sends_none_to_the_host(falcon_peers):

@@ -138,9 +138,7 @@ def test_any_line_may_be_interrupted(family):
         assert modes() == before, stop
         if engine := getattr(model, "_engine", None):
             assert engine.pages_held == 0 and not engine._waiting, stop
-            assert engine.features.bytes[0] == sum(
-                x.nbytes for xs in engine.features._near.values() for x in xs
-            )
+            assert engine.features.bytes == sum(x.nbytes for xs in engine.features.values() for x in xs)
     assert landed > len(places) / 2
 
 

@@ -60,10 +60,10 @@ def test_images_are_read_in_place_when_no_thread_can_start(model, photos, monkey
     assert list(model.predict_many(photos, threshold=0)) == wanted
 
 
-def test_florence2_runs_its_tower_once_for_an_image_and_its_preprocessing(florence_peer, photos):
+def test_florence2_runs_its_tower_once_for_an_image_and_its_preprocessing(florence_peer, photos, monkeypatch):
     model, features = vk.load(florence_peer[0]), []
-    real = model._encode
-    model._encode = lambda framed: features.append(real(framed)) or features[-1]
+    kind, real = type(model.module), type(model.module).image_tokens
+    monkeypatch.setattr(kind, "image_tokens", lambda *args: features.append(real(*args)) or features[-1])
     for task in "caption", "ocr":
         model.predict(photos[0], task=task, max_new_tokens=3)
     assert len(features) == 1 and not features[0].is_inference()

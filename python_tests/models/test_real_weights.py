@@ -61,7 +61,7 @@ def test_the_language_half_summarises_as_transformers_does():
     # Its generation_config.json, with lengths counted after the start token.
     released = florence2.RELEASED_SEARCH | {"num_beams": 4, "length_penalty": 2.0, "eos_token_id": 2}
     search = SearchSettings(**released, min_new_tokens=55, max_new_tokens=141)
-    request = Request(Context((lambda: torch.zeros(0, 1024), prompt), len(prompt)), search)
+    request = Request(Context((torch.zeros(0, 1024), prompt.tolist()), len(prompt)), search)
     (found,) = Engine(bart_decoder(load_bart(name), 50264)).generate([request])
     assert list(found.best.tokens) == wanted
     assert "steel cables" in tokenizer.decode(wanted)

@@ -183,7 +183,7 @@ def test_a_graph_replays_it(gpu, multi_label):
         [x.to(gpu) for x in inputs(2, 60, 30)],
         {"multi_label": multi_label, "max_candidates": 50},
     )
-    graph = Graph(torch.device("cpu"))
+    graph = Graph(given[0].device)
     graph.run(lambda *given: tuple(vars(ops.detection_nms(*given, **options)).values()), *given)
     fresh = inputs(2, 60, 30)
     fresh[1][0, 5:] = 0

@@ -23,7 +23,7 @@ from .stepper import Stepper
 from .ticket import Ticket
 
 _POSITION_GRAIN = 64  # so that a slightly longer prompt needs no new state
-_GPU_LISTING = 128  # positions that get their slots at once, since each listing is an upload
+GPU_LISTING = 128  # positions that get their slots at once, since each listing is an upload
 _GPU_PLACES = 64  # the most that a state has to spare. A new state needs new graphs
 _KEPT_STEPPERS = 32
 
@@ -144,7 +144,7 @@ class Batch:
 
     def _horizon(self, run: Run) -> int:
         """The positions that need slots before the next steps."""
-        grain = _GPU_LISTING if self._stride > 1 else PAGE_SIZE
+        grain = GPU_LISTING if self._stride > 1 else PAGE_SIZE
         return min(_round_up(run.ticket.position + self._stride + 1, grain), run.ticket.request.positions)
 
     def give(self, run: Run, count: int) -> None:

@@ -14,7 +14,7 @@ import torch
 from ..guard import Guard, finishing
 from ..ops import backend
 from ..runtime.modes import in_inference_mode
-from .batch import Run
+from .batch import GPU_LISTING, Run
 from .budget import Budget
 from .contexts import Contexts
 from .features import FeatureCache
@@ -212,7 +212,8 @@ class Engine(Generic[Inputs]):
 
     def _has_room(self, ticket: Ticket, running: list[Run]) -> bool:
         assert self._contexts is not None
-        request, ahead = ticket.request, HEADROOM + PAGE_SIZE + GPU_STRIDE
+        listed = GPU_LISTING if backend.on_gpu(self._layout.device) else PAGE_SIZE
+        request, ahead = ticket.request, max(HEADROOM + PAGE_SIZE, listed) + GPU_STRIDE
         if len(running) >= min(request.batch_size, self._most_running) or not self._suits(
             self._contexts, request
         ):

@@ -92,7 +92,7 @@ class Graphs:
         inputs: Sequence[Input],
         keep: Callable[[Sequence[Tensor]], T],
     ) -> T:
-        """`keep(function(*inputs))`, which must copy what it wants. `key` stands for all else that it uses."""
+        """`keep(function(*inputs))`, which must copy what it wants. `key` stands for all else it uses."""
         if not self._enabled:
             return keep(function(*_on_device(inputs, self.device)))
         layouts = tuple((x.shape, x.dtype, isinstance(x, Tensor) and x.stride()) for x in inputs)
