@@ -1,6 +1,8 @@
 """Batches on a GPU give what single calls give on a CPU, in order, whatever goes wrong beside them."""
 
+import copy
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +15,12 @@ import visionkern as vk
 from python_tests.backends import GPUS, STAND_IN, arranged_for_a_gpu
 from visionkern.apps.server.dispatcher import Dispatcher, Job
 from visionkern.data.images import DeviceImage, to_tensor
+from visionkern.engine.batch import Batch
+from visionkern.engine.budget import Budget
+from visionkern.engine.pages import CacheLayout
 from visionkern.models import frames, pipeline, steps
 from visionkern.ops import backend
+from visionkern.runtime.device import default_batch_size
 
 SIDES = st.tuples(st.integers(1, 60), st.integers(1, 60))
 SIZES = [(120, 80), (80, 120), (118, 90), (120, 66), (100, 100)]
@@ -195,3 +201,32 @@ def test_a_canvas_has_pillows_pixels_wherever_it_is_resized(backend, size, sizes
     framed = frames.frame(DeviceImage(torch.from_numpy(pixels)) if resident else image, sizes, look, cpu)
     wanted = to_tensor(image.resize(sizes[0], resample), sizes[-1], resample, list(look.mean), list(look.std))
     assert frames.canvas([framed], (1, *sizes[-1][::-1]), torch.float32, cpu).movedim(3, 1).equal(wanted)
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "batch", "budget"), [(6, 8, 3), (15, 16, 6), (24, 32, 9.6), (80, 64, 32)]
+)
+def test_defaults_follow_the_card(monkeypatch, gibibytes, batch, budget):
+    card, whole = torch.device("cuda", 1), gibibytes << 30
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=whole))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (whole, whole))
+    for name in "memory_reserved", "memory_allocated":
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    assert default_batch_size(card) == batch
+    assert Budget(CacheLayout(1, 1, 1, 64, torch.float16, card), None).bytes == pytest.approx(budget * 2**30)
+
+
+def test_a_decode_batch_that_runs_out_of_memory_goes_on_at_half_its_size(florence, photos, monkeypatch):
+    model, options, real = copy.deepcopy(florence), {"image_size": 64, "max_new_tokens": 6}, Batch.advance
+    names, sizes = list("abcdefgh"), []
+    wanted = model.predict(photos[0], names, **options).generations
+
+    def advance(batch):
+        sizes.append(len(batch.runs))
+        if len(batch.runs) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        real(batch)
+
+    monkeypatch.setattr(Batch, "advance", advance)
+    assert model.predict(photos[0], names, **options).generations == wanted
+    assert sizes[:3] == [8, 4, 2] and max(sizes[3:]) == 2

@@ -136,10 +136,10 @@ def test_an_edit_of_a_hooked_layer_reaches_the_results_under_way(request, photos
     )
     norm.register_forward_hook(lambda *_: None)
     results = model.predict_many([photos[0]] * 3, "cat", **options)
-    first, norm.eps = next(results), 1e4
-    wanted = model.predict(photos[0], "cat", **options).generations[0].score
-    assert wanted != pytest.approx(first.generations[0].score)
-    assert [each.generations[0].score for each in results] == pytest.approx([wanted] * 2)
+    first, norm.eps = next(results), -1e4  # which makes every state NaN
+    assert first.generations
+    with pytest.raises(FloatingPointError):
+        next(results)
 
 
 @pytest.mark.parametrize("name", ["florence", "falcon"])

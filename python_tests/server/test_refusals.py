@@ -14,6 +14,7 @@ from PIL import Image, ImageFile
 import visionkern as vk
 from visionkern.apps.server import replies
 from visionkern.apps.server.requests import ImageSource, Options, Prediction, Question, interpret
+from visionkern.models.florence2.decoder import Florence2Decoder
 from visionkern.models.steps import Call
 
 from .serving import asking, body, png
@@ -185,7 +186,7 @@ def test_running_out_of_memory_is_not_the_clients_fault(client, florence):
         (Call, "plan", MemoryError),
         (ImageFile.ImageFile, "load", MemoryError),
         (json, "loads", MemoryError),
-        (florence, "_encode", lambda _: torch.empty(1 << 60, dtype=torch.uint8)),
+        (Florence2Decoder, "image_tokens", lambda *_: torch.empty(1 << 60, dtype=torch.uint8)),
     ]:
         florence.clear_cache()
         with mock.patch.object(owner, name, side_effect=failure):

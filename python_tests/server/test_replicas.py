@@ -81,9 +81,12 @@ def test_readers_take_the_cores_that_the_model_leaves(florence, device, batch_si
     with (
         mock.patch.object(Predictor, "device", torch.device(device)),
         mock.patch("torch.get_num_threads", lambda: 16),
+        mock.patch("torch.cuda.set_device") as select,
+        mock.patch("torch.cuda.get_device_properties", lambda _: mock.Mock(total_memory=80 << 30)),
     ):
         replica = Replica(florence, {"batch_size": batch_size})
-    replica.dispatcher.close()
+        replica.dispatcher.close()
+    assert select.called == (device == "cuda")
     assert replica.readers == readers
 
 
