@@ -118,13 +118,26 @@ def shades(count):
     return [np.full((32, 32, 3), 20 * i, np.uint8) for i in range(count)]
 
 
-def test_a_batch_that_runs_out_of_memory_is_halved_for_good(yolo, monkeypatch):
+def test_a_batch_that_runs_out_of_memory_is_halved_for_a_while(yolo, monkeypatch):
+    monkeypatch.setattr(steps, "_CRAMPED_PASSES", 6)
     wanted, sizes = list(yolo.predict_many(shades(8), **SMALL)), batch_sizes(yolo, monkeypatch, 2)
     assert_alike(list(yolo.predict_many(shades(8), **SMALL)), wanted)
     assert sizes == [8, 4, 2, 2, 2, 2]
+    for count in 4, 3:
+        list(yolo.predict_many(shades(count), **SMALL))
+    assert sizes[6:9] == [2, 2, 3]
     batch_sizes(yolo, monkeypatch, 0)
     with pytest.raises(torch.OutOfMemoryError):
         list(yolo.predict_many(shades(2), on_error="record", **SMALL))
+    assert not yolo._cramped[1]
+
+
+def test_tensors_that_the_caller_holds_leave_room_for_the_next_window(yolo, monkeypatch):
+    tensors = [torch.from_numpy(x).movedim(2, 0).to(yolo.device) for x in shades(8)]
+    monkeypatch.setattr(pipeline.reader, "MOST_BYTES", 3 * tensors[0].nbytes)
+    sizes = batch_sizes(yolo, monkeypatch)
+    next(yolo.predict_many(tensors, **SMALL))
+    assert sizes == [3, 3]
 
 
 def test_a_bad_image_in_a_batch_fails_in_its_turn(yolo, tmp_path):

@@ -196,6 +196,10 @@ def cuda_events(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: "end" not in events)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1, 2))
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: (0, 1))
+    for name, event in ("clearCublasWorkspaces", "workspace"), ("endAllocateToPool", "leave pool"):
+        monkeypatch.setattr(torch._C, f"_cuda_{name}", lambda *_, x=event: events.append(x), raising=False)
     return events
 
 
@@ -204,7 +208,16 @@ def test_a_program_runs_once_on_the_stream_that_captures_it(cuda_events):
     for _ in range(3):
         program()
     warm_up = ["own waits for current", "on own", "play", "current waits for own"]
-    assert cuda_events == [*warm_up, "thread_local", "play", "end", "launch", "launch"]
+    assert cuda_events == [
+        *warm_up,
+        "workspace",
+        "thread_local",
+        "play",
+        "end",
+        "workspace",
+        "launch",
+        "launch",
+    ]
 
 
 def test_a_failed_capture_is_ended_and_each_kernel_is_launched(cuda_events, monkeypatch):
@@ -214,4 +227,5 @@ def test_a_failed_capture_is_ended_and_each_kernel_is_launched(cuda_events, monk
     with pytest.warns(UserWarning, match="could not be captured: invalidated") as caught:
         for _ in range(3):
             program()
-    assert len(caught) == 1 and play.call_count == 4 and cuda_events[-1] == "end"
+    assert len(caught) == 1 and play.call_count == 4
+    assert cuda_events[-5:] == ["end", "workspace", "leave pool", "workspace", "thread_local"]

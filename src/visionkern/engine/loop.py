@@ -51,7 +51,7 @@ class Engine(Generic[Inputs]):
         def change() -> None:
             self._start_over()
             self._epoch += 1
-            self._most_running = sys.maxsize  # halved whenever a batch runs out of memory
+            self._most_running = sys.maxsize  # halved when a batch runs out of memory, until all are done
             layout = decoder.cache_layout()
             self.decoder, self._layout, self._budget = decoder, layout, Budget(layout, self._memory)
             self.features = self._new_cache()
@@ -253,6 +253,7 @@ class Engine(Generic[Inputs]):
             self._lanes.drop_cancelled()
         self._begun = [run.ticket for run in self._lanes.runs] if self._lanes else []
         if not (self._waiting or self._begun):
+            self._most_running = sys.maxsize
             if self._lanes and self._contexts and self._contexts.pool.pages <= self._budget.pages:
                 self._lanes.rest()
                 self._contexts.pool.trim()

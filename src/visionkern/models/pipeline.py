@@ -140,9 +140,11 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
             job = _Job(image, Work(self._call, image, self._plan(image, prompt)))
             source = self._kept(image)
             job.reading = Reading(partial(self._call.prepare, image if source is None else source))
-            if source is None:
+            if at_once := source is None or isinstance(source, DeviceImage):  # on the caller's stream
                 job.reading.finish()
-            own = job.reading.nbytes if source is None else pixel_bytes(source) * (source is not image)
+            own = pixel_bytes(
+                job.reading.outcome if at_once else None if source is image else source, tensors=False
+            )
             job.held = max(own, 0 if self._listed else pixel_bytes(image))
         except Exception as error:  # raised in its turn, after the results before it
             return _Job(image, error, 0 if self._listed else pixel_bytes(image))
@@ -153,7 +155,7 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
     ) -> ImageLike | DeviceImage | Encoded[Features] | None:
         """What a thread can read later. None if there is no work to overlap, or no room for a copy."""
         room = (reader.MOST_BYTES - self._held) // 2
-        if isinstance(image, Tensor) and on_gpu(image.device):
+        if isinstance(image, Tensor) and on_gpu(self._call.device) and image.device == self._call.device:
             return read_picture(image, self._call.device, copy=not self._listed)
         if isinstance(image, Encoded | bytes) or (self._listed and not isinstance(image, Tensor)):
             return image

@@ -161,7 +161,6 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
 
     def clear_cache(self) -> None:
         """Frees the prefix cache, image features and recorded graphs. No edit of the module needs it."""
-        self._largest_batch = type(self)._largest_batch
         if state := self._state:
             state.graphs.clear()
             self._state = state if state.matches(self.module) else None  # it holds the weights that it saw

@@ -21,16 +21,16 @@ MOST_BYTES = 256 << 20  # of the pictures that one call holds; a single one may 
 _SMALL_PIXELS = 16 << 20
 
 
-def pixel_bytes(value: object) -> int:
+def pixel_bytes(value: object, tensors: bool = True) -> int:
     """Of an image in memory, or of those in a tuple."""
     if isinstance(value, Prepared):
-        return pixel_bytes(value.source)
+        return pixel_bytes(value.source, tensors)
     if isinstance(value, Image.Image):
         return value.width * value.height * 4  # Pillow pads RGB
-    if isinstance(value, np.ndarray | Tensor):
+    if isinstance(value, np.ndarray) or (tensors and isinstance(value, Tensor)):
         return value.nbytes
     if isinstance(value, tuple):
-        return sum(map(pixel_bytes, value))
+        return sum(pixel_bytes(each, tensors) for each in value)
     return len(value) if isinstance(value, bytes) else 0
 
 
@@ -102,7 +102,7 @@ class Reader(Generic[Frame, Features]):
 
     def _help(self) -> None:
         while reading := self._offers.get():
-            if self.readings:
+            if self.readings and sum(each.nbytes for each in list(self.readings)) < self.room:
                 reading.attempt()
             del reading
         self._offers.put(None)

@@ -44,6 +44,8 @@ else:
 MAX_BATCH_SIZE = 4096
 MAX_IMAGE_SIDE = 8192  # of what a model sees
 
+_CRAMPED_PASSES = 256  # then a full batch is tried again, since whatever took the memory may have gone
+
 
 @dataclass(frozen=True, eq=False)
 class Encoded(Generic[Features]):
@@ -78,7 +80,7 @@ class Steps(ABC, Generic[Plan, Frame, Features, Output]):
     options: ClassVar[tuple[str, ...]]  # beside image_size and batch_size, which all have
     encode_options: ClassVar[tuple[str, ...]] = ()  # those of them that change what the model sees
 
-    _largest_batch = MAX_BATCH_SIZE  # halved whenever one runs out of memory
+    _cramped = MAX_BATCH_SIZE, 0  # since a batch ran out of memory: the most images, and for how many passes
 
     @property
     @abstractmethod
@@ -252,19 +254,22 @@ def start(ready: Iterable[tuple[Work, Prepared]], *, interleave: bool = False) -
     while pending:
         most, members = pending.pop()
         first, model = members[0][0], members[0][0].call.model
-        if len(members) > (most := min(most, first.call.batch_size, model._largest_batch)):
+        largest, passes = model._cramped
+        if len(members) > (most := min(most, first.call.batch_size, largest if passes else most)):
             pending += (most, members[most:]), (most, members[:most])
             continue
         try:
             outputs = model._start_batch([prepared for _, prepared in members], first.plan)
             for (work, prepared), output in zip(members, outputs, strict=True):
                 work.take(output, prepared.size, interleave)
+            model._cramped = largest, max(0, passes - 1)
         except Exception as error:
-            if len(members) == 1:
+            if half := len(members) // 2:
+                pending.append((half, members))
+            else:
                 failures[first] = error
-                continue
-            pending.append((half := len(members) // 2, members))
-            model._largest_batch = half if out_of_memory(error) else model._largest_batch
+            if out_of_memory(error):  # if one alone fails, a smaller batch was no help
+                model._cramped = half, _CRAMPED_PASSES if half else 0
     return failures
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from ..guard import Guard, finishing
 from ..ops import backend, registry
+from .capture import Pool
 from .device import upload
 from .recorder import Buffer, Call, Recording, View, leaves, mapped
 
@@ -18,12 +19,6 @@ T = TypeVar("T")
 Input = Tensor | NDArray[Any]  # an array is on the host
 
 _CAPTURE = Guard()  # torch allows a process one capture at a time
-
-
-class Pool:
-    """The memory of CUDA graphs that never run at the same time. It lasts as long as its first graph."""
-
-    first: torch.cuda.CUDAGraph | None = None
 
 
 class Program(Generic[T]):
@@ -47,10 +42,8 @@ class Program(Generic[T]):
         own.wait_stream(current)
         with torch.cuda.stream(own):
             played = finishing(self._play, partial(current.wait_stream, own))
-            graph = torch.cuda.CUDAGraph()
             try:
-                self._captured = graph, finishing(partial(self._capture, graph), partial(_end_capture, graph))
-                self._pool.first = self._pool.first or graph
+                self._captured = self._pool.capture(self._play, self._device)
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:  # as when another thread waits for the whole device meanwhile
@@ -60,20 +53,10 @@ class Program(Generic[T]):
                 x.record_stream(current)
         return played
 
-    def _capture(self, graph: torch.cuda.CUDAGraph) -> T:
-        shared = None if self._pool.first is None else self._pool.first.pool()
-        graph.capture_begin(shared, capture_error_mode="thread_local")
-        return self._play()
-
 
 def call_all(calls: Sequence[Callable[[], object]]) -> None:
     for call in calls:
         call()
-
-
-def _end_capture(graph: torch.cuda.CUDAGraph) -> None:
-    if torch.cuda.is_current_stream_capturing():
-        graph.capture_end()
 
 
 @functools.cache

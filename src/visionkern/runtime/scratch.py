@@ -7,8 +7,9 @@ import torch
 
 from ..ops.backend import on_gpu
 from ..ops.memory import empty
+from .capture import Pool
 from .recorder import Buffer, Recording
-from .replay import Pool, Replay, captured, planned
+from .replay import Replay, captured, planned
 
 _ALIGNMENT = 256
 _KEPT_BYTES = 256 << 20  # more is not kept for a recording that needs under a quarter of it
