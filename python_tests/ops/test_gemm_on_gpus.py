@@ -1,12 +1,14 @@
-"""On a GPU, a layer is one vendor kernel and at most one of ours, and no weight is scaled or copied."""
+"""On a GPU, a layer is a vendor's kernel and our epilogue, and no weight is scaled, widened or copied."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from visionkern.nn.int8 import Int8Linear
 from visionkern.ops import gemm
 from visionkern.reference import fused as reference
+from visionkern.runtime.recorder import record
 
 
 class Work(TorchDispatchMode):
@@ -70,3 +72,17 @@ def test_linear(gpu, rows, outputs, activation, names):
         y = gemm.linear(x, weight, bias, activation)
     assert work.names == names
     torch.testing.assert_close(y, reference.activate(F.linear(x, weight, bias), activation))
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "names"),
+    [
+        (40, 16, ["round_rows", "_int_mm", "int8_epilogue"]),
+        (40, 17, ["int8_linear"]),
+        (3, 16, ["int8_linear"]),
+    ],
+)
+def test_int8(gpu, rows, outputs, names):
+    layer, x = Int8Linear(torch.nn.Linear(32, outputs).to(gpu, torch.float16)), whole(rows, 32, device=gpu)
+    _, recording = record(lambda x: (layer.fused(x, "gelu"),), [x], False)
+    assert [call.op._opname for call in recording.calls] == names

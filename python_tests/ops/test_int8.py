@@ -20,7 +20,7 @@ def layer(rows, inputs, outputs, dtype, extras=True):
 
 @pytest.fixture(params=backend._C.instruction_sets())
 def byte_kernels(request):
-    """No CUDA kernel rounds its inputs."""
+    """`int8_linear` rounds its inputs only on a CPU."""
     with running_on(request.param):
         if not int8.can_round_inputs(torch.empty(0).device):
             pytest.skip("these kernels do not multiply bytes")
@@ -45,13 +45,41 @@ def test_wide_and_many_rows(kernels, dtype, sizes):
     st.sampled_from([1, 7, 100, 1300]), st.sampled_from([2, 67, 256, 4200]), st.integers(1, 150), activations
 )
 def test_rounded_inputs(byte_kernels, dtype, rows, inputs, outputs, activation):
+    args = off_ties(rows, inputs, dtype), *layer(rows, inputs, outputs, dtype)
+    assert_accurate(int8.int8_linear, reference.int8_linear, *args, activation, True)
+
+
+@settings(max_examples=8)
+@given(
+    st.sampled_from([33, 64, 95]),
+    st.sampled_from([16, 272]),
+    st.sampled_from([8, 40]),
+    st.booleans(),
+    activations,
+)
+def test_a_gpu_rounds_many_rows_as_a_cpu_does(gpu, dtype, rows, inputs, outputs, extras, activation):
+    def ours(*args):
+        return int8.linear(*(x if x is None else x.to(gpu).contiguous() for x in args), activation).cpu()
+
+    args = off_ties(rows, inputs, dtype), *layer(rows, inputs, outputs, dtype, extras)
+    assert_accurate(ours, lambda *args: reference.int8_linear(*args, activation, True), *args)
+
+
+def test_a_gpu_keeps_rounded_rows_apart_and_its_longest_sum_does_not_overflow(gpu):
+    x, weight = torch.zeros(33, int8.MOST_INPUTS), torch.tensor([[127], [-128]] * 4, dtype=torch.int8)
+    x[0], x[2, 5], x[3, 99], x[4] = 1, torch.nan, -torch.inf, -2
+    args = x, weight.repeat(1, x.shape[1]), torch.ones(8)
+    out = int8.linear(*(each.to(gpu) for each in args), None, None, "none").cpu()
+    assert not out[2:4].isfinite().any()
+    torch.testing.assert_close(out[[0, 1, 4]], x[[0, 1, 4]].sum(1, keepdim=True) * weight.T)
+
+
+def off_ties(rows, inputs, dtype):
     """Each value is well inside a level, so that every precision rounds it the same way."""
     x = randn(rows, inputs, dtype=dtype).copy_(torch.randint(-99, 155, (rows, inputs)))
     x = x.add_(torch.rand(x.shape).sub_(0.5).div_(2) * (x.abs() < 30))
     x[:, 0], x[:, -1] = -100, 155
-    x.mul_(2.0 ** torch.randint(-8, -5, (rows, 1)))
-    args = x, *layer(rows, inputs, outputs, dtype)
-    assert_accurate(int8.int8_linear, reference.int8_linear, *args, activation, True)
+    return x.mul_(2.0 ** torch.randint(-8, -5, (rows, 1)))
 
 
 @pytest.mark.parametrize("rounded", [False, True])

@@ -1,4 +1,5 @@
 #include "ops/few_row_linear/cuda_streams.h"
+#include "ops/int8_linear/cuda_rounded.h"
 
 namespace vk::cuda {
 namespace {
@@ -10,7 +11,9 @@ void int8_linear(Context& context, Tensor out, Tensor x, Tensor weight, Tensor s
                       {out, x, weight, scale, bias, residual, activation_named(activation), Divisor(1)});
 }
 
-const Export exported("int8_linear", int8_linear);
+const Export exported[] = {{"int8_linear", int8_linear},
+                           {"round_rows", rounded::round_rows},
+                           {"int8_epilogue", rounded::int8_epilogue}};
 
 }  // namespace
 }  // namespace vk::cuda

@@ -1,13 +1,10 @@
 """Layers for inference whose weights are 8-bit integers, with a scale for each output."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import backend, int8
-from ..ops.fused import FEW_ROWS
+from ..ops import int8
 from ..ops.memory import empty
-from ..reference.fused import activate
 
 _PIECE = 1 << 16  # values that are rounded at once, inside the cache
 
@@ -54,13 +51,7 @@ class Int8Linear(nn.Module):
             scale, bias = scale * affine[0], affine[1] if bias is None else bias * affine[0] + affine[1]
         bias = None if bias is None else bias.to(x.dtype)
         added = None if residual is None else residual.reshape(len(rows), len(scale)).to(x.dtype)
-        large = len(rows) > FEW_ROWS
-        if large and backend.on_gpu(x.device):
-            y = F.linear(rows, (self.weight * scale[:, None]).to(x.dtype), bias)
-            y = activate(y if added is None else y.add_(added), activation)
-        else:
-            weights = self.weight, scale, bias
-            y = int8.int8_linear(rows, *weights, added, activation, large and int8.can_round_inputs(x.device))
+        y = int8.linear(rows, self.weight, scale, bias, added, activation)
         return y.view(*x.shape[:-1], len(scale))
 
 

@@ -40,3 +40,21 @@ def int8_linear(draw: Draw) -> Samples:
     for x, weight, bias, activation in few_row_linear(draw):
         steps = (weight * 40).clamp(-127, 127).to(torch.int8)
         yield x, steps, draw.float32(20) / 40, bias, draw(11, 20), activation, False
+
+
+@register()
+def round_rows(draw: Draw) -> Samples:
+    for inputs in 136, 7:
+        x = (
+            (draw(3, inputs) * 40).round().clamp(-100, 155)
+        )  # each on a level, so that no rounding is in doubt
+        x[:, 0], x[:, -1] = -100, 155
+        yield (x / 64,)
+
+
+@register()
+def int8_epilogue(draw: Draw) -> Samples:
+    for outputs in 24, 7:
+        sums = (draw.float32(32, outputs) * 100).int()
+        terms = draw.float32(outputs), draw(outputs), draw(3, outputs)
+        yield draw(3, outputs), sums, draw.float32(3, 2) / 1e4, *terms, "gelu"
