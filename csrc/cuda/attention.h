@@ -26,7 +26,12 @@ void dispatch_core(const Context& context, const Tensor& q, const Tensor& k, con
     // Two blocks of rows for each warp halve the reads of shared memory, which bound the widest heads. That
     // leaves no registers for finding scattered rows.
     constexpr int kDim = decltype(size)::value, M = kDim == 128 && !Problem::kScattered ? 2 : 1;
-    body(TensorCore<decltype(type), kDim, 4, M, 64, kDim == 128 ? 2 : 3>{});
+    using Core = TensorCore<decltype(type), kDim, 4, M, 64, kDim == 128 ? 2 : 3>;
+    if constexpr (M > 1 && std::is_same_v<decltype(type), Half>) {
+      // On sm_75 it would leave the problem no shared memory.
+      if (Core::kSharedBytes >= context.card.shared_bytes) return body(TensorCore<Half, kDim, 4, 1, 64, 2>{});
+    }
+    body(Core{});
   });
 }
 

@@ -31,7 +31,8 @@ void dispatch_gradient(const Context& context, Body body, const Tensor& q, const
                        const Others&... others) {
   if (!is_tuned_for(context, q, k, v) || !all_aligned(8, others...)) return body(PlainGradient{});
   dispatch_tuned(q.dtype, q.shape[q.ndim - 1], [&](auto type, auto size) {
-    body(TensorGradient<decltype(type), decltype(size)::value>{});
+    using Core = TensorGradient<decltype(type), decltype(size)::value>;
+    Core::kSharedBytes <= context.card.shared_bytes ? body(Core{}) : body(PlainGradient{});
   });
 }
 

@@ -19,7 +19,10 @@ struct Card {
   int target;        // the architecture that its code was compiled for, such as 80; the card may be newer
   int shared_bytes;  // the most that a block can have
 
-  bool has_tensor_cores() const { return target >= 80; }
+  bool has_async_copies() const { return target >= 80; }
+  bool has_tensor_cores(DType dtype) const {
+    return dtype == DType::float16 || (dtype == DType::bfloat16 && target >= 80);
+  }
 };
 
 struct Context {

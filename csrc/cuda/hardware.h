@@ -14,7 +14,7 @@
   __global__ void __launch_bounds__(threads, blocks_per_processor)
 #define VK_UNROLLED(...) _Pragma("unroll") for (__VA_ARGS__)
 
-// Before sm_80, the host never launches a kernel that needs these instructions.
+// Before sm_80, no kernel that the host launches reaches such an instruction.
 #if __CUDA_ARCH__ >= 800
 #define VK_SM80(...) asm volatile(__VA_ARGS__)
 #else
@@ -22,6 +22,13 @@
 #endif
 
 namespace vk::cuda {
+
+// No multiprocessor of the architecture that is being compiled has more.
+#if __CUDA_ARCH__ == 750
+constexpr int kMostSharedBytes = 64 << 10;
+#else
+constexpr int kMostSharedBytes = 228 << 10;
+#endif
 
 // Grids and blocks have one dimension.
 VK_DEVICE unsigned thread_index() { return threadIdx.x; }
@@ -79,6 +86,15 @@ VK_DEVICE void store(V* to, std::common_type_t<V> value) {
 
 VK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Without them there is no `copy_async`, and nothing to commit or wait for.
+VK_DEVICE constexpr bool has_async_copies() {
+#if __CUDA_ARCH__ >= 800
+  return true;
+#else
+  return false;
+#endif
+}
+
 // Starts copying 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros.
 VK_DEVICE void copy_async([[maybe_unused]] void* to, [[maybe_unused]] const void* from,
                           [[maybe_unused]] bool wanted) {
@@ -86,12 +102,14 @@ VK_DEVICE void copy_async([[maybe_unused]] void* to, [[maybe_unused]] const void
           "l"(__cvta_generic_to_global(from)), "r"(wanted ? 16 : 0) : "memory");
 }
 
-VK_DEVICE void commit_copies() { VK_SM80("cp.async.commit_group;" :: : "memory"); }
+VK_DEVICE void commit_copies() {
+  if constexpr (has_async_copies()) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits for all but the last kPending groups of this thread's copies. Others see them after a barrier.
 template <int kPending>
 VK_DEVICE void wait_copies() {
-  VK_SM80("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  if constexpr (has_async_copies()) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 // Four 8x8 matrices of 16-bit values. Lane 8m + r names row r of matrix m. Lane 4g + t gets, of each, row g
@@ -121,7 +139,18 @@ VK_DEVICE void mma([[maybe_unused]] float (&c)[4], [[maybe_unused]] const uint32
           ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(c[0]), \
           "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Half>) {
+#if __CUDA_ARCH__ >= 800
     VK_MMA("f16");
+#else
+    // sm_75 sums 8 terms at a time, and has no bfloat16.
+    VK_UNROLLED (int k = 0; k < 2; ++k) {
+      asm volatile(
+          "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, "
+          "%3};"
+          : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+          : "r"(a[2 * k]), "r"(a[2 * k + 1]), "r"(k ? b1 : b0));
+    }
+#endif
   } else {
     VK_MMA("bf16");
   }

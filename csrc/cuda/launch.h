@@ -31,7 +31,7 @@ bool all_aligned(int64_t count, const Tensors&... tensors) {
 
 template <class... Tensors>
 bool suits_tensor_cores(const Context& context, const Tensor& first, const Tensors&... others) {
-  return context.card.has_tensor_cores() && first.element_size() == 2 && all_aligned(8, first, others...);
+  return context.card.has_tensor_cores(first.dtype) && all_aligned(8, first, others...);
 }
 
 // Calls body with a value of a 16-bit dtype's type.

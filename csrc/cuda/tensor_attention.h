@@ -65,13 +65,13 @@ struct WarpAttention {
 };
 
 // A block holds 16 keys and values for each warp, and meets them kStepKeys at a time. kResident blocks fit
-// the registers of a multiprocessor.
+// the registers of a multiprocessor, if its shared memory holds so many.
 template <class T, int kDim, int kWarps, int M, int kStepKeys, int kResident, int kValueDim = kDim>
 struct TensorCore {
-  static constexpr int kThreads = 32 * kWarps, kRows = 16 * M * kWarps, kBlocks = kResident,
-                       kTileKeys = 16 * kWarps;
+  static constexpr int kThreads = 32 * kWarps, kRows = 16 * M * kWarps, kTileKeys = 16 * kWarps;
   static constexpr int kSharedBytes =
       (kRows + kTileKeys) * Tile<kDim>::kRowBytes + kTileKeys * Tile<kValueDim>::kRowBytes;
+  static constexpr int kBlocks = min(kResident, kMostSharedBytes / kSharedBytes);
 
   template <class Problem>
   VK_DEVICE static void attend(const Problem& problem, const Heads& heads) {

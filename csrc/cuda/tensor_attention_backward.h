@@ -11,9 +11,12 @@ struct TensorGradient {
   static constexpr int kRows = kGradientTile, kThreads = 2 * kRows, kBlocks = kDim == 32 ? 3 : 2;
   // Two own tiles, and two buffers for two of the other side's.
   static constexpr int kSharedBytes = 6 * kRows * Tile<kDim>::kRowBytes;
+  // Or else it is never launched, and compiles to nothing.
+  static constexpr bool kFits = kSharedBytes <= kMostSharedBytes;
 
   template <class Problem>
   VK_DEVICE static void of_queries(const Problem& problem, const Heads& heads) {
+    if (!kFits) return;
     const int mine = problem.first + 16 * warp_index();
     fetch<false>(problem, tiles(), problem.first);
     Softmax rows[2];
@@ -49,6 +52,7 @@ struct TensorGradient {
 
   template <class Problem>
   VK_DEVICE static void of_keys(Problem& problem, const Heads& heads) {
+    if (!kFits) return;
     const int mine = problem.first + 16 * warp_index();
     Sums dk = {}, dv = {};
     const auto write = [&](Sums& sums, float factor, auto target) {

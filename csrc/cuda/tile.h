@@ -18,6 +18,27 @@ struct Source {
   bool wanted;  // or else zeros
 };
 
+// N copies of a chunk to shared memory. sm_75 goes through registers, with every load under way before the
+// first store waits for one.
+template <int N>
+class Copies {
+ public:
+  VK_DEVICE void start(int i, Chunk* to, const Chunk* from, bool wanted) {
+    if (has_async_copies()) return copy_async(to, from, wanted);
+    targets_[i] = to, held_[i] = wanted ? load(from) : Chunk{};
+  }
+
+  VK_DEVICE void flush() const {
+    if (!has_async_copies()) {
+      VK_UNROLLED (int i = 0; i < N; ++i) store(targets_[i], held_[i]);
+    }
+  }
+
+ private:
+  Chunk* targets_[N] = {};
+  Chunk held_[N] = {};
+};
+
 // Rows of kDim values. The chunks of a row are permuted, so that those of eight rows lie in different banks.
 template <int kDim>
 struct Tile {
@@ -39,23 +60,28 @@ struct Tile {
     constexpr int kStep = kThreads / kChunks;
     static_assert(kRows % kStep == 0 && kStep % 8 == 0);
     const int mine = thread_index() % kThreads / kChunks, chunk = thread_index() % kChunks;
+    Copies<kRows / kStep> copies;
     VK_UNROLLED (int first = 0; first < kRows; first += kStep) {
       const Source found = source(first + mine);
-      copy_async(at(mine, chunk) + first * kChunks, static_cast<const Chunk*>(found.row) + chunk,
-                 found.wanted);
+      copies.start(first / kStep, at(mine, chunk) + first * kChunks,
+                   static_cast<const Chunk*>(found.row) + chunk, found.wanted);
     }
+    copies.flush();
   }
 
   // A warp starts copying 16 rows that are costly to find. Lane i has found row i, and tells the others.
   VK_DEVICE void fetch_found(Source found) const {
     const uint64_t mine = reinterpret_cast<uint64_t>(found.row);
     const uint32_t wanted = ballot(found.wanted) >> lane_index() / kChunks;
+    constexpr int kStep = 32 / kChunks;
     const int chunk = lane_index() % kChunks;
-    VK_UNROLLED (int first = 0; first < 16; first += 32 / kChunks) {
+    Copies<16 / kStep> copies;
+    VK_UNROLLED (int first = 0; first < 16; first += kStep) {
       const int row = first + lane_index() / kChunks;
-      copy_async(at(row, chunk), reinterpret_cast<const Chunk*>(shuffle(mine, row)) + chunk,
-                 wanted >> first & 1);
+      copies.start(first / kStep, at(row, chunk), reinterpret_cast<const Chunk*>(shuffle(mine, row)) + chunk,
+                   wanted >> first & 1);
     }
+    copies.flush();
   }
 
   // The 16 x 16 block at the first rows and the given pair of chunks, as four matrices. They come down and
@@ -119,11 +145,15 @@ VK_DEVICE void add_products(Fragments<M, N>& c, const uint32_t (&a)[M][4], Tile<
   }
 }
 
+// More than one is of no use where a copy is not asynchronous.
+VK_ANYWHERE constexpr int buffers_used(int most, bool async_copies) { return async_copies ? most : 1; }
+
 // Calls use(step, buffer) for each step in turn, while fetch(step, buffer) fills the other buffers.
 template <int kBuffers, class Fetch, class Use>
 VK_DEVICE void pipeline(int steps, Fetch fetch, Use use) {
+  const int buffers = buffers_used(kBuffers, has_async_copies());
 #pragma unroll 1
-  for (int step = 0; step < kBuffers; ++step) {
+  for (int step = 0; step < buffers; ++step) {
     if (step < steps) fetch(step, step);
     commit_copies();
   }
@@ -131,10 +161,10 @@ VK_DEVICE void pipeline(int steps, Fetch fetch, Use use) {
   for (int step = 0; step < steps; ++step) {
     wait_copies<kBuffers - 1>();
     sync_block();
-    use(step, step % kBuffers);
-    if (step + kBuffers < steps) {
+    use(step, step % buffers);
+    if (step + buffers < steps) {
       sync_block();
-      fetch(step + kBuffers, step % kBuffers);
+      fetch(step + buffers, step % buffers);
     }
     commit_copies();
   }

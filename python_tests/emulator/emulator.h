@@ -27,8 +27,8 @@ struct Place {
 
 // What the tests may read, about the calls since they last did.
 struct Counters {
-  int64_t launches, products, bank_conflicts;
-  std::map<uintptr_t, int64_t> bytes_read;  // by the host address of the tensor
+  int64_t launches, products, bank_conflicts;  // a product is one mma instruction
+  std::map<uintptr_t, int64_t> bytes_read;     // by the host address of the tensor
 };
 
 extern Place place;
@@ -59,8 +59,8 @@ void* shared_memory();
 // The host address of an access by the running thread.
 void* reach(const void* address, int bytes, bool writing, Site site);
 void copy_async(void* to, const void* from, bool wanted, Site site = {});
-void commit_copies(Site site = {});
-void wait_copies(int pending, Site site);
+void commit_copies();
+void wait_copies(int pending);
 void begin_block(int shared_bytes);
 void end_thread();
 void sync_block();

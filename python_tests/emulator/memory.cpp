@@ -155,14 +155,10 @@ void copy_async(void* to, const void* from, bool wanted, Site site) {
   for (int i = 0; i < 4; ++i) word_at(host)[i].in_flight = true;
 }
 
-void commit_copies(Site site) {
-  need_sm80(site);
-  ++threads[place.thread].groups;
-}
+void commit_copies() { ++threads[place.thread].groups; }
 
 // A copy lands as late as it may, and counts as this thread's write at that moment.
-void wait_copies(int pending, Site site) {
-  need_sm80(site);
+void wait_copies(int pending) {
   Thread& thread = threads[place.thread];
   auto copy = thread.copies.begin();
   for (; copy != thread.copies.end() && copy->group < thread.groups - pending; ++copy) {

@@ -7,12 +7,21 @@ from visionkern import _emulator, masks, ops
 from visionkern.ops import backend, fused
 
 
+@pytest.fixture(params=["emulated_sm75", "emulated_sm86"], autouse=True)
+def card(request):
+    with backend.use(request.param):
+        yield
+
+
+def on_a_t4():
+    return backend.current() == "emulated_sm75"
+
+
 def counted(op, *args, **options):
-    with backend.use("emulated_sm86"):
-        op(*args, **options)  # the first use checks the kernel
-        _emulator.start_counting()
-        op(*args, **options)
-        counts = _emulator.stop_counting()
+    op(*args, **options)  # the first use checks the kernel
+    _emulator.start_counting()
+    op(*args, **options)
+    counts = _emulator.stop_counting()
     assert counts["products"] and not counts["bank_conflicts"]
     return counts
 
@@ -23,7 +32,7 @@ def reads(counts, *tensors):
 
 
 def randn(*shape):
-    return torch.randn(shape).bfloat16()
+    return torch.randn(shape).to(torch.float16 if on_a_t4() else torch.bfloat16)
 
 
 def test_davits_windows_read_a_fused_qkv_once_and_in_place():
@@ -47,9 +56,10 @@ def test_keys_twice_as_wide_as_their_values_are_read_once():
 @pytest.mark.parametrize("dim", [32, 64, 128])
 def test_hybrid_attention_skips_the_tiles_that_no_query_sees(dim):
     qkv, ends = randn(3, 512, 1, dim), torch.arange(1, 513)
+    each = 16 * 8 * (8 if on_a_t4() else 16)  # multiplications in an instruction
 
     def matmuls(ranges):
-        return counted(ops.hybrid_attention, *qkv, ranges)["products"] / (2 * 512 * 512 * dim / 2048)
+        return counted(ops.hybrid_attention, *qkv, ranges)["products"] / (2 * 512 * 512 * dim / each)
 
     assert matmuls(masks.full([0, 512], [0, 512])) == 1
     assert matmuls(masks.full([0, 128, 512], [0, 256, 512])) == 0.5

@@ -1,7 +1,7 @@
 """The PTX wrappers: the emulator's model of them against a second source, and a GPU against that model.
 
 A layout is the (shape, stride) of a thread and then of its values, as in CUTLASS 4.2's
-cute/atom/mma_traits_sm80.hpp and copy_traits_sm75.hpp.
+cute/atom/mma_traits_sm80.hpp, mma_traits_sm75.hpp and copy_traits_sm75.hpp.
 """
 
 import itertools
@@ -18,6 +18,7 @@ WRAPPERS = ["shuffles", "conversions", "exp2", "matrices", "copies", "float16", 
 MMA_A = ((4, 8), (32, 1)), ((2, 2, 2), (16, 8, 128))
 MMA_B = ((4, 8), (16, 1)), ((2, 2), (8, 64))
 MMA_C = ((4, 8), (32, 1)), ((2, 2), (16, 8))
+MMA_A_OF_8, MMA_B_OF_8 = MMA_C, (((4, 8), (16, 1)), ((2,), (8,)))
 # Offsets into the 32 rows of 8 values that the lanes name. CuTe counts these in bits.
 LDMATRIX = ((32,), (2,)), ((2, 4), (1, 64))
 LDMATRIX_TRANSPOSED = ((4, 8), (16, 1)), ((2, 4), (8, 64))
@@ -37,11 +38,11 @@ def offsets(layout):
     return lanes[:, None] + values
 
 
-def probe(wrapper, words, device):
+def probe(wrapper, words, device, card="emulated_sm86"):
     given = torch.zeros(32, 12, dtype=torch.int32)
     given[:, : words.shape[1]] = words
     given, out = given.to(device), torch.empty_like(given, device=device)
-    with backend.use("emulated_sm86"):
+    with backend.use(card):
         backend.processor_for(given.device).bind(
             "probe", [out], [to_dlpack(given), WRAPPERS.index(wrapper)]
         )()
@@ -81,6 +82,17 @@ def device(request):
 def test_mma_has_cutes_layouts(device, wrapper):
     given, wanted = operands(getattr(torch, wrapper))
     assert torch.equal(probe(wrapper, given, device)[:, :4], words(wanted.T.flatten()[offsets(MMA_C)]))
+
+
+def test_a_t4s_two_steps_of_8_terms_have_cutes_layouts_and_it_has_no_bfloat16():
+    """Its m16n8k8 takes the first two words of a with the first of b, and then the others."""
+    for whole, step, apart in (MMA_A, MMA_A_OF_8, 128), (MMA_B, MMA_B_OF_8, 64):
+        assert torch.equal(offsets(whole), torch.cat([offsets(step), offsets(step) + apart], 1))
+    given, wanted = operands(torch.float16)
+    got = probe("float16", given, "cpu", "emulated_sm75")
+    assert torch.equal(got[:, :4], words(wanted.T.flatten()[offsets(MMA_C)]))
+    with pytest.raises(RuntimeError, match="needs sm_80"):
+        probe("bfloat16", given, "cpu", "emulated_sm75")
 
 
 def test_ldmatrix_has_cutes_layouts(device):

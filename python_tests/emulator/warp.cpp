@@ -74,9 +74,9 @@ void load_matrices(void* const* operands, Site site) {
 }
 
 void mma(void* const* operands, Site site) {
-  need_sm80(site);
-  ++counters.products;
-  float a[16][16], b[16][8], c[16][8] = {};
+  const int depth = card.target < 80 ? 8 : 16;  // the terms that one instruction sums
+  if (!of<Product>(operands, 0).is_half) need_sm80(site);
+  float a[16][16], b[16][8];
   for (int lane = 0; lane < 32; ++lane) {
     const Product& mine = of<Product>(operands, lane);
     const int g = lane / 4, t = 2 * (lane % 4);
@@ -86,12 +86,15 @@ void mma(void* const* operands, Site site) {
       for (int i = 0; i < 2; ++i) b[t + i * 8 + half][g] = widen(mine.b[i] >> 16 * half, mine.is_half);
     }
   }
-  for (int row = 0; row < 16; ++row)
-    for (int k = 0; k < 16; ++k)
-      for (int column = 0; column < 8; ++column) c[row][column] += a[row][k] * b[k][column];
-  for (int lane = 0; lane < 32; ++lane)
-    for (int i = 0; i < 4; ++i)
-      of<Product>(operands, lane).c[i] += c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+  for (int first = 0; first < 16; first += depth, ++counters.products) {
+    float c[16][8] = {};
+    for (int row = 0; row < 16; ++row)
+      for (int k = first; k < first + depth; ++k)
+        for (int column = 0; column < 8; ++column) c[row][column] += a[row][k] * b[k][column];
+    for (int lane = 0; lane < 32; ++lane)
+      for (int i = 0; i < 4; ++i)
+        of<Product>(operands, lane).c[i] += c[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+  }
 }
 
 }  // namespace vk::emulator

@@ -143,6 +143,7 @@ struct Run {
 template <class Core>
 VK_KERNEL(Core::kThreads, Core::kBlocks) hybrid_kernel(const Params p) {
   static_assert(Core::kRows <= 128 && Core::kRows <= Core::kThreads && Core::kSharedBytes % 16 == 0);
+  if (Core::kSharedBytes >= kMostSharedBytes) return;  // never launched on such a card, where it would spill
   auto* const shared = reinterpret_cast<Run::Shared*>(shared_memory<char>() + Core::kSharedBytes);
   // The last runs go first, since under a causal mask they are the longest.
   for (int run = load(p.runs) - 1 - p.head_count.quotient(block_index()); run >= 0;

@@ -78,7 +78,7 @@ void stream(const Context& context, const Params& p, bool tuned) {
   dispatch_tuned(p.heads.dtype, p.heads.key_dim, [&](auto type, auto size) {
     using Layout = Stages<decltype(size)::value>;
     launch(context, split_kernel<decltype(type), decltype(size)::value>, blocks, Layout::kThreads,
-           Layout::shared_bytes(parts), params);
+           Layout::shared_bytes(context.card, parts), params);
   });
 }
 

@@ -95,7 +95,10 @@ struct Stages {
   static constexpr int kThreads = 128, kCount = kDim == 128 ? 2 : 4;
   static constexpr int kPitch = kDim + 8;  // floats in a row of a warp's results, with its softmax at the end
 
-  static int shared_bytes(int parts) { return (128 * kCount + 16 * parts) * Tile<kDim>::kRowBytes; }
+  static int shared_bytes(const Card& card, int parts) {
+    const int rows = 128 * buffers_used(kCount, card.has_async_copies()) + 16 * parts;
+    return max(rows * Tile<kDim>::kRowBytes, 64 * kPitch * int{sizeof(float)});
+  }
 };
 
 template <class T, int kDim>
@@ -106,7 +109,8 @@ VK_KERNEL(Stages<kDim>::kThreads, 3) split_kernel(const SplitParams p) {
   const int key_heads = p.op.key_group.value() < p.op.value_group.value() ? parts : 1,
             value_heads = key_heads == 1 ? parts : 1;
   const int part = 16 * warp_index() >> shift, mine = 16 * warp_index() & (stage_keys - 1);
-  const Tile<kDim> stages{shared_memory<Chunk>()}, q = stages.from(128 * Layout::kCount);
+  const Tile<kDim> stages{shared_memory<Chunk>()},
+      q = stages.from(128 * buffers_used(Layout::kCount, has_async_copies()));
 
   split.for_each_batch([&] {
     const int found_row = lane_index() % 16;

@@ -196,6 +196,8 @@ VK_DEVICE void store_block_sums(const Params& p, const Spread (&spreads)[2], int
 
 template <class T, class Product>
 VK_KERNEL(kThreads, Product::kBlocks) pixel_linear_kernel(const Params p) {
+  if (Product::kSharedBytes > kMostSharedBytes)
+    return;  // never launched on such a card, where it would spill
   const Product product(p);
   const int begin = block_index() * kSpanPixels, end = min(p.pixels, begin + kSpanPixels);
   const bool normed = p.norm.moments.ndim;
@@ -276,7 +278,7 @@ void pixel_linear(Context& context, Tensor found, Tensor into, Tensor x, Tensor 
                  static_cast<int>(pixels),
                  static_cast<int>(spans),
                  Divisor(into.shape[1])};
-  if (suits_tensor_cores(context, weight)) {
+  if (suits_tensor_cores(context, weight) && TensorProduct<Half>::kSharedBytes <= context.card.shared_bytes) {
     dispatch_narrow(weight.dtype, [&](auto type) {
       using Product = TensorProduct<decltype(type)>;
       launch(context, pixel_linear_kernel<decltype(type), Product>, spans, kThreads, Product::kSharedBytes,

@@ -13,6 +13,8 @@
 
 namespace vk::cuda {
 
+constexpr int kMostSharedBytes = 228 << 10;
+
 inline unsigned thread_index() { return emulator::place.thread; }
 inline unsigned block_index() { return emulator::place.block; }
 inline unsigned block_count() { return emulator::place.blocks; }
@@ -57,12 +59,14 @@ void store(V* to, std::common_type_t<V> value, emulator::Site site = {}) {
   memcpy(emulator::reach(to, sizeof value, true, site), &value, sizeof value);
 }
 
+inline bool has_async_copies() { return emulator::card.has_async_copies(); }
+
 using emulator::commit_copies;
 using emulator::copy_async;
 
 template <int kPending>
-void wait_copies(emulator::Site site = {}) {
-  emulator::wait_copies(kPending, site);
+void wait_copies() {
+  emulator::wait_copies(kPending);
 }
 
 template <bool kTransposed>

@@ -13,7 +13,7 @@ import torch
 from .. import _C
 from .processors import Cpu, Gpu
 
-# With and without tensor cores. Only a development build has the emulator.
+# A T4, and a card with cp.async and bfloat16. Only a development build has the emulator.
 EMULATED = {"emulated_sm75": 75, "emulated_sm86": 86} if find_spec("visionkern._emulator") else {}
 
 _BACKEND = os.environ.get("VISIONKERN_BACKEND") or "native"
