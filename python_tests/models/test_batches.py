@@ -76,6 +76,15 @@ def test_a_detectors_batches_equal_single_calls(gpu, detector, photos, monkeypat
     assert max(sizes) >= 2
 
 
+def test_a_cpu_batches_small_images_of_one_size_unless_it_has_hooks(detector, photos, monkeypatch):
+    (model, prompt, options), images = detector, [photos[i % 2].resize(SIZES[i // 3]) for i in range(4)]
+    wanted, sizes = [model.predict(x, prompt, **options) for x in images], batch_sizes(model, monkeypatch)
+    assert_alike(list(model.predict_many(images, prompt, batch_size=3, **options)), wanted)
+    model.module.register_forward_hook(lambda *_: None)
+    assert_alike(list(model.predict_many(images, prompt, **options)), wanted)
+    assert sizes == [3, 1] + [1] * 4
+
+
 def test_a_backbone_that_was_edited_gets_no_padding(gpu, detr_peer, photos):
     model, images = vk.load(detr_peer[0], device="cpu"), [photos[0].resize(x) for x in SIZES[2:4]]
     model.preprocessing = type(model.preprocessing)({"shortest_edge": 40}, 2)

@@ -48,9 +48,9 @@ def test_pictures_that_a_model_takes_at_full_size_are_bounded_too(detr_peer, mon
 
     small = model._frame(Image.new("RGB", (1, 1)), {"image_size": (32, 32)})
 
-    def start(_, plan, real=model._start_batch):
+    def start(batch, plan, real=model._start_batch):
         threading.Event().wait(0.003)  # lets the reader get as far ahead as it will
-        return real([Prepared(small, (SIDE, SIDE))], plan)
+        return real([Prepared(small, (SIDE, SIDE))] * len(batch), plan)
 
     monkeypatch.setattr("visionkern.models.steps.load_image", lambda x, **_: counted(vk.load_image(x)))
     monkeypatch.setattr(reader, "MOST_BYTES", 3.5 * PAGE)

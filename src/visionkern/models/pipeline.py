@@ -50,7 +50,7 @@ class _Job(Generic[Plan, Frame, Features, Output]):
 class Pipeline(Generic[Plan, Frame, Features, Output]):
     """A `listed` source is read further ahead. Any other may reuse its buffer or file for the next image.
 
-    A detector on a GPU takes a window of images at a time, and sorts it into batches. The next window starts
+    A detector takes a window of images at a time, and sorts it into batches. On a GPU, the next window starts
     before the results of the last are awaited.
     """
 
@@ -67,7 +67,7 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         self._most_jobs = (3 if gpu else 1) * self._window if listed else size
         self._jobs: deque[_Job[Plan, Frame, Features, Output]] = deque()
         self._windows = deque[int]()  # the lengths of those that have started
-        self._held = 0
+        self._most_windows, self._held = 2 if gpu else 1, 0
         self._planned: tuple[list[str], Plan] | None = None
         # On a CPU, the model has every core.
         self._reader = Reader[Frame, Features](min(torch.get_num_threads(), _MOST_READERS) - 1 if gpu else 0)
@@ -180,16 +180,19 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
             else:
                 ready.append((work, read))
                 jobs[work], size, batched = job, size + pixel_bytes(read), work.group(read) is not None
+                self._reader.room = reader.MOST_BYTES - self._held - size
             if not batched or size >= reader.MOST_BYTES:
                 break
-        if batched and len(self._jobs) > 1:
-            self._reader.wake()
         for work, error in start(ready).items():
             jobs[work].work = error
+        ready.clear()
+        self._reader.room = reader.MOST_BYTES - self._held
+        if batched and len(self._jobs) > 1:
+            self._reader.wake()
         return count, batched
 
     def _finish_some(self, found: deque[Result]) -> None:
-        while len(self._windows) < 2 and (first := sum(self._windows)) < len(self._jobs):
+        while len(self._windows) < self._most_windows and (first := sum(self._windows)) < len(self._jobs):
             count, batched = self._start_window(first, self._window)
             self._windows.append(count)
             if not batched:

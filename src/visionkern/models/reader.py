@@ -41,7 +41,11 @@ class Reading(Generic[Frame, Features]):
         """`read` takes the most pixels that it may decode."""
         self._read, self._guard = read, Guard()
         self.outcome: Prepared[Frame, Features] | Exception | None = None
-        self.nbytes = 0  # of the outcome
+        self.size = 0  # the bytes of the outcome, also once it is taken
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.outcome is None else self.size
 
     def finish(self) -> None:
         self._guard.run(partial(self._once, MAX_PIXELS))
@@ -53,7 +57,7 @@ class Reading(Generic[Frame, Features]):
     def take(self) -> Prepared[Frame, Features] | Exception:
         """Only once. To raise an error again would replace its context, which tells a lack of memory."""
         self.finish()
-        outcome, self.outcome, self.nbytes = self.outcome, None, 0
+        outcome, self.outcome = self.outcome, None
         assert outcome is not None
         return outcome
 
@@ -65,7 +69,7 @@ class Reading(Generic[Frame, Features]):
                 if most < MAX_PIXELS:
                     return
                 self.outcome = error
-            self._read, self.nbytes = None, pixel_bytes(self.outcome)
+            self._read, self.size = None, pixel_bytes(self.outcome)
 
 
 class Reader(Generic[Frame, Features]):
@@ -119,6 +123,6 @@ class Reader(Generic[Frame, Features]):
             ]:
                 self._offers.put(other)
             reading.finish()
-            held, size = held + reading.nbytes, reading.nbytes or size
+            held, size = held + reading.nbytes, reading.size or size
             if held + size > self.room:
                 return

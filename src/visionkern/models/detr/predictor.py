@@ -12,7 +12,6 @@ from ...data import saving
 from ...data.checkpoint import Checkpoint
 from ...data.dataset import folded
 from ...data.result import Result
-from ...ops.backend import on_gpu
 from ...runtime.device import Download, Row
 from ..config import Preprocessing, read_preprocessing
 from ..frames import Framed
@@ -89,9 +88,10 @@ class DetrPredictor(DetrLike[_Plan]):
         return self._run([framed])[0].wait()[0].clone()
 
     def _group(self, source: Framed | Encoded[Tensor], plan: _Plan) -> Group | None:
-        if isinstance(source, Encoded) or not on_gpu(self.device):
+        if isinstance(source, Encoded):
             return None
-        return Group(self._canvas_for(source) if self._pads() else source.size)
+        canvas = self._canvas_for(source) if self._pads() or self.preprocessing.pad_size else source.size
+        return self._on_canvas(canvas, self._pads() or source.size)
 
     def _start_batch(self, batch: Sequence[Prepared[Framed, Tensor]], plan: _Plan) -> list[Row]:
         if isinstance(first := batch[0].source, Encoded):

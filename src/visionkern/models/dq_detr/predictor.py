@@ -107,32 +107,36 @@ class DqDetrPredictor(DetrLike[_Plan]):
     def _encode(self, framed: Framed) -> Tensor:
         return self.module.backbone(*self._inputs([framed], False))[0]
 
+    def _is_padded(self, plan: _Plan) -> bool:
+        return len(plan.captions) <= _GRAPH_CAPTIONS and self._pads()
+
     def _group(self, source: Framed | Encoded[Tensor], plan: _Plan) -> Group | None:
-        """Many captions fill a GPU with one image."""
-        if isinstance(source, Encoded) or len(plan.captions) > _GRAPH_CAPTIONS or not self._pads():
+        if isinstance(source, Encoded):
             return None
-        return Group(
-            (self._canvas_for(source), *(x.text for x in plan.captions)), _GRAPH_SAMPLES // len(plan.captions)
-        )
+        canvas = self._canvas_for(source) if self._is_padded(plan) else source.size
+        most = max(1, _GRAPH_SAMPLES // len(plan.captions))
+        return self._on_canvas(canvas, plan.batch_size, *(x.text for x in plan.captions), most=most)
 
     def _start_batch(self, batch: Sequence[Prepared[Framed, Tensor]], plan: _Plan) -> list[Row]:
-        ids = [caption.ids for caption in plan.captions]
-        if self._group(source := batch[0].source, plan):
-            inputs = self._inputs([each.source for each in batch if isinstance(each.source, Framed)], True)
-            lengths, flat = tuple(map(len, ids)), torch.cat(ids).numpy()
-            return (
-                self._graphs()
-                .run(lengths, partial(self._padded, lengths), [flat, *inputs], Download)
-                .rows(len(batch))
-            )
-        features = source.features if isinstance(source, Encoded) else self._encode(source)
+        if isinstance(source := batch[0].source, Encoded):
+            return [self._alone(source.features, plan)]
+        frames, ids = (
+            [x.source for x in batch if isinstance(x.source, Framed)],
+            [x.ids for x in plan.captions],
+        )
+        if not self._is_padded(plan):
+            features = self.module.backbone(*self._inputs(frames, False))
+            return [self._alone(each, plan) for each in features[: len(batch)]]
+        lengths, inputs = tuple(map(len, ids)), [torch.cat(ids).numpy(), *self._inputs(frames, True)]
+        return self._graphs().run(lengths, partial(self._padded, lengths), inputs, Download).rows(len(batch))
+
+    def _alone(self, features: Tensor, plan: _Plan) -> Row:
+        """One image, with a batch of its captions at a time."""
         found = []
-        for first in range(0, len(ids), plan.batch_size):
-            some = ids[first : first + plan.batch_size]
-            found += [
-                x[-1:] for each in self.module(None, some, features=[features] * len(some)) for x in each
-            ]
-        return Download(found).rows(1)
+        for first in range(0, len(plan.captions), plan.batch_size):
+            ids = [caption.ids for caption in plan.captions[first : first + plan.batch_size]]
+            found += [x[-1:] for each in self.module(None, ids, features=[features] * len(ids)) for x in each]
+        return Row(Download(found), 0)
 
     def _padded(
         self, lengths: Sequence[int], ids: Tensor, pixels: Tensor, extents: Tensor

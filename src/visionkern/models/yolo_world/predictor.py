@@ -11,7 +11,6 @@ from torch import Tensor
 from ...checks import expect_number
 from ...data.checkpoint import Checkpoint
 from ...data.result import Result
-from ...ops.backend import on_gpu
 from ...runtime import gate
 from ...runtime.device import Row
 from ...runtime.modes import defaulting_to_cpu
@@ -161,9 +160,9 @@ class YoloWorldPredictor(Detector[_Plan, Source, Source, tuple[Row, Letterbox]])
         return detector.encode(self.module, framed)
 
     def _group(self, source: Source | Encoded[Source], plan: _Plan) -> Group | None:
-        if isinstance(source, Encoded) or not on_gpu(self._graphs(True).device):
+        if isinstance(source, Encoded):
             return None
-        return Group((source.letterbox.canvas, plan.vocabulary.key, plan.rule, plan.embeddings))
+        return self._on_canvas(source.letterbox.canvas, plan.vocabulary.key, plan.rule, plan.embeddings)
 
     def _start_batch(
         self, batch: Sequence[Prepared[Source, Source]], plan: _Plan
