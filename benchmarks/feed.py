@@ -63,8 +63,10 @@ def row(name, photos):
     with mock.patch.dict(backend.EMULATED, {"": 0}):  # which arranges the CPU's work as a GPU's
         found["a reader for a GPU"] = rate(reader, photos)
         if answer:
+            pinned = torch.zeros(512 << 20, dtype=torch.uint8)  # which torch keeps, and uses again
             with (
                 mock.patch.object(Graphs, "run", answer),
+                mock.patch.object(frames, "staging", lambda shape, *_: pinned[: shape[0]]),
                 mock.patch.object(frames, "resize", lambda *_: None),
                 mock.patch.object(frames, "empty", lambda shape, *_: torch.empty(()).expand(shape)),
             ):

@@ -21,9 +21,7 @@ Size = tuple[int, int]
 Picture = Image.Image | DeviceImage
 
 _FILTERS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
-_MOST_SHRINKING = (
-    4  # in area. A larger picture is resized where it is read, so that a batch of them stays small
-)
+_MOST_SHRINKING = 4  # in area. A larger picture is resized on the host, so that a batch stays small
 
 
 class Look(NamedTuple):
@@ -36,7 +34,7 @@ class Look(NamedTuple):
 
 
 class Framed(NamedTuple):
-    pixels: NDArray[np.uint8] | Tensor  # [height, width, 3]; a tensor is on a GPU
+    pixels: NDArray[np.uint8] | Tensor  # [height, width, 3 or 4]; a tensor is on a GPU
     sizes: tuple[Size, ...]  # to which they are resized in turn
     look: Look
     key: Hashable = None
@@ -62,7 +60,17 @@ def frame(picture: Picture, sizes: Sequence[Size], look: Look, device: torch.dev
         for size in sizes:
             picture = picture.resize(size, look.filter) if picture.size != size else picture
         sizes = sizes[-1:]
-    return Framed(np.array(picture), tuple(sizes), look)
+    return Framed(_as_stored(picture) if on_gpu(device) else np.array(picture), tuple(sizes), look)
+
+
+def _as_stored(picture: Image.Image) -> NDArray[np.uint8]:
+    """With Pillow's unused fourth byte. `np.array` makes three copies under the GIL."""
+    pixels = np.empty((picture.height, picture.width, 4), np.uint8)
+    picture.load()
+    Image.frombuffer("RGBX", picture.size, pixels, "raw", "RGBX", 0, 1).im.paste(
+        picture.im, (0, 0, *picture.size)
+    )
+    return pixels
 
 
 def canvas(
@@ -99,8 +107,8 @@ def _draw(
     hosted, resident = list[NDArray[np.uint8]](), list[Tensor]()
     for index in sorted(range(len(frames)), key=lambda i: isinstance(frames[i].pixels, Tensor)):
         pixels = frames[index].pixels
-        height, width, _ = pixels.shape
-        strides = 3 * width, 3, 1
+        height, width, channels = pixels.shape
+        strides = channels * width, channels, 1
         if not isinstance(pixels, Tensor):
             hosted.append(pixels.reshape(-1))
         elif pixels.is_contiguous():
@@ -109,7 +117,7 @@ def _draw(
             resident.append(pixels.to(device).movedim(2, 0).reshape(-1))
             strides = width, 1, height * width
         layout[index] = end - start, *strides, width, height, *corners[index], *frames[index].size
-        end += 3 * height * width
+        end += channels * height * width
     layout[len(frames) :] = layout[len(frames) - 1]
     if not on_gpu(device) and len(hosted) == 1:  # there is nothing to copy
         resident.insert(0, torch.from_numpy(hosted.pop()))

@@ -68,9 +68,10 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         self._jobs: deque[_Job[Plan, Frame, Features, Output]] = deque()
         self._windows = deque[int]()  # the lengths of those that have started
         self._most_windows, self._held = 2 if gpu else 1, 0
+        self._most_bytes = reader.MOST_BYTES * (2 if gpu else 1)  # a window, and on a GPU the next
         self._planned: tuple[list[str], Plan] | None = None
         # On a CPU, the model has every core.
-        self._reader = Reader[Frame, Features](min(torch.get_num_threads(), _MOST_READERS) - 1 if gpu else 0)
+        self._reader = Reader[Frame, Features](min(torch.get_num_threads(), _MOST_READERS) if gpu else 0)
         self._failure: Exception | None = None
 
     def results(self) -> Iterator[Result]:
@@ -114,7 +115,7 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
                 self._jobs.append(job := self._queued(image, prompt))
                 self._reader.readings.append(job.reading)
                 self._held += job.held
-        self._reader.room = reader.MOST_BYTES - self._held
+        self._reader.room = self._most_bytes - self._held
         if len(self._jobs) > 1:
             self._reader.wake()
         return bool(self._jobs)
@@ -180,13 +181,13 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
             else:
                 ready.append((work, read))
                 jobs[work], size, batched = job, size + pixel_bytes(read), work.group(read) is not None
-                self._reader.room = reader.MOST_BYTES - self._held - size
+                self._reader.room = self._most_bytes - self._held - size
             if not batched or size >= reader.MOST_BYTES:
                 break
         for work, error in start(ready).items():
             jobs[work].work = error
         ready.clear()
-        self._reader.room = reader.MOST_BYTES - self._held
+        self._reader.room = self._most_bytes - self._held
         if batched and len(self._jobs) > 1:
             self._reader.wake()
         return count, batched

@@ -112,7 +112,7 @@ class Reader(Generic[Frame, Features]):
         self._offers.put(None)
 
     def _read_ahead(self) -> None:
-        readings, held, size, offered = list(self.readings), 0, 0, 0
+        readings, held, size, offered, taken = list(self.readings), 0, 0, 0, 0
         for index, reading in enumerate(readings):
             if not self.readings:
                 return
@@ -123,6 +123,8 @@ class Reader(Generic[Frame, Features]):
             ]:
                 self._offers.put(other)
             reading.finish()
-            held, size = held + reading.nbytes, reading.size or size
+            held, size = held + reading.size, reading.size or size
+            while taken <= index and readings[taken].outcome is None:
+                held, taken = held - readings[taken].size, taken + 1
             if held + size > self.room:
                 return
