@@ -84,5 +84,5 @@ def test_linear(gpu, rows, outputs, activation, names):
 )
 def test_int8(gpu, rows, outputs, names):
     layer, x = Int8Linear(torch.nn.Linear(32, outputs).to(gpu, torch.float16)), whole(rows, 32, device=gpu)
-    _, recording = record(lambda x: (layer.fused(x, "gelu"),), [x], False)
+    _, recording = record(lambda x: (layer.fused(x, "gelu"),), [x], x.device, False)
     assert [call.op._opname for call in recording.calls] == names
