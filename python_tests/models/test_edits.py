@@ -215,3 +215,18 @@ def test_a_hook_that_predicts_with_its_own_model_is_refused(florence, photos):
     model.module.register_forward_hook(lambda *_: model.predict(photos[0], image_size=64, **BRIEF))
     with pytest.raises(RuntimeError, match="load a second one"):
         model.predict(photos[0], image_size=64, **BRIEF)
+
+
+def test_float64_is_refused_by_name(falcon, photos):
+    model = copy.deepcopy(falcon)
+    model.module.double()
+    with pytest.raises(TypeError, match="float64"):
+        model.predict(photos[0], "cat", image_size=64, **BRIEF)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_weight_takes_the_plain_path(detr_peer, photos):
+    model = vk.load(detr_peer[0])
+    wanted, layer = model.encode(photos[0], image_size=64).features, model.module.encoder[0].fc1
+    layer.weight = nn.Parameter(layer.weight.detach().to_sparse_csr())
+    torch.testing.assert_close(model.encode(photos[0], image_size=64).features, wanted, rtol=0, atol=1e-4)

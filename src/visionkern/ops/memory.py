@@ -68,7 +68,7 @@ def _pooled(fresh: Tensor) -> Tensor:
 def on_huge_pages(fresh: Tensor) -> Tensor:
     """Asks for them under a dense tensor that has not been written yet."""
     if fresh.nbytes >= _HUGE_BYTES and fresh.is_cpu:
-        _C.prefer_huge_pages(to_dlpack(fresh.as_strided((math.prod(fresh.shape),), (1,))))
+        _C.prefer_huge_pages(to_dlpack(fresh.as_strided((math.prod(fresh.shape),), (1,)).view(torch.uint8)))
     return fresh
 
 
