@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest import mock
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 
 _ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)")
 
@@ -81,9 +81,15 @@ def serving(cache):
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }
+        # transformers keeps one client, with the endpoint that there was when it was made.
+        usual = constants.ENDPOINT
+        endpoint = property(lambda _: address, lambda client, _: vars(client).update(endpoint=usual))
         try:
-            with mock.patch.multiple(
-                constants, ENDPOINT=address, HUGGINGFACE_CO_URL_TEMPLATE=template, **settings
+            with (
+                mock.patch.multiple(
+                    constants, ENDPOINT=address, HUGGINGFACE_CO_URL_TEMPLATE=template, **settings
+                ),
+                mock.patch.object(HfApi, "endpoint", endpoint, create=True),
             ):
                 yield hub
         finally:
