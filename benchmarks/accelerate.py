@@ -1,75 +1,89 @@
-"""Other packages' models before and after `vk.accelerate`, on random weights of the released sizes.
+"""Other packages' models before and after `vk.accelerate`.
 
-    python -m benchmarks.accelerate florence2
+    python -m benchmarks.accelerate swin resnet --compile
+    python -m benchmarks.accelerate swin --train
 
-Inference is one image without gradients. Training is a forward and a backward pass. The two sides take turns.
+Inference is one new image at each call, without gradients. Training is a forward and a backward pass. The host
+runs as it comes, with channels-last weights and images, and with its other attention; the fastest counts.
 """
 
 import copy
-from functools import partial
+from itertools import cycle
 
 import torch
 
 import visionkern as vk
-from benchmarks import checkpoints
-from benchmarks.timing import Turns, emit, parser_for
+from benchmarks.hosts import HOSTS
+from benchmarks.timing import Turns, emit, parser_for, seconds
 
 
-def florence2():
-    import transformers
+def eager_settings(model):
+    """Each model with the layout of its images."""
+    last = torch.channels_last
+    settings = {
+        "default": (model, torch.contiguous_format),
+        "channels-last": (copy.deepcopy(model).to(memory_format=last), last),
+    }
+    if getattr(getattr(model, "config", None), "_attn_implementation", None) == "sdpa":
+        settings["eager attention"] = (other := copy.deepcopy(model)), torch.contiguous_format
+        other.set_attn_implementation("eager")
+    elif any(getattr(layer, "fused_attn", None) is False for layer in model.modules()):
+        settings["SDPA"] = (other := copy.deepcopy(model).to(memory_format=last)), last
+        for layer in other.modules():
+            layer.fused_attn = True
+    return settings
 
-    tower = transformers.Florence2VisionBackbone(transformers.Florence2VisionConfig())
-    tower.set_attn_implementation("sdpa")
-    return "transformers' Florence-2-base tower", tower, lambda model, x: model(x).last_hidden_state, 768, 1
 
+def measure(host, args):
+    dtype, batch = getattr(torch, args.dtype), host.training_batch if args.train else args.batch
+    model = host.model.to(dtype).train(args.train)
+    if hasattr(model, "fuse") and not args.train:
+        model.fuse(verbose=False)  # as ultralytics' predictor does
+    images = torch.rand(4, batch, 3, *host.size).to(dtype)
 
-def davit():
-    import timm
+    def call(model, layout):
+        inputs = cycle([x.contiguous(memory_format=layout) for x in images])
 
-    return "timm's `davit_tiny`", timm.create_model("davit_tiny"), lambda model, x: model(x), 224, 8
+        def step():
+            torch.manual_seed(0)
+            model.zero_grad()
+            (out := host.run(model, next(inputs))).square().mean().backward()
+            return out.detach()
 
+        return step if args.train else torch.no_grad()(lambda: host.run(model, next(inputs)))
 
-def yolo_world():
-    from python_tests.peers import yolo_world as peer
-
-    threads = torch.get_num_threads()
-    module = peer.load(checkpoints.yolo_world()).model.float().requires_grad_()
-    torch.set_num_threads(threads)
-
-    def run(model, x):
-        out = model(x)
-        return torch.cat([out["boxes"], out["scores"]], 1) if model.training else out[0]
-
-    return "ultralytics' YOLO-World-s v2", module, run, 640, 2
+    eager = {name: call(*setting) for name, setting in eager_settings(model).items()}
+    calls = eager | {"ours": call(vk.accelerate(copy.deepcopy(model)), torch.contiguous_format)}
+    if args.compile:
+        calls["compiled"] = call(torch.compile(copy.deepcopy(model)), torch.contiguous_format)
+    repeats = max(1, min(5, int(0.3 / seconds(lambda: [eager["default"]() for _ in images[:1]]))))
+    calls["default"] = call(model, torch.contiguous_format)
+    turns = Turns(calls, args.rounds, repeats, warm_up=2)
+    best = min(eager, key=turns.ms)
+    wanted = turns.answers["default"].float()
+    return {
+        "host": host.name,
+        "images": f"{batch} × {host.size[0]}×{host.size[1]}",
+        "ours, ms": turns.ms("ours"),
+        "best eager setting": best,
+        "eager ×": turns.ratio(best),
+        **({"`torch.compile` ×": turns.ratio("compiled")} if args.compile else {}),
+        "relative error": f"{(turns.answers['ours'] - wanted).norm() / wanted.norm():.0e}",
+    }
 
 
 def main():
-    hosts = {make.__name__: make for make in (florence2, davit, yolo_world)}
     parser = parser_for(__doc__)
-    parser.add_argument("host", choices=hosts)
+    parser.add_argument("hosts", nargs="+", choices=HOSTS)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument("--train", action="store_true")
     args = parser.parse_args()
-    name, host, run, side, batch = hosts[args.host]()
-    images = torch.rand(batch, 3, side, side)
-
-    def infer(model):
-        with torch.inference_mode():
-            run(model, images[:1])
-
-    def train(model):
+    for name in args.hosts:
         torch.manual_seed(0)
-        model.zero_grad()
-        run(model, images).square().mean().backward()
-
-    row = {"host": name, "image size": side, "training batch": batch}
-    for label, work in ("inference", infer), ("training", train):
-        theirs = copy.deepcopy(host).train(work is train)
-        if work is infer and args.host == "yolo_world":
-            theirs.fuse(verbose=False)  # as its predictor does
-        ours = vk.accelerate(copy.deepcopy(theirs))
-        turns = Turns({"ours": partial(work, ours), "host": partial(work, theirs)}, args.rounds)
-        row |= {f"{label}, ms": turns.ms("ours"), f"{label} ×": turns.ratio("host")}
-    emit(row)
+        emit(measure(HOSTS[name](), args))
 
 
 if __name__ == "__main__":

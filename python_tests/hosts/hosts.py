@@ -7,12 +7,14 @@ import pickletools
 import zipfile
 from collections import Counter
 from contextlib import ExitStack
+from contextvars import copy_context
 
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import visionkern as vk
+from visionkern.runtime.scope import listener
 
 from .. import edits
 from ..peers.random_weights import randomise
@@ -28,10 +30,19 @@ class Calls(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def ops_of(run, model):
+def kernels_of(run, model):
     with torch.no_grad(), Calls() as calls:
         run(model)
     return calls.counts
+
+
+def ops_of(run, model):
+    """The work that `accelerate.report` would call ours."""
+    counts, context = Counter(), copy_context()
+    context.run(listener.set, lambda _, work, reason: counts.update([] if reason else [work]))
+    with torch.no_grad():
+        context.run(run, model)
+    return counts
 
 
 def tower():

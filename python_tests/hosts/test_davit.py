@@ -44,7 +44,7 @@ def test_outputs_are_the_hosts(host, batch, cpu_backend):
 
 
 def test_our_kernels_do_the_work(host):
-    calls = hosts.ops_of(running(2), vk.accelerate(host))
+    calls = hosts.kernels_of(running(2), vk.accelerate(host))
     assert calls["window_attention"] == calls["channel_attention"] == 3
     assert not calls["aten::gelu"] or calls["conv_norm"] == 0  # a variant with an activated convolution
 
@@ -101,7 +101,7 @@ def test_hidden_states_are_captured_at_no_cost_in_kernels():
         states = [model(images, output_hidden_states=True).hidden_states for model in (ours, host)]
     for both in zip(*states, strict=True):
         hosts.assert_close(*both)
-    assert hosts.ops_of(lambda model: model(images), ours)["window_attention"] == 3
+    assert hosts.kernels_of(lambda model: model(images), ours)["window_attention"] == 3
 
 
 def test_a_whole_florence_generates_the_same(florence_peer, photos):
@@ -123,12 +123,12 @@ def test_it_logs_once_and_leaves_other_instances_alone(caplog):
         assert vk.accelerate(vk.accelerate(model)) is model
     assert len(caplog.messages) == 1 and "3 Florence2VisionSpatialBlock" in caplog.messages[0]
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
-    assert not hosts.ops_of(running(1), other)["window_attention"]
+    assert not hosts.kernels_of(running(1), other)["window_attention"]
 
 
 def test_what_it_cannot_take():
-    with pytest.warns(UserWarning, match="nothing in this Linear"):
-        vk.accelerate(torch.nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="nothing in this ReLU"):
+        vk.accelerate(torch.nn.ReLU())
     with pytest.raises(TypeError, match="not str"):
         vk.accelerate("florence-2-base")
 

@@ -29,10 +29,10 @@ def outputs(path):
     hosts.assert_saves_as_the_host(host, ours, run)
     names = "0.conv", "2.m.0", "2.m.0.cv1.bn", "9.m", "12.attn", "12.attn.proj_conv", "12.attn.gl"
     hosts.assert_hooks_fire(host, ours, run, [f"model.{name}" for name in names])
-    counts = [hosts.ops_of(run, ours)]
+    counts = [hosts.kernels_of(run, ours)]
     for fused in ours.fuse(verbose=False), vk.accelerate(_prepared(path)[0].fuse(verbose=False)):
         hosts.assert_same_outputs(host, fused, run)
-        counts.append(hosts.ops_of(run, fused))
+        counts.append(hosts.kernels_of(run, fused))
     return counts
 
 
@@ -52,4 +52,4 @@ def predictions(path, target):
         found.append(model.predict(photo, device="cpu", verbose=False)[0].boxes.data.clone())
         vk.accelerate(model)
     vk.accelerate(peer.load(path)).save(target)
-    return found, hosts.ops_of(lambda m: m.predict(photo, device="cpu", verbose=False), model)
+    return found, hosts.kernels_of(lambda m: m.predict(photo, device="cpu", verbose=False), model)

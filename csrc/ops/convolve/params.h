@@ -9,7 +9,7 @@ struct ConvolveParams {
   int threads;
   Tensor out;          // [batch, height, width, outputs]
   Tensor x;            // [batch, height, width, inputs]
-  Tensor weight;       // [outputs, height, width, inputs]
+  Tensor weight;       // [outputs, height, width, inputs], with any strides
   Tensor scale, bias;  // float32 [outputs], optional
   Tensor residual;     // as out, and it may be out; optional
   int64_t stride, padding;

@@ -96,13 +96,16 @@ class Product {
     const Tensor& w = plan_.p.weight;
     const int64_t inputs = w.shape[3], across = w.shape[2];
     output = min(output, w.shape[0] - 1);
-    if ((across == 1 || w.strides[2] == inputs) && (w.shape[1] == 1 || w.strides[1] == across * inputs))
+    const int64_t step = w.strides[3];
+    if (step == 1 && (across == 1 || w.strides[2] == inputs) &&
+        (w.shape[1] == 1 || w.strides[1] == across * inputs))
       return w.at<W>(output) + slice.first;
     W* const row = reinterpret_cast<W*>(spare);
     for (int64_t i = 0, at = slice.first, count; i < slice.count; i += count, at += count) {
       count = min(slice.count - i, inputs - at % inputs);
-      memcpy(row + i, w.at<W>(output, at / inputs / across, at / inputs % across, at % inputs),
-             count * sizeof(W));
+      const W* const from = w.at<W>(output, at / inputs / across, at / inputs % across, at % inputs);
+      if (step == 1) memcpy(row + i, from, count * sizeof(W));
+      for (int64_t j = 0; step != 1 && j < count; ++j) row[i + j] = from[j * step];
     }
     return row;
   }

@@ -90,19 +90,23 @@ __attribute__((noinline)) void multiply(float* to, const float* strip, const flo
   }
 }
 
-// Lane o of tile[i] is the weight of output + o for channel + i, at one tap. Past the last output, it
-// repeats.
+// Lane o of tile[i] is element i of a run of output + o's weights, which starts at `from` for output 0. Past
+// the last output, it repeats.
 template <class T>
-VK_INLINE void transpose_weights(Vec (&tile)[kLanes], const Tensor& weight, int64_t output, int64_t y,
-                                 int64_t x, int64_t channel) {
-  const T* from = weight.at<T>(0, y, x, channel);
+VK_INLINE void transpose_weights(Vec (&tile)[kLanes], const Tensor& weight, int64_t output, const T* from,
+                                 int64_t left, int64_t ahead) {
   VK_UNROLL
   for (int o = 0; o < kLanes; ++o) {
     const T* row = from + min(output + o, weight.shape[0] - 1) * weight.strides[0];
-    __builtin_prefetch(row + 4 * kCacheLine / sizeof(T));
-    tile[o] = load(row, weight.shape[3] - channel);
+    __builtin_prefetch(row + ahead);
+    tile[o] = load(row, left);
   }
   transpose(tile);
+}
+
+// As torch stores a weight by default: the nine taps of a channel follow each other.
+VK_INLINE bool is_planar(const Tensor& weight) {
+  return weight.strides[1] == 3 && weight.strides[2] == 1 && weight.strides[3] == 9;
 }
 
 }  // namespace winograd
@@ -113,7 +117,8 @@ class WinogradConvolution {
   // Narrow layers and small grids would spend more on the transforms than they save.
   static bool suits(const ConvolveParams& p) {
     return p.weight.shape[1] == 3 && p.weight.shape[2] == 3 && p.stride == 1 && p.x.shape[3] >= 16 &&
-           p.out.shape[3] >= 16 && p.out.shape[1] * p.out.shape[2] >= 100;
+           p.out.shape[3] >= 16 && p.out.shape[1] * p.out.shape[2] >= 100 &&
+ (p.weight.strides[3] == 1 || winograd::is_planar(p.weight));
   }
 
   explicit WinogradConvolution(const ConvolveParams& p)
@@ -183,19 +188,28 @@ class WinogradConvolution {
 
   // As [term][channel][output in the panel].
   __attribute__((noinline)) void load_weights(float* to, int64_t panel) const {
-    const int64_t plane = weight_plane_;
+    const Tensor& weight = p_.weight;
+    const bool planar = winograd::is_planar(weight);
+    const int64_t plane = weight_plane_, per_tap = planar ? 1 : kLanes, per_channel = planar ? 9 : 1;
     for (int64_t channel = 0; channel < depth_; channel += kLanes) {
-      Vec taps[kVectors][9][kLanes];
+      const int64_t left = weight.shape[3] - channel;
+      Vec taps[kVectors][9 * kLanes];
       for (int i = 0; i < kVectors * 9; ++i) {
+        const int64_t run = i % 9, output = panel * kPanel + i / 9 * kLanes;
         Vec tile[kLanes];
-        winograd::transpose_weights<T>(tile, p_.weight, panel * kPanel + i / 9 * kLanes, i % 9 / 3, i % 3,
-                                       channel);
-        memcpy(taps[i / 9][i % 9], tile, sizeof tile);
+        if (planar) {
+          winograd::transpose_weights(tile, weight, output, weight.at<T>(0, 0, 0, channel) + run * kLanes,
+                                      max(0, 9 * left - run * kLanes), 9 * kLanes);
+        } else {
+          winograd::transpose_weights(tile, weight, output, weight.at<T>(0, run / 3, run % 3, channel), left,
+                                      4 * kCacheLine / sizeof(T));
+        }
+        memcpy(taps[i / 9] + run * kLanes, tile, sizeof tile);
       }
       for (int i = 0; i < kLanes * kVectors; ++i, to += kLanes)
         winograd::along_both<3, kSide>(
             [](auto get, auto put) { winograd::transform_taps(get, put); },
-            [&](int y, int x) { return taps[i % kVectors][3 * y + x][i / kVectors]; },
+            [&](int y, int x) { return taps[i % kVectors][(3 * y + x) * per_tap + i / kVectors * per_channel]; },
             [=](int y, int x, Vec value) { store(to + (y * kSide + x) * plane, value); });
     }
   }

@@ -7,20 +7,23 @@ from typing import TypeVar
 
 from torch import nn
 
-from . import timm_davit, transformers_florence2, ultralytics_yolo
-from .adapter import Adapter, adopt
+from ..runtime import opacity
+from . import deformable, swin, timm_davit, torch_layers, transformers_florence2, ultralytics_yolo
+from .adapter import Adapter, adopt, can_adopt
+from .report import report
 
-_ADAPTERS = timm_davit.ADAPTERS | transformers_florence2.ADAPTERS | ultralytics_yolo.ADAPTERS
+_HOSTS = deformable, swin, timm_davit, torch_layers, transformers_florence2, ultralytics_yolo
+_ADAPTERS = {name: adapter for host in _HOSTS for name, adapter in host.ADAPTERS.items()}
 _log = logging.getLogger("visionkern")
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(module: Model) -> Model:
-    """Swaps our layers into transformers' Florence-2, timm's DaViT or ultralytics' YOLO-World, in place.
+    """Puts our kernels under any model, in place, wherever they are faster.
 
-    Parameters, hooks and state-dict keys stay as they are. The logger "visionkern" says what was swapped.
-    Returns `module`, with a warning if it has no layer that we know.
+    Parameters, hooks and state-dict keys stay as they are. `accelerate.report(module, *inputs)` says what is
+    swapped in a call, and why the rest is not. Returns `module`, with a warning if it has no layer to swap.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}")
@@ -28,18 +31,28 @@ def accelerate(module: Model) -> Model:
     # Once it has predicted, ultralytics' YOLO does so with a copy of its model.
     copied = getattr(getattr(vars(module).get("predictor"), "model", None), "model", None)
     for layer in *module.modules(), *(copied.modules() if isinstance(copied, nn.Module) else ()):
-        kind = type(layer)
-        # By name, so that no host is imported. A subclass may compute something else, and is left alone.
-        if adapter := _ADAPTERS.get(f"{kind.__module__}.{kind.__name__}"):
+        if can_adopt(layer) and (adapter := _adapter_for(layer, layer is module)):
             adopt(layer, adapter)
-            swapped[kind.__name__] += 1
+            swapped[type(layer).__name__] += 1
     name = type(module).__name__
     if swapped:
         _log.info("accelerated %s: %s", name, ", ".join(f"{n} {kind}" for kind, n in swapped.items()))
     elif not any(isinstance(layer, Adapter) for layer in module.modules()):
         warnings.warn(
-            f"nothing in this {name} was accelerated: visionkern knows transformers' own Florence-2 (not the "
-            "remote code), timm's DaViT and ultralytics' YOLO-World",
+            f"nothing in this {name} was accelerated: it has no weights, or it is scripted, traced or "
+            "visionkern's own",
             stacklevel=2,
         )
     return module
+
+
+def _adapter_for(layer: nn.Module, is_root: bool) -> type[Adapter] | None:
+    # By name, so that no host is imported. A subclass may compute something else.
+    if own := _ADAPTERS.get(f"{type(layer).__module__}.{type(layer).__name__}"):
+        return own
+    # A leaf keeps its class, as its caller's scope covers it. An opaque one must step out of that.
+    holds_weights = (is_root or layer._modules) and next(layer.parameters(), None) is not None
+    return Adapter if holds_weights or (not is_root and opacity.has_opaque_code(layer)) else None
+
+
+accelerate.report = report  # type: ignore[attr-defined]

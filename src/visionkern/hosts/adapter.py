@@ -4,20 +4,68 @@ import copy
 import copyreg
 import functools
 import inspect
+import types
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from ..runtime import gate
+from ..nn.rules import RULES
+from ..ops import backend, gemm
+from ..ops.checks import autocasting
+from ..runtime import gate, opacity
+from ..runtime.graph import is_watched
+from ..runtime.scope import Scope, current, note
+
+# An input's elements times its width, which a layer's GEMMs are a multiple of. Less would not repay a scope.
+_LEAST_WORK = 3_000_000
 
 
 class Adapter(nn.Module):
-    """Reads the host's own attributes at each call, and adds none: there is nothing to go stale."""
+    """Runs the host's own `forward` in a scope. It adds no attribute, so there is nothing to go stale."""
 
     host: ClassVar[Any]
 
     def __getattr__(self, name: str) -> Any:
         return super().__getattr__(name)
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        # A trace, an export or a compiler gets the host's code, which any runtime can take.
+        if torch.compiler.is_compiling():
+            return self.host.forward(self, *inputs, **named)
+        return self.scoped(self.host.forward, *inputs, **named)
+
+    def scoped(self, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+        scope = current.scope
+        reason = "" if scope else _unsuited(*inputs, *named.values())
+        if reason := reason or self.exemption(*inputs, **named):
+            note(self, "all its own work", reason)
+            if scope:
+                return scope.leave_for(functools.partial(forward, self), inputs, named, foreign=True)
+        elif not scope:
+            return Scope(RULES).run(lambda: forward(self, *inputs, **named))
+        return forward(self, *inputs, **named)
+
+    def exemption(self, /, *inputs: Any, **named: Any) -> str:
+        """Why this call must run outside any scope, if it must."""
+        hides = opacity.has_opaque_code(self) or any(map(_is_opaque, self._modules.values()))
+        if hides or opacity.has_opaque_parts(self):
+            return "it, a hook or a sublayer may call compiled code"
+        return ""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickled model is the host's again, and opens without visionkern."""
+        return vars(copyreg)["_reconstructor"], (self.host, object, None), self.__getstate__()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Adapter":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+
+class Replacement(Adapter):
+    """For a layer whose work no rule would recognise: `run` stands in for the host's `forward`."""
 
     def handles(self, *inputs: Any) -> bool:
         """Whether `run` would compute what the host does, as the layer is now."""
@@ -31,25 +79,53 @@ class Adapter(nn.Module):
         raise NotImplementedError
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
-        # A trace, an export or a compiler gets the host's code, which any runtime can take.
-        if (
-            not named
-            and inputs
+        if torch.compiler.is_compiling():
+            return self.host.forward(self, *inputs, **named)
+        if named or not (
+            inputs
             and gate.allows(inputs[0], differentiable=True)
             and self.is_current()
             and self.handles(*inputs)
         ):
-            return self.run(*inputs)
-        return self.host.forward(self, *inputs, **named)
+            note(self, "whole block", "our kernels lack one of its settings, hooks or inputs")
+            return self.scoped(self.host.forward, *inputs, **named)
+        note(self, "whole block")
+        scope = current.scope
+        return scope.leave_for(self.run, inputs, {}, foreign=False) if scope else self.run(*inputs)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """A pickled model is the host's again, and opens without visionkern."""
-        return vars(copyreg)["_reconstructor"], (self.host, object, None), self.__getstate__()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Adapter":
-        twin = memo[id(self)] = object.__new__(type(self))
-        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
-        return twin
+def _unsuited(*inputs: Any) -> str:
+    """Why no scope is opened for these inputs, if none is."""
+    tensors = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
+    if not tensors or not all(gate.allows(x, differentiable=True) or not x.numel() for x in tensors):
+        return "it is given no plain float tensor, or it is being traced or transformed"
+    if backend.on_gpu(tensors[0].device):
+        return "on a GPU, the vendors' kernels are the fastest"
+    if gemm.provider(backend.current(), tensors[0].dtype) != "ours" or autocasting(tensors[0]):
+        return "our GEMM needs AVX2, and autocast to be off"
+    if is_watched() or torch._C._len_torch_function_stack():
+        return "another mode of torch's expects to see every call"
+    widths = (x.numel() * max(x.shape[-1:] + (x.shape[1:2] if x.ndim == 4 else (1,))) for x in tensors)
+    return "" if max(widths) >= _LEAST_WORK else "it is too small to gain"
+
+
+def _is_opaque(layer: nn.Module | None) -> bool:
+    """Whether its caller must give it no placeholder. An adapter looks after its own insides."""
+    if layer is None or opacity.has_opaque_parts(layer):
+        return layer is not None
+    return not isinstance(layer, Adapter) and (
+        opacity.has_opaque_code(layer) or any(map(_is_opaque, layer._modules.values()))
+    )
+
+
+def can_adopt(layer: nn.Module) -> bool:
+    """Not if it is ours, cannot be called, or has a class that torch made or copies in its own way."""
+    cls = type(layer)
+    copies = hasattr(cls, "__deepcopy__") or any(
+        getattr(cls, name) is not getattr(object, name) for name in ("__reduce__", "__reduce_ex__")
+    )
+    foreign = not (cls.__module__.startswith("visionkern.") or isinstance(layer, torch.jit.ScriptModule))
+    return foreign and not copies and cls.forward is not nn.Module.forward
 
 
 def adopt(layer: nn.Module, adapter: type) -> None:
@@ -62,6 +138,15 @@ def adopt(layer: nn.Module, adapter: type) -> None:
 
 
 @functools.cache
-def _joined(adapter: type, host: type) -> type[Adapter]:
+def _joined(adapter: Any, host: Any) -> type:
     # The name stays, since sharding and device maps find layers by it.
-    return type(host.__name__, (adapter, host), {"host": host, "__module__": __name__})
+    members = {"host": host, "__module__": __name__, "__qualname__": host.__qualname__}
+    if not issubclass(adapter, Replacement):
+        # transformers also finds a model's source by its module, and its inputs by the signature.
+        @functools.wraps(host.forward)
+        def forward(self: Adapter, /, *inputs: Any, **named: Any) -> Any:
+            return adapter.forward(self, *inputs, **named)
+
+        members |= {"__module__": host.__module__, "__doc__": host.__doc__, "forward": forward}
+        members |= {"same_as": host}
+    return types.new_class(host.__name__, (adapter, host), exec_body=lambda body: body.update(members))

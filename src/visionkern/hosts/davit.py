@@ -15,6 +15,7 @@ _NORM_2D = kinds.layer_norm(f"{_TIMM}.LayerNorm2d")
 _IDLE_DROP_PATH = gate.Kind(
     "timm.layers.drop.DropPath",
     "transformers.models.florence2.modeling_florence2.Florence2DropPath",
+    "transformers.models.swin.modeling_swin.SwinDropPath",
     training=False,
 )
 

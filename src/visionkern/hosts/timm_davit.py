@@ -10,24 +10,22 @@ from ..nn.attention import attend_channels, attend_windows
 from ..runtime import gate
 from ..runtime.gate import Kind
 from . import davit
-from .adapter import Adapter
+from .adapter import Replacement
 
 _HOME = "timm.models.davit"
-_SOFTMAX = Kind(nn.Softmax, dim=-1)
 _GELU = Kind(nn.GELU, approximate="none"), Kind("timm.layers.activations.GELU")
-_IDLE_DROPOUT = Kind(nn.Dropout, free=("p", "inplace"), check=lambda x: not (x.training and x.p))
 
 
 def _is_windowed(layer: Any) -> bool:
     scaled = layer.fused_attn or layer.scale == (layer.dim // layer.num_heads) ** -0.5
-    return scaled and gate.matches(layer.softmax, _SOFTMAX) and davit.sees_no_windows(layer)
+    return scaled and gate.matches(layer.softmax, kinds.SOFTMAX) and davit.sees_no_windows(layer)
 
 
 def _is_gelu_mlp(layer: Any) -> bool:
     return (
         any(gate.matches(layer.act, kind) for kind in _GELU)
         and gate.matches(layer.norm, kinds.IDENTITY)
-        and all(gate.matches(x, _IDLE_DROPOUT) for x in (layer.drop1, layer.drop2))
+        and all(gate.matches(x, kinds.IDLE_DROPOUT) for x in (layer.drop1, layer.drop2))
     )
 
 
@@ -37,7 +35,7 @@ _POSITIONS = Kind(f"{_HOME}.ConvPosEnc", check=lambda layer: gate.matches(layer.
 _MLP = Kind("timm.layers.mlp.Mlp", check=_is_gelu_mlp)
 
 
-class _Block(Adapter):
+class _Block(Replacement):
     def attend(self, normed: Tensor, residual: Tensor | None) -> Tensor:
         """From [batch, height, width, channels] to [batch, tokens, channels], which `residual` is too."""
         raise NotImplementedError
@@ -74,13 +72,13 @@ class _ChannelBlock(_Block):
         return fusion.unfused(layer, x, residual=residual)
 
 
-class _Stem(Adapter):
+class _Stem(Replacement):
     def run(self, x: Tensor) -> Tensor:
         x = _padded(x.movedim(1, 3), self.stride)
         return davit.norm_2d(self.norm, fusion.conv(self.conv, x)).movedim(3, 1)
 
 
-class _Downsample(Adapter):
+class _Downsample(Replacement):
     def run(self, x: Tensor) -> Tensor:
         x = davit.norm_2d(self.norm, x.movedim(1, 3))
         x = _padded(x, self.conv.kernel_size) if self.even_k else x
@@ -99,7 +97,7 @@ def _encode_positions(layer: Any, norm: Any, x: Tensor) -> tuple[Tensor, Tensor]
     return x, norm(x.flatten(1, 2)).view(x.shape)
 
 
-ADAPTERS: dict[str, type[Adapter]] = {
+ADAPTERS: dict[str, type[Replacement]] = {
     f"{_HOME}.Stem": _Stem,
     f"{_HOME}.Downsample": _Downsample,
     f"{_HOME}.SpatialBlock": _SpatialBlock,

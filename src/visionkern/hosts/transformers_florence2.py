@@ -8,14 +8,14 @@ from ..nn.attention import attend_channels, attend_windows
 from ..runtime import gate
 from ..runtime.gate import Kind
 from . import davit
-from .adapter import Adapter
+from .adapter import Replacement
 
 _PREFIX = "transformers.models.florence2.modeling_florence2.Florence2Vision"
 _GELU = Kind("transformers.activations.GELUActivation", act=F.gelu)
 _MLP = Kind(f"{_PREFIX}MLP", check=lambda layer: gate.matches(layer.activation_fn, _GELU))
 
 
-class _Attention(Adapter, fusion.Fusing):
+class _Attention(Replacement, fusion.Fusing):
     fuses = ("residual",)
 
     def fused(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
@@ -41,7 +41,7 @@ class _ChannelAttention(_Attention):
         return attend_channels(self.qkv, self.proj, x, self.groups, None, residual)
 
 
-class _Block(Adapter):
+class _Block(Replacement):
     def run(self, x: Tensor) -> Tensor:
         x, normed = fusion.conv_norm(self.conv1, self.norm1, x.movedim(1, 3).contiguous())
         spatial = "window_attn" in self._modules
@@ -54,7 +54,7 @@ class _Block(Adapter):
         return davit.feed_forward(self.ffn, _MLP, x, normed, self.drop_path2).movedim(3, 1)
 
 
-class _Embedding(Adapter):
+class _Embedding(Replacement):
     def handles(self, x: Tensor) -> bool:
         return bool(self.norm)
 
@@ -65,7 +65,7 @@ class _Embedding(Adapter):
         return fusion.norm(self.norm, fusion.conv(self.conv, x)).movedim(3, 1)
 
 
-ADAPTERS: dict[str, type[Adapter]] = {
+ADAPTERS: dict[str, type[Replacement]] = {
     f"{_PREFIX}ConvEmbed": _Embedding,
     f"{_PREFIX}SpatialBlock": _Block,
     f"{_PREFIX}ChannelBlock": _Block,

@@ -12,7 +12,7 @@ from ..nn.concat import Concat
 from ..ops import max_sigmoid_attention
 from ..runtime import gate
 from ..runtime.gate import Kind
-from .adapter import Adapter
+from .adapter import Replacement
 
 _ACTIVATIONS = {"silu": kinds.SILU, "relu": Kind(nn.ReLU, free=("inplace",)), "none": kinds.IDENTITY}
 _POOL = Kind(
@@ -20,7 +20,7 @@ _POOL = Kind(
 )
 
 
-class _Block(Adapter, fusion.Fusing):
+class _Block(Replacement, fusion.Fusing):
     """`fused` takes its channels last. On a GPU and in training, convolutions stay with the host."""
 
     def fits(self) -> bool:
@@ -135,7 +135,7 @@ def _are_texts(*given: Any) -> bool:
     return len(given) == 1 and given[0].ndim == 3
 
 
-class _NormedContrast(Adapter):
+class _NormedContrast(Replacement):
     """The batch norm moves to the texts, which are far fewer than the pixels."""
 
     def handles(self, x: Tensor, texts: Tensor) -> bool:
@@ -149,7 +149,7 @@ class _NormedContrast(Adapter):
         return torch.baddbmm(biases, weights, x.flatten(2)).unflatten(2, x.shape[2:])
 
 
-ADAPTERS: dict[str, type[Adapter]] = {
+ADAPTERS: dict[str, type[Replacement]] = {
     "ultralytics.nn.modules.conv.Conv": _Conv,
     "ultralytics.nn.modules.block.Bottleneck": _Bottleneck,
     "ultralytics.nn.modules.block.C2f": _Split,

@@ -37,6 +37,8 @@ def layer_norm(*classes: type | str) -> Kind:
 IDENTITY = Kind(nn.Identity)
 SEQUENTIAL = Kind(nn.Sequential)
 SILU = Kind(nn.SiLU, free=("inplace",))
+SOFTMAX = Kind(nn.Softmax, dim=-1)
+IDLE_DROPOUT = Kind(nn.Dropout, free=("p", "inplace"), check=lambda x: not (x.training and x.p))
 LINEAR = Kind(nn.Linear, free=("in_features", "out_features"))
 CONV = Kind(nn.Conv2d, free=(*_CONV_SIZES, "stride", "padding"), check=_is_square, groups=1, **_PLAIN_CONV)
 POINTWISE = Kind(

@@ -34,8 +34,12 @@ def batch_norm(channels: int) -> nn.BatchNorm2d:
 
 def affine(norm: Any) -> tuple[Tensor, Tensor]:
     """The scale and the shift that a batch norm applies in inference."""
-    scale = widen(norm.weight) * (widen(norm.running_var) + norm.eps).rsqrt()
-    return scale, norm.bias - norm.running_mean * scale
+    return affine_of(norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps)
+
+
+def affine_of(mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Tensor]:
+    scale = widen(weight) * (widen(variance) + eps).rsqrt()
+    return scale, bias - mean * scale
 
 
 def folded(conv: nn.Conv2d, norm: nn.Module | None) -> tuple[Tensor | None, Tensor | None]:

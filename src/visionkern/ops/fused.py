@@ -146,6 +146,7 @@ convolve = define(
     _convolve_outputs,
     reference.convolve,
     devices=["cpu"],
+    strided=["weight"],
 )
 
 

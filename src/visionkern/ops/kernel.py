@@ -17,11 +17,13 @@ class Kernel:
         outputs: Callable[..., tuple[Tensor, ...]],
         reference: Callable[..., Any],
         devices: Sequence[str],
+        strided: Sequence[str],
     ) -> None:
         arguments = op._schema.arguments
         self.name = op._schema.name.partition("::")[2]
         self.names = [argument.name for argument in arguments]
         self.tensors = [i for i, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
+        self._dense = [i for i in self.tensors if self.names[i] not in strided]
         self.mutated = [i for i in self.tensors if arguments[i].alias_info]
         self._outputs, self._reference, self.devices = outputs, reference, devices
 
@@ -40,7 +42,7 @@ class Kernel:
 
     def launch(self, processor: Cpu | Gpu, args: Sequence[Any], results: Sequence[Tensor]) -> None:
         dense = list(args)
-        for i in self.tensors:
+        for i in self._dense:
             if (x := args[i]) is not None and not _has_dense_rows(x):
                 dense[i] = x.contiguous()
         self.bind(processor, dense, results)()
@@ -48,7 +50,7 @@ class Kernel:
             torch.autograd.graph.increment_version(args[i])
 
     def can_bind(self, args: Sequence[Any]) -> bool:
-        return all(args[i] is None or _has_dense_rows(args[i]) for i in self.tensors)
+        return all(args[i] is None or _has_dense_rows(args[i]) for i in self._dense)
 
     def bind(
         self, processor: Cpu | Gpu, args: Sequence[Any], results: Sequence[Tensor]

@@ -27,16 +27,18 @@ def define(
     gradient: Gradient | None = None,
     *,
     devices: Sequence[str] = ("cpu", "cuda"),
+    strided: Sequence[str] = (),
 ) -> Callable[..., Any]:
     """Registers `torch.ops.visionkern.<name>` and returns it.
 
     `outputs` checks the arguments and allocates the results; it serves real and fake tensors alike.
     `reference` takes the arguments by their names in the schema. It runs wherever `devices` lists no
-    kernel. The kernels are `_C.<name>` and `_cuda.<name>`.
+    kernel. The kernels are `_C.<name>` and `_cuda.<name>`. They get each tensor with a dense last axis,
+    except those named in `strided`.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.visionkern, name).default
-    kernel = Kernel(op, outputs, reference, devices)
+    kernel = Kernel(op, outputs, reference, devices, strided)
     if devices:
         KERNELS[name] = kernel
 

@@ -41,6 +41,7 @@ class Kind:
     def covers(self, cls: Any) -> bool:
         if torch.compiler.is_compiling():
             return cls in self.classes
+        cls = vars(cls).get("same_as", cls)  # an accelerated class that keeps its host's code
         if cls not in self._listed:
             self._listed[cls] = self._lists(cls)
         return self._listed[cls] and has_own_forward(cls)
@@ -70,7 +71,7 @@ def allows(x: Tensor, *layers: tuple[Any, Kind], differentiable: bool = False, c
     """
     if torch.compiler.is_compiling() or torch._C._get_tracing_state() or transforming():
         return False
-    if type(x) not in _TENSORS or x.dtype not in FLOATS or not x.numel():
+    if not is_plain_tensor(x) or x.dtype not in FLOATS or not x.numel():
         return False
     if not differentiable and (torch.is_grad_enabled() or autocasting(x)):
         return False
@@ -80,6 +81,10 @@ def allows(x: Tensor, *layers: tuple[Any, Kind], differentiable: bool = False, c
         if not matches(module, kind, None if differentiable or kind.any_dtype else x.dtype):
             return False
     return backend.processor_for(x.device) is not None
+
+
+def is_plain_tensor(x: Any) -> bool:
+    return type(x) in _TENSORS and x.layout == torch.strided and not x.is_nested
 
 
 def matches(module: Any, kind: Kind, dtype: torch.dtype | None = None) -> bool:

@@ -1,0 +1,92 @@
+"""All the torch functions that a `Scope` replaces. Those here stand alone, and `runs.py` has the others."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops import fused
+from ..ops.sdpa import try_attention
+from ..runtime import gate
+from ..runtime.scope import Rule, Scope, note
+from . import fusion, runs
+from .multihead import try_multi_head_attention
+
+_LEAST_ELEMENTS = 100_000  # below which a pass of ours costs more Python than it saves
+
+
+def _layer_norm(
+    scope: Scope,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+) -> Tensor | str:
+    scope.settle(x := input, weight, bias)
+    reason = ""
+    if not gate.allows(x, cpu=True):
+        reason = "gradients are on" if torch.is_grad_enabled() else "its input is not a plain float tensor"
+    elif x.numel() < _LEAST_ELEMENTS:
+        reason = "it is too small to gain"
+    elif not all(
+        gate.allows(y, cpu=True) and y.dtype == x.dtype and y.shape == x.shape[-1:] == normalized_shape
+        for y in (weight, bias)
+    ):
+        reason = "it lacks a weight or a bias, or covers several axes"
+    note(weight, "layer norm", reason)
+    return reason or fused.add_norm(x.reshape(-1, x.shape[-1]), None, weight, bias, eps).view(x.shape).detach()
+
+
+def _max_pool(
+    scope: Scope,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | str:
+    scope.settle(x := input)
+    size, step = runs.square(kernel_size), runs.square(stride or kernel_size)
+    usual = size and step and runs.square(padding) == size // 2 and runs.square(dilation) == 1
+    if not usual or ceil_mode or return_indices or not gate.allows(x, cpu=True):
+        return "our kernel lacks its settings"
+    if x.ndim != 4 or x.stride(1) != 1 or x.numel() < _LEAST_ELEMENTS:
+        return "it would not gain"
+    note(None, "max pool")
+    return fusion.max_pool(x.movedim(1, 3), size, step).movedim(3, 1).detach()  # type: ignore[arg-type]
+
+
+def _attend(attempt: Callable[..., Any], work: str, scope: Scope, *args: Any, **named: Any) -> Any:
+    scope.settle(*args, *named.values())
+    trains = torch.is_grad_enabled() and runs.is_checkpointing()
+    result = runs.CHECKPOINTED if trains else attempt(*args, **named)
+    note(None, work, result if isinstance(result, str) else "")
+    return result
+
+
+def _view(scope: Scope, x: Tensor, *shape: Any, **named: Any) -> Tensor | str:
+    """The host counts on a contiguous map, where ours may have its channels last."""
+    if not scope.relaid:
+        return "no layout has changed"
+    scope.settle(x)
+    try:
+        return x.view(*shape, **named)
+    except RuntimeError:
+        scope.settle_all()
+        x.data = x.contiguous()  # so that the view still shares its memory
+        return x.view(*shape, **named)
+
+
+RULES: dict[Any, Rule] = runs.RULES | {
+    F.layer_norm: _layer_norm,
+    F.max_pool2d: _max_pool,
+    F.scaled_dot_product_attention: partial(_attend, try_attention, "attention"),
+    F.multi_head_attention_forward: partial(_attend, try_multi_head_attention, "multi-head attention"),
+    Tensor.view: _view,
+}
