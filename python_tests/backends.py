@@ -4,10 +4,11 @@ import os
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from visionkern.ops import backend
+from visionkern.ops import backend, hybrid, sdpa
 from visionkern.ops.kernel import Kernel
 from visionkern.ops.registry import KERNELS as NATIVE_OPS
 
@@ -76,3 +77,13 @@ def running_on(name):
 def arranged_for_a_gpu():
     """Buckets, graphs and batches as on a GPU, over the CPU's kernels for speed."""
     return mock.patch.dict(backend.EMULATED, {"": 0})
+
+
+@contextmanager
+def attention_at_any_size():
+    """Sends even tiny calls with torch's signatures to the kernel, and gives a spy on its launches."""
+    if not backend.current().startswith(("avx", "amx")):
+        pytest.skip("without AVX2, attention with torch's signatures is torch's")
+    spy = mock.patch.object(hybrid, "attend", wraps=hybrid.attend)
+    with mock.patch.object(sdpa, "slower", return_value=None), spy as launches:
+        yield launches

@@ -6,6 +6,7 @@ from .davit import DaViT, DaViTBlock
 from .fourier import FourierEncoder
 from .location import LocationQuantizer
 from .mask_head import MaskHead
+from .multihead import MultiheadAttention
 from .nms import BatchedNMS
 from .text_guided import ImagePoolingAttention, TextGuidedCSPLayer
 
@@ -20,6 +21,7 @@ __all__ = [
     "ImagePoolingAttention",
     "LocationQuantizer",
     "MaskHead",
+    "MultiheadAttention",
     "TextGuidedCSPLayer",
     "WindowAttention",
 ]

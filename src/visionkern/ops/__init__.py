@@ -21,6 +21,7 @@ from .hybrid import hybrid_attention
 from .instance_masks import binarize_masks, decode_masks, mask_logits
 from .mask_suppression import mask_nms
 from .paged import paged_attention
+from .sdpa import scaled_dot_product_attention
 from .window import window_attention
 
 # Importing a module registers its ops, the private ones too. The package of cases waits until it is needed.
@@ -48,6 +49,7 @@ __all__ = [
     "nms",
     "paged_attention",
     "quantize_coords",
+    "scaled_dot_product_attention",
     "split_qkv",
     "window_attention",
 ]

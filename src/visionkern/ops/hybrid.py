@@ -61,7 +61,7 @@ def hybrid_attention(  # type: ignore[misc]
     Returns:
         `[queries, heads, value_dim]` in q's dtype, or a pair of that and the log-sum-exp.
     """
-    out, lse = _op(*autocast(q, k, v), key_ranges, softmax_scale, as_float32(sinks), key_mask)
+    out, lse = attend(*autocast(q, k, v), key_ranges, softmax_scale, as_float32(sinks), key_mask)
     return (out, lse) if return_lse else out
 
 
@@ -90,7 +90,7 @@ def hybrid_gradients(
     """Of q, k, v and the sinks."""
     if not q.shape[0]:  # no kernel runs for an empty first result
         return torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v), grad_lse.sum(0)
-    dq, dk, dv, shares = _backward(grad_out, grad_lse, q, k, v, *rest)
+    dq, dk, dv, shares = attend_backward(grad_out, grad_lse, q, k, v, *rest)
     return dq, dk, dv, shares.sum(0)
 
 
@@ -113,14 +113,14 @@ def _gradient(grads: Sequence[Tensor], args: dict[str, Any]) -> dict[str, Tensor
     return dict(zip(("q", "k", "v", "sinks"), hybrid_gradients(*grads, *args.values()), strict=True))
 
 
-_op = define(
+attend = define(
     "hybrid_attention(Tensor q, Tensor k, Tensor v, Tensor key_ranges, float? softmax_scale, "
     "Tensor? sinks, Tensor? key_mask) -> (Tensor, Tensor)",
     _outputs,
     partial(reference.hybrid_attention, return_lse=True),
     _gradient,
 )
-_backward = define(
+attend_backward = define(
     "hybrid_attention_backward(Tensor grad_out, Tensor grad_lse, Tensor q, Tensor k, Tensor v, "
     "Tensor key_ranges, float? softmax_scale, Tensor? sinks, Tensor? key_mask) "
     "-> (Tensor, Tensor, Tensor, Tensor)",

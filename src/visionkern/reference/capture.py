@@ -1,0 +1,30 @@
+"""Who is watching a call: a compiler, an exporter, a tracer or a `torch.func` transform."""
+
+import torch
+from torch._C import _functorch
+
+
+def exporting() -> bool:
+    """Whether `torch.export`, an ONNX exporter or `torch.jit.trace` is making a program to run elsewhere."""
+    # Under dynamo, some releases' `is_exporting()` is true for `torch.compile` too.
+    return getattr(torch.compiler, "_is_exporting_flag", False) or torch._C._get_tracing_state() is not None
+
+
+def transforming() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, for which kernels have no rules."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def eager() -> bool:
+    return not (torch.compiler.is_compiling() or exporting() or transforming())
+
+
+def mapping() -> bool:
+    """Whether this runs under `vmap`, outside a compiler."""
+    levels = () if torch.compiler.is_compiling() else _functorch.get_interpreter_stack() or ()
+    return any(level.key() == _functorch.TransformType.Vmap for level in levels)
+
+
+def can_read_values() -> bool:
+    """Whether Python may branch on what a tensor holds."""
+    return not (torch.compiler.is_compiling() or exporting() or mapping())
