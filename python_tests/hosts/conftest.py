@@ -10,4 +10,4 @@ def at_any_size(monkeypatch):
     """Small models are otherwise left to torch."""
     for module, name in (adapter, "_LEAST_WORK"), (runs, "_LEAST_WORK"), (rules, "_LEAST_ELEMENTS"):
         monkeypatch.setattr(module, name, 0)
-    monkeypatch.setattr(sdpa, "_MIN_PRODUCTS", 0)
+    monkeypatch.setattr(sdpa, "slower", lambda *_: None)

@@ -82,6 +82,12 @@ def test_a_run_is_one_kernel(code, linear, work):
     assert swapped(assert_alike(Program(code, linear), x), x)[work] == 1
 
 
+class _Calling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, layer, x):
+        return layer(x)
+
+
 _STEPS = [
     lambda m, x, y: m.a(x),
     lambda m, x, y: m.b(x),
@@ -101,6 +107,7 @@ _STEPS = [
     lambda m, x, y: F.gelu(x, approximate="tanh"),
     lambda m, x, y: F.dropout(x, 0.5, False),
     lambda m, x, y: x[:],
+    lambda m, x, y: _Calling.apply(m.b, x),
     lambda m, x, y: (x[0].zero_(), y)[1],
     lambda m, x, y: (x.numpy().__imul__(0.5), y)[1],
     lambda m, x, y: (m.b.weight.mul_(-1), m.gain.neg_(), y)[2],
@@ -117,16 +124,19 @@ def test_random_programs(linear):
     def code(m, x):
         chance, values = random.Random(seed), [x]
         for _ in range(chance.randint(2, 14)):
-            step = chance.choice(_STEPS + _STEPS[:3] * 2)
+            step = chance.choice(_STEPS + _STEPS[:3] * 3 + _STEPS[3:15] * 2)
             first = values[-1] if chance.random() < 0.7 else chance.choice(values)
             values.append(step(m, first, chance.choice(values)))
             if chance.random() < 0.5:
                 del values[chance.randrange(len(values) - 1)]
         return values
 
-    for seed in range(300):
+    fused = 0
+    for seed in range(230):
         x = torch.randn(3, 20, 8) if linear else maps()
-        assert_alike(Program(code, linear), x, torch.inference_mode if seed % 2 else torch.no_grad)
+        ours = assert_alike(Program(code, linear), x, torch.inference_mode if seed % 2 else torch.no_grad)
+        fused += any("+" in work for work in swapped(ours, x))
+    assert fused > 50
 
 
 def test_an_output_that_is_wanted_twice_is_soon_computed_once():
@@ -155,7 +165,7 @@ def test_what_a_hook_keeps_is_filled_even_after_an_error():
     assert not torch._C._len_torch_function_stack()
 
 
-_scripted = torch.jit.CompilationUnit("def double(x):\n  return x.view(-1) * 2").double
+_scripted = torch.jit.CompilationUnit("def double(x):\n  return x.view(-1) * 2\n").double
 
 
 def _through_a_helper(x):
@@ -189,7 +199,7 @@ def _on_a_thread(m, x):
     ],
 )
 def test_code_that_a_scope_cannot_see_gets_no_placeholder(code):
-    ours = assert_alike(nn.Sequential(nn.Conv2d(8, 8, 1), Program(code)).eval(), x := maps())
+    ours = assert_alike(nn.Sequential(nn.Conv2d(8, 8, 1), nn.Sequential(Program(code))).eval(), x := maps())
     with torch.no_grad():
         assert "compiled code" in str(vk.accelerate.report(ours, x))
     assert swapped(ours, x) == {"convolution": 1}

@@ -83,7 +83,8 @@ def _refusal(x: Any, weight: Any, bias: Any, *, differentiable: bool = False) ->
 
 
 def _start(scope: Scope, run: Run) -> Tensor:
-    return run.compute() if _shared and run.weight in _shared else scope.defer(run, run.x)
+    waits = scope.may_defer() and not (_shared and run.weight in _shared)
+    return scope.defer(run, run.x) if waits else run.compute()
 
 
 def _left(weight: Tensor, work: str, reason: str) -> str:
@@ -220,7 +221,7 @@ def _activate(
     activation: str, scope: Scope, input: Tensor, inplace: bool = False, approximate: str = "none", **named: Any
 ) -> Tensor | str:
     run = scope.work_of(input)
-    if run is None or run.activation != "none" or approximate != "none" or named:
+    if run is None or run.activation != "none" or run.shortcut is not None or approximate != "none" or named:
         return _ENDED
     return scope.defer(replace(run, activation=activation), input, input if inplace else None)
 

@@ -7,6 +7,7 @@ import dis
 import functools
 import inspect
 import sys
+from itertools import islice
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -14,16 +15,16 @@ import torch
 from torch import nn
 from torch.nn.modules import module as every_module
 
-# Their functions are taken on trust, and the methods of their layers are read like any other.
+# Their functions are taken on trust, and the methods of their layers are read. A scope sees one thread.
 _PACKAGES = {"torch", "torchvision", "timm", "transformers", "numpy", "visionkern", *sys.stdlib_module_names}
-_PACKAGES -= {"concurrent", "ctypes", "multiprocessing", "queue", "threading"}  # a scope sees one thread
+_PACKAGES -= {"_thread", "_ctypes", "concurrent", "ctypes", "multiprocessing", "queue", "threading"}
 # These take a tensor without telling torch's modes. So does `Tensor(x)`.
 _UNSEEN = {"FloatTensor", "Parameter", "Variable", "compile", "fork", "func", "nested", "script", "to_dlpack"}
 
 
 def has_opaque_code(module: nn.Module) -> bool:
     """In its `forward`, or in the methods and functions that this names."""
-    return _is_opaque(type(module), type(module).forward)
+    return isinstance(module, torch.jit.ScriptModule) or _is_opaque(type(module), type(module).forward)
 
 
 def has_opaque_parts(module: nn.Module) -> bool:
@@ -41,7 +42,7 @@ def has_opaque_parts(module: nn.Module) -> bool:
 @functools.lru_cache(4096)
 def _is_opaque(cls: type, forward: Any) -> bool:
     """`forward` is part of the key, since people patch it."""
-    if issubclass(cls, torch.jit.ScriptModule) or cls.__module__.startswith("torch._dynamo"):
+    if cls.__module__.startswith("torch._dynamo"):
         return True
     pending, named, visited = ["forward", "__call__"], set[str](), set[int]()
     for name in pending:
@@ -65,6 +66,9 @@ def _reaches(value: Any, visited: set[int], names: frozenset[str] = frozenset())
         return not _is_listed(value.__name__) and (
             "__getattr__" in vars(value) or any(_reaches(vars(value)[x], visited, names - {x}) for x in used)
         )
+    if type(value) in (list, tuple, dict):
+        members = value.values() if type(value) is dict else value
+        return any(_reaches(x, visited) for x in islice(members, 1000) if callable(x))
     if not callable(value) or isinstance(value, nn.Module) or id(value) in visited:
         return False
     if isinstance(value, functools.partial):
@@ -79,8 +83,8 @@ def _reaches(value: Any, visited: set[int], names: frozenset[str] = frozenset())
     if isinstance(value, FunctionType):
         return _uses_opaque(value, visited)
     cls = value if isinstance(value, type) else type(value)
-    members = (getattr(x, "__func__", x) for x in vars(cls).values())
-    methods = [x for x in members if isinstance(x, FunctionType)]
+    parts = (getattr(x, "__func__", x) for x in vars(cls).values())
+    methods = [x for x in parts if isinstance(x, FunctionType)]
     # A layer is judged where it is called. With no method in Python, an object is a compiled one.
     return not issubclass(cls, nn.Module) and (not methods or any(_reaches(x, visited) for x in methods))
 

@@ -75,6 +75,11 @@ class Scope(TorchFunctionMode):
 
         return _with_scope(None, call)
 
+    @staticmethod
+    def may_defer() -> bool:
+        """Not in an autograd function's `forward`, whose output is given a history that no mode sees."""
+        return torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+
     def defer(self, work: Work, like: Tensor, placeholder: Tensor | None = None) -> Tensor:
         """An op that works in place gives the `placeholder` that it changes."""
         x = like.new_empty((0,) * like.ndim) if placeholder is None else placeholder
