@@ -20,7 +20,7 @@ def inputs(batch, count, classes, kind="clustered"):
 
 
 def assert_same(got, wanted):
-    torch.testing.assert_close(vars(got), vars(wanted), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def assert_as_torchvision(boxes, scores, class_ids=None, **given):
@@ -184,7 +184,7 @@ def test_a_graph_replays_it(gpu, multi_label):
         {"multi_label": multi_label, "max_candidates": 50},
     )
     graph = Graph(given[0].device)
-    graph.run(lambda *given: tuple(vars(ops.detection_nms(*given, **options)).values()), *given)
+    graph.run(lambda *given: tuple(ops.detection_nms(*given, **options)), *given)
     fresh = inputs(2, 60, 30)
     fresh[1][0, 5:] = 0
     outputs = graph.run(None, *(x.to(gpu) for x in fresh))

@@ -24,6 +24,7 @@ __all__ = [
     "nn",
     "ops",
     "reference",
+    "register_attention",
 ]
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from .data.result import Generation, Result
     from .data.rle import Masks
     from .hosts import accelerate
+    from .hosts.attention_backend import register_attention
     from .models.load import load
     from .models.predictor import Predictor
     from .models.steps import Encoded
@@ -40,6 +42,7 @@ else:
     # Imported on first use, so that whoever wants only the ops does not wait for the models.
     _HOMES = {
         "accelerate": "hosts",
+        "register_attention": "hosts.attention_backend",
         "CheckpointError": "data.errors",
         "load_image": "data.images",
         "Generation": "data.result",

@@ -38,8 +38,10 @@ class ContrastiveHead(nn.Module):
 
     def forward(self, embeddings: Tensor, texts: Tensor) -> Tensor:
         expect_map(embeddings, self.dim)
-        texts = F.normalize(batched_texts(texts, len(embeddings), self.dim), dim=2) * self.logit_scale.exp()
-        return self.normalized(embeddings) @ texts.mT[:, None] + self.bias
+        texts = (
+            F.normalize(batched_texts(texts, embeddings.shape[0], self.dim), dim=2) * self.logit_scale.exp()
+        )
+        return self.normalized(embeddings) @ texts.transpose(-1, -2)[:, None] + self.bias
 
     def normalized(self, embeddings: Tensor) -> Tensor:
         if self.norm is None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..ops import sdpa, trained_linear
 from ..ops.checks import FLOATS, autocasting
+from ..reference.sdpa import passing_tangents
 from . import fusion
 
 _OVERHEAD = 1 << 22  # the products that take as long as this module's Python
@@ -47,9 +48,10 @@ class MultiheadAttention(nn.MultiheadAttention):
         )
         if not isinstance(out, str):
             return out, None
-        return super().forward(
-            query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
-        )
+        with passing_tangents():
+            return super().forward(
+                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            )
 
     def __prepare_scriptable__(self) -> nn.MultiheadAttention:
         """`torch.jit.script` gets torch's layer, over the same parameters."""

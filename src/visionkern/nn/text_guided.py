@@ -17,7 +17,7 @@ _GRID = 3  # a map is pooled to this many tokens a side
 def batched_texts(texts: Tensor, batch: int, dim: int) -> Tensor:
     """[batch or 1, texts, dim]."""
     given = texts[None] if texts.ndim == 2 else texts
-    if given.ndim != 3 or len(given) not in (1, batch) or not given.shape[1] or given.shape[2] != dim:
+    if given.ndim != 3 or given.shape[0] not in (1, batch) or not given.shape[1] or given.shape[2] != dim:
         raise ValueError(
             f"texts must have shape [texts, {dim}] or [{batch}, texts, {dim}], with at least one text, "
             f"not {list(texts.shape)}"
@@ -90,7 +90,7 @@ class TextGuidedCSPLayer(SplitLayer):
 
     def forward(self, x: Tensor, texts: Tensor, *, coarse: Tensor | None = None) -> Tensor:
         expect_map(x, self.in_channels - (0 if coarse is None else coarse.shape[3]))
-        return self.attended(x, batched_texts(texts, len(x), self.text_dim), coarse)
+        return self.attended(x, batched_texts(texts, x.shape[0], self.text_dim), coarse)
 
     def attended(self, x: Tensor, texts: Tensor, coarse: Tensor | None = None) -> Tensor:
         parts, last = self.chain(x, 1, coarse)
@@ -125,7 +125,7 @@ class ImagePoolingAttention(nn.Module):
             for project, x in zip(self.projections, maps, strict=True)
         ]
         tokens = torch.cat(pooled, 1)
-        texts = batched_texts(texts, batch := len(tokens), self.text_dim)
+        texts = batched_texts(texts, batch := tokens.shape[0], self.text_dim)
         parts = self.query(texts).expand(batch, -1, -1), self.key(tokens), self.value(tokens)
         q, k, v = (x.flatten(0, 1).unflatten(1, (self.num_heads, -1)) for x in parts)
         starts = torch.arange(batch + 1, dtype=torch.int32, device=tokens.device) * tokens.shape[1]

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from ..reference import box_nms as reference
+from ..reference import traceable_nms
 from ..reference.box_nms import Detections
-from .checks import FLOATS, INDICES, expect
+from ..reference.capture import exporting
+from .checks import FLOATS, INDICES, expect, expect_unmapped
 from .registry import define
 
 MAX_BOXES = 1 << 24  # of one image; also of its candidates and its detections
@@ -43,6 +45,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
         The int64 indices of the kept boxes by falling score, with NaN first and ties to the lower index.
     """
     _expect_tensors(boxes=boxes, scores=scores)
+    expect_unmapped("nms", boxes, scores)
     return _suppress(boxes, scores, None, iou_threshold)
 
 
@@ -62,6 +65,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
         The int64 indices of the kept boxes by falling score, with NaN first and ties to the lower index.
     """
     _expect_tensors(boxes=boxes, scores=scores, idxs=idxs)
+    expect_unmapped("batched_nms", boxes, scores, idxs)
     if idxs.is_complex():
         raise TypeError(f"idxs must be real numbers, not {idxs.dtype}")
     if idxs.is_floating_point():  # as a detector's rows of box, score and class hold them
@@ -110,6 +114,8 @@ def detection_nms(
             raise TypeError(f"{name} must be an integer, not {count!r}")
     _expect_detection(_REALS, _REALS, boxes, scores, class_ids, *args[:5])
     if torch.float64 in (boxes.dtype, scores.dtype):
+        if exporting():
+            return Detections(*traceable_nms.detection_nms(boxes, scores, class_ids, *args))
         options: dict[str, Any] = dict(zip(OPTIONS, args, strict=True))
         return reference.detection_nms(boxes, scores, class_ids=class_ids, **options)
     return Detections(*_detection(_detached(boxes).float(), _detached(scores), class_ids, *args))
@@ -119,6 +125,9 @@ def _suppress(boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou_threshold:
     if boxes.shape == (0,):  # as `torch.tensor([])` makes of no boxes
         boxes = boxes.view(0, 4)
     _expect_batched(_REALS, boxes, scores, idxs, iou_threshold)
+    if exporting():
+        _, kept = traceable_nms.batched_nms(boxes, scores, idxs, iou_threshold)
+        return kept[kept >= 0]
     if torch.float64 in (boxes.dtype, scores.dtype):
         return _by_reference(boxes, scores, idxs, iou_threshold)
     count, kept = _batched(_detached(boxes).float(), _detached(scores).float(), idxs, iou_threshold)
@@ -217,11 +226,13 @@ _batched = define(
     "batched_nms(Tensor boxes, Tensor scores, Tensor? idxs, float iou_threshold) -> (Tensor, Tensor)",
     _batched_outputs,
     _padded_reference,
+    traceable=traceable_nms.batched_nms,
 )
 _detection = define(
     "detection_nms(Tensor boxes, Tensor scores, Tensor? class_ids, float score_threshold, "
     "float iou_threshold, int max_detections, int max_candidates, bool multi_label, bool class_agnostic)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _detection_outputs,
-    lambda **args: tuple(vars(reference.detection_nms(**args)).values()),
+    lambda **args: tuple(reference.detection_nms(**args)),
+    traceable=traceable_nms.detection_nms,
 )

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference.capture import is_mapped, mapping
+from ..reference.capture import transforming as transforming
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INDICES = (torch.int32, torch.int64)
 MAX_HEAD_SIZE = 256
@@ -74,6 +77,14 @@ def expect_writable(**tensors: Tensor) -> None:
             raise ValueError(f"{name} is written in place, so its last axis must be contiguous")
 
 
+def expect_unmapped(op: str, *tensors: Tensor) -> None:
+    if mapping() and any(map(is_mapped, tensors)):
+        raise ValueError(
+            f"vmap cannot stack the results of {op}, whose lengths depend on the data; call it in a loop, "
+            "or use detection_nms for a batch of boxes"
+        )
+
+
 def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
     """The tensors in the dtype of autocast, if it is on for the device of the first."""
     first = tensors[0]
@@ -83,11 +94,6 @@ def autocast(*tensors: Tensor | None) -> tuple[Any, ...]:
         return tensors
     dtype = torch.get_autocast_dtype(first.device.type)
     return tuple(x.to(dtype) if x is not None and x.dtype in FLOATS else x for x in tensors)
-
-
-def transforming() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work, for which our ops have no rules."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
 def autocasting(x: Tensor) -> bool:

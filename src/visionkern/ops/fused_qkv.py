@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..reference import attention as reference
+from ..reference.capture import eager
 
 
 def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -21,7 +22,7 @@ def split_qkv(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """
     if qkv.ndim < 3 or qkv.shape[-3] != 3:
         raise ValueError(f"qkv must have shape [..., 3, heads, dim], not {list(qkv.shape)}")
-    if torch.compiler.is_compiling() or not (qkv.requires_grad and torch.is_grad_enabled()):
+    if not (qkv.requires_grad and torch.is_grad_enabled() and eager()):
         return reference.split_qkv(qkv)
     return _Split.apply(qkv)
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..reference import traceable_nms
 from ..reference.instance_masks import unsuppressed
-from .checks import INDICES, expect
+from .checks import INDICES, expect, expect_unmapped
 from .registry import define
 
 MAX_MASKS = 1 << 15  # a GPU keeps a bit for each pair
@@ -35,7 +36,8 @@ def mask_nms(masks: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     expect("scores", scores, (masks.shape[0],), (scores.dtype,))
     if scores.device != masks.device:
         raise ValueError(f"scores must be on {masks.device} with the masks, not on {scores.device}")
-    order = scores.argsort(descending=True, stable=True)
+    expect_unmapped("mask_nms", masks, scores)
+    order = traceable_nms.ranked(scores)
     return order[_op(masks, order, iou_threshold)]
 
 
@@ -56,4 +58,9 @@ def _outputs(masks: Tensor, order: Tensor, iou_threshold: float) -> tuple[Tensor
 
 
 # Says whether each place in the order is kept, so that its shape does not depend on the data.
-_op = define("mask_nms(Tensor masks, Tensor order, float iou_threshold) -> Tensor", _outputs, unsuppressed)
+_op = define(
+    "mask_nms(Tensor masks, Tensor order, float iou_threshold) -> Tensor",
+    _outputs,
+    unsuppressed,
+    traceable=traceable_nms.unsuppressed,
+)

@@ -1,11 +1,13 @@
 """Makes a kernel a torch op, with its shape function, reference and gradient."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..reference.capture import exporting, transforming, untraced
 from . import backend
 from .kernel import Kernel, as_tuple
 from .memory import recycled
@@ -27,12 +29,16 @@ def define(
     gradient: Gradient | None = None,
     *,
     devices: Sequence[str] = ("cpu", "cuda"),
+    traceable: Callable[..., Any] | None = None,
 ) -> Callable[..., Any]:
-    """Registers `torch.ops.visionkern.<name>` and returns it.
+    """Registers `torch.ops.visionkern.<name>` and returns a function that calls it.
 
     `outputs` checks the arguments and allocates the results; it serves real and fake tensors alike.
     `reference` takes the arguments by their names in the schema. It runs wherever `devices` lists no
     kernel. The kernels are `_C.<name>` and `_cuda.<name>`.
+
+    Exporters and tracers get the reference, so that their programs need only torch; or `traceable`, for one
+    that branches on values. `torch.func` gets the reference of an op with a gradient, and any other's kernel.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     op = getattr(torch.ops.visionkern, name).default
@@ -55,7 +61,18 @@ def define(
     torch.library.register_fake(op, lambda *args: _unwrap(kernel.allocate(args)), lib=_library)
     if gradient is not None:
         _register_gradient(op, kernel.names, kernel.tensors, gradient)
-    return op
+    torch.library.register_vmap(op, partial(_looped, op, kernel), lib=_library)
+
+    def call(*args: Any, **named: Any) -> Any:
+        if not (exporting() or transforming()):
+            return op(*args, **named)
+        args = *args, *(named[name] for name in kernel.names[len(args) :])
+        if exporting() or gradient is not None:
+            return _unwrap(_in_plain_torch(kernel, traceable or reference, args))
+        read = [i for i in kernel.tensors if i not in kernel.mutated and args[i] is not None]
+        return op(*(x.detach() if i in read else x for i, x in enumerate(args)))
+
+    return call
 
 
 def names_on(kind: str) -> list[str]:
@@ -105,6 +122,26 @@ def recomputed(reference: Callable[..., Any]) -> Gradient:
         return dict(zip(wanted, found, strict=True))
 
     return gradient
+
+
+def _in_plain_torch(kernel: Kernel, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Tensor, ...]:
+    """With the op's own checks, dtypes and layout."""
+    with untraced():
+        dtypes = [result.dtype for result in kernel.allocate(args)]
+    values = as_tuple(function(**dict(zip(kernel.names, args, strict=True))))
+    return tuple(value.to(dtype).contiguous() for value, dtype in zip(values, dtypes, strict=True))
+
+
+def _looped(op: Any, kernel: Kernel, info: Any, axes: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+    """The rule for `vmap`: one call for each of its elements."""
+    if shared := [kernel.names[i] for i in kernel.mutated if axes[i] is None]:
+        raise ValueError(f"{kernel.name} writes into {shared[0]}, so vmap must map over that too")
+    calls = [
+        as_tuple(op(*(x if axis is None else x.select(axis, i) for x, axis in zip(args, axes, strict=True))))
+        for i in range(info.batch_size)
+    ]
+    results = tuple(map(torch.stack, zip(*calls, strict=True)))
+    return _unwrap(results), 0 if results else None
 
 
 def _register_gradient(op: Any, names: list[str], tensors: list[int], gradient: Gradient) -> None:

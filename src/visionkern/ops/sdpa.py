@@ -97,7 +97,7 @@ def try_attention(
         return ranges
 
     alike = q.ndim == k.ndim and q.shape[:-3] == k.shape[:-3] and k.shape[:-1] == v.shape[:-1]
-    alike = alike and (enable_gqa or _heads(q) == _heads(k))
+    alike = alike and (enable_gqa or _heads(k) in (1, _heads(q)))
     # Where torch's own fused kernel runs, its result lies in memory as the query does. Callers rely on that.
     fused = alike and dim == value_dim and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
     like = q if fused and q.ndim in (3, 4) and (mask is None or mask.ndim in (2, q.ndim)) else None

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .capture import can_read_values
 from .precision import einsum
 
 __all__ = ["channel_attention", "hybrid_attention", "split_qkv", "window_attention"]
@@ -67,8 +68,9 @@ def hybrid_attention(
     key_mask: Tensor | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    check_ranges(key_ranges, len(k))
-    visible = visible_keys(torch.arange(len(k), device=q.device), key_ranges, key_mask)
+    if can_read_values():
+        check_ranges(key_ranges, len(k))
+    visible = visible_keys(torch.arange(k.shape[0], device=q.device), key_ranges, key_mask)
     weights, lse = attention_weights(q, k, visible, softmax_scale, sinks)
     out = einsum("ihj,jhd->ihd", weights, share_heads(v, q.shape[1])).to(q.dtype)
     return (out, lse) if return_lse else out
@@ -84,7 +86,8 @@ def visible_keys(keys: Tensor, key_ranges: Tensor, key_mask: Tensor | None) -> T
     inside = (key_ranges[..., :1] <= keys) & (keys < key_ranges[..., 1:])
     if key_mask is not None and key_mask.shape[1]:
         columns = keys - key_ranges[:, -1, 1:] + key_mask.shape[1]
-        inside[:, -1] &= (columns < 0) | key_mask.gather(1, columns.clamp(0, key_mask.shape[1] - 1))
+        shown = (columns < 0) | key_mask.gather(1, columns.clamp(0, key_mask.shape[1] - 1))
+        inside = torch.cat([inside[:, :-1], inside[:, -1:] & shown[:, None]], 1)
     return inside.any(1)
 
 
@@ -98,7 +101,7 @@ def attention_weights(
     logits = logits.masked_fill(~visible[:, None], -math.inf)
     logits = torch.cat([logits, sink.expand(q.shape[:2])[..., None]], -1)
     # A row with nothing in it gives zeros and a zero gradient, where softmax would give NaN.
-    empty = logits.isneginf().all(-1, keepdim=True)
+    empty = (logits == -math.inf).all(-1, keepdim=True)
     logits = logits.masked_fill(empty, 0)
     lse = logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
     return logits.softmax(-1)[..., :-1].masked_fill(empty, 0), lse

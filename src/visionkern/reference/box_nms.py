@@ -1,7 +1,7 @@
 """Greedy non-maximum suppression of boxes. Memory is linear in their number."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,8 +9,7 @@ from torch import Tensor
 __all__ = ["Detections", "batched_nms", "detection_nms", "nms"]
 
 
-@dataclass(frozen=True)
-class Detections:
+class Detections(NamedTuple):
     """Each image's best detections by falling score. Past its count, floats are 0 and integers are -1."""
 
     boxes: Tensor  # [batch, max_detections, 4]
@@ -41,7 +40,7 @@ def detection_nms(
     class_agnostic: bool = False,
     class_ids: Tensor | None = None,
 ) -> Detections:
-    boxes, scores, shape = _widened(boxes), _widened(scores), (len(boxes), max_detections)
+    boxes, scores, shape = widened(boxes), widened(scores), (len(boxes), max_detections)
     passing = scores > score_threshold
     if class_ids is not None:
         passing &= class_ids[..., None] >= 0
@@ -73,7 +72,7 @@ def detection_nms(
 def _survivors(boxes: Tensor, groups: Tensor, threshold: float, most: int) -> Tensor:
     """The first places, up to `most`, that no earlier survivor of their group suppresses."""
     device = boxes.device
-    boxes, groups = _widened(boxes).cpu(), groups.cpu()  # every step would wait for another device
+    boxes, groups = widened(boxes).cpu(), groups.cpu()  # every step would wait for another device
     low, high = boxes[:, :2], boxes[:, 2:]
     areas = (high - low).prod(1)
     waiting, kept = torch.arange(len(boxes), device="cpu"), list[int]()
@@ -93,5 +92,5 @@ def _survivors(boxes: Tensor, groups: Tensor, threshold: float, most: int) -> Te
     return torch.tensor(kept, dtype=torch.int64, device=device)
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.detach() if x.dtype == torch.float64 else x.detach().float()

@@ -1,5 +1,8 @@
 """Who is watching a call: a compiler, an exporter, a tracer or a `torch.func` transform."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch._C import _functorch
 
@@ -25,6 +28,28 @@ def mapping() -> bool:
     return any(level.key() == _functorch.TransformType.Vmap for level in levels)
 
 
+def is_mapped(x: torch.Tensor) -> bool:
+    """Whether `vmap` gives each of its calls another x."""
+    while _functorch.is_functorch_wrapped_tensor(x):
+        if _functorch.is_batchedtensor(x):
+            return True
+        x = _functorch.get_unwrapped(x)
+    return False
+
+
 def can_read_values() -> bool:
     """Whether Python may branch on what a tensor holds."""
     return not (torch.compiler.is_compiling() or exporting() or mapping())
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hides checks from `torch.jit.trace`, which makes each size a tensor and warns when one is compared."""
+    if (state := torch._C._get_tracing_state()) is None:
+        yield
+        return
+    try:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

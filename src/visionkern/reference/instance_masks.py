@@ -22,8 +22,8 @@ def binarize_masks(
     masks = resized > _log(threshold) - _log(1 - threshold)
     if not packed:
         return masks
-    bits = F.pad(masks, (0, -width % 8)).unflatten(2, (-1, 8))
-    return (bits * _bit_values(masks)).sum(3, dtype=torch.uint8)
+    bits = F.pad(masks.int(), (0, -width % 8)).unflatten(2, (-1, 8))
+    return (bits * _bit_values(masks)).sum(3).to(torch.uint8)
 
 
 def decode_masks(
@@ -45,9 +45,7 @@ def mask_nms(masks: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 def unsuppressed(masks: Tensor, order: Tensor, iou_threshold: float) -> Tensor:
     """For each place in `order`, whether its mask is kept."""
-    pixels = masks[order].flatten(1)
-    if masks.dtype == torch.uint8:
-        pixels = (pixels[..., None] & _bit_values(masks) != 0).flatten(1)
+    pixels = unpacked(masks[order])
     areas, kept = pixels.sum(1), torch.ones_like(order, dtype=torch.bool)
     for i in range(len(order)):
         if kept[i]:
@@ -57,9 +55,16 @@ def unsuppressed(masks: Tensor, order: Tensor, iou_threshold: float) -> Tensor:
     return kept
 
 
+def unpacked(masks: Tensor) -> Tensor:
+    """As bool [instances, pixels]."""
+    if masks.dtype == torch.uint8:
+        masks = masks[..., None].int() // _bit_values(masks) % 2 != 0
+    return masks.flatten(1)
+
+
 def _log(x: float) -> float:
     return math.log(x) if x else -math.inf
 
 
 def _bit_values(like: Tensor) -> Tensor:
-    return torch.tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.uint8, device=like.device)
+    return torch.tensor([128, 64, 32, 16, 8, 4, 2, 1], dtype=torch.int32, device=like.device)

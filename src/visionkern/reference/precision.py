@@ -1,5 +1,7 @@
 """References compute in float32 or better, whatever autocast says."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
@@ -9,5 +11,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
-    with torch.autocast("cpu" if a.is_meta else a.device.type, enabled=False):
+    device = "cpu" if a.is_meta else a.device.type
+    # An exported program would keep the context even where it does nothing.
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
         return torch.einsum(equation, widen(a), widen(b))
