@@ -162,6 +162,7 @@ def in_onnx(subject, dynamo, **options):
         "verbose": False,
     }
     if dynamo:
+        pytest.importorskip("onnxscript")
         model = torch.onnx.export(subject, subject.inputs(), **options).model_proto.SerializeToString()
     else:
         torch.onnx.export(subject, subject.inputs(), file, **options)
@@ -181,7 +182,7 @@ TOOLS = {
     "export": (exported, ["paged_attention"]),
     "strict export": (partial(exported, strict=True), ["mask_logits"]),
     "trace": (traced, NAMES),
-    "ONNX": (partial(in_onnx, dynamo=True), ["mask_nms"]),
+    "ONNX": (partial(in_onnx, dynamo=True), []),
     "ONNX by trace": (partial(in_onnx, dynamo=False), ["WindowAttention", "hybrid_attention"]),
 }
 

@@ -10,7 +10,7 @@ from torch._C import _functorch
 def exporting() -> bool:
     """Whether `torch.export`, an ONNX exporter or `torch.jit.trace` is making a program to run elsewhere."""
     # Under dynamo, some releases' `is_exporting()` is true for `torch.compile` too.
-    return getattr(torch.compiler, "_is_exporting_flag", False) or torch._C._get_tracing_state() is not None
+    return getattr(torch.compiler, "_is_exporting_flag", False) or torch.jit.is_tracing()
 
 
 def transforming() -> bool:
