@@ -64,6 +64,15 @@ def assert_same_gradients(op, reference, *args, **options):
         )
 
 
+def with_threads(count, function):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        return function()
+    finally:
+        torch.set_num_threads(before)
+
+
 def randn(*shape, dtype=torch.float32, aligned=True):
     """Normal values in a view with NaN all around it, so that reading past a row shows.
 

@@ -81,6 +81,12 @@ class AttentionGradient {
     }
   }
 
+  // The gradient of the logits of a vector of queries, between `weigh` and the key's `propagate`.
+  VK_INLINE Vec slopes(int64_t key, int64_t query) const {
+    const int64_t at = key * kQueries + query, v = query / kLanes;
+    return load(weights_ + at) * factors_[v] * (load(slopes_ + at) + shifts_[v]);
+  }
+
   // Takes the same tiles again, in order.
   void propagate(int64_t first, int64_t count) {
     const float* const weights = weights_ + propagated_ * kQueries;

@@ -9,6 +9,7 @@
 //   int next(first, count)                 the first tile from this one on that some row sees
 //   bool sees_all(first, count)            whether a tile needs no mask
 //   uint64_t visible(row, first, asked)    bit i for key first + i; only the bits asked for are read
+//   float bias(row, key)                   if it is Biased: added to the logit, in base 2, even past the end
 //   float finish(row, softmax, writes)     the factor for the row's output; one caller for each row writes
 #pragma once
 

@@ -14,6 +14,7 @@
 //   int next_query(query, key)             the first tile from `query` on that may see the tile of `key`
 //   bool sees_all(query, key)              whether the tiles that hold these two are whole, with no bias
 //   float bias(i, j)                       added to the logit, in base 2; -inf hides the key
+//   float* dbias(i, j)                     if it is Biased: the first kernel adds the logit's gradient there
 //   Summary finish(i, softmax, product, writes)    `product` is the sum of weights times dO·V
 //   float factor(i)                        1, or NaN for a query with a bad range
 //   bool ends_key_head(), ends_value_head(), next_head()    of the query heads that share the block's keys

@@ -47,6 +47,10 @@ struct PlainCore {
         float peak = kLowest;
         VK_UNROLLED (int c = 0; c < kKeys / 16; ++c) {
           logits[r][c] = seen >> (plain_column() + 16 * c) & 1 ? logits[r][c] * heads.scale : -kInfinity;
+          if constexpr (Biased<Problem>::value) {
+            const float bias = problem.bias(row, first + plain_column() + 16 * c);
+            if (seen >> (plain_column() + 16 * c) & 1) logits[r][c] += bias;
+          }
           peak = fmaxf(peak, logits[r][c]);
         }
         const float factor = rows[r].raise(warp_reduce<Max>(peak, 16));

@@ -41,9 +41,13 @@ struct PlainGradient {
                                              : Summary::none();
     }
     Sums dq = {};
-    sweep<false>(problem, heads, [&](Step& logits, Step& products, int) {
+    sweep<false>(problem, heads, [&](Step& logits, Step& products, int first) {
       VK_UNROLLED (int i = 0; i < R * C; ++i)
         summaries[i / C].differentiate(logits[i / C][i % C], products[i / C][i % C]);
+      add_to_bias<R * C>(problem, [&](int i) {
+        return Slope{problem.first + plain_row() + 16 * (i / C), first + plain_column() + 16 * (i % C),
+                     products[i / C][i % C]};
+      });
       accumulate(dq, products, 0, heads.key_dim, heads.dtype);
     });
     write(

@@ -12,6 +12,13 @@ struct Heads {
   float scale;  // times log2(e)
 };
 
+// Whether a Problem has a learned bias, which it says by a member kBiased.
+template <class Problem, class = void>
+struct Biased : std::false_type {};
+
+template <class Problem>
+struct Biased<Problem, std::enable_if_t<Problem::kBiased>> : std::true_type {};
+
 // Of the logits so far: their peak, and the sum of 2^(logit - peak). The peak starts finite, so that a hidden
 // key's -inf gives a weight of 0 and never a NaN.
 struct Softmax {

@@ -29,6 +29,27 @@ VK_DEVICE float pair_bias(const Problem& problem, int query, int key) {
   return query < problem.queries && key < problem.keys ? problem.bias(query, key) : -kInfinity;
 }
 
+struct Slope {
+  int query, key;
+  float value;
+};
+
+// Adds a thread's N gradients of logits, slope(i), to that of a learned bias. All loads come first.
+template <int N, class Problem, class Slopes>
+VK_DEVICE void add_to_bias([[maybe_unused]] const Problem& problem, [[maybe_unused]] Slopes slope) {
+  if constexpr (Biased<Problem>::value) {
+    const auto is_real = [&](Slope at) { return at.query < problem.queries && at.key < problem.keys; };
+    float sums[N];
+    VK_UNROLLED (int i = 0; i < N; ++i) {
+      const Slope at = slope(i);
+      sums[i] = is_real(at) ? load(problem.dbias(at.query, at.key)) : 0;
+    }
+    VK_UNROLLED (int i = 0; i < N; ++i) {
+      if (const Slope at = slope(i); is_real(at)) store(problem.dbias(at.query, at.key), sums[i] + at.value);
+    }
+  }
+}
+
 template <class Problem>
 VK_DEVICE Summary summary_of(const Problem& problem, int query) {
   return query < problem.queries ? load(problem.summary(query)) : Summary::none();

@@ -15,12 +15,18 @@ struct WarpAttention {
   Softmax rows[2 * M];  // of every eighth row; a total covers only this lane's columns until `gather`
   uint32_t weights[N / 2][M][4];
 
-  // `visible(row, asked)` has a bit for each key, and is called only if `masked`.
-  template <class Visible>
-  VK_DEVICE void weigh(Tile<kDim> q, Tile<kDim> k, float scale, bool masked, Visible visible) {
+  // `visible(row, asked)` has a bit for each key, and is called only if `masked`. `bias(row, key)` is
+  // optional.
+  template <class Visible, class... Bias>
+  VK_DEVICE void weigh(Tile<kDim> q, Tile<kDim> k, float scale, bool masked, Visible visible, Bias... bias) {
     Fragments<M, N> logits = {};
     add_row_products<T>(logits, q, k);
     for_each(logits, [&](int, int, float& logit) { logit *= scale; });
+    if constexpr (sizeof...(Bias) > 0) {
+      for_each(logits, [&](int r, int column, float& logit) {
+        logit += (bias(8 * r + fragment_row(), column + fragment_column()), ...);
+      });
+    }
     if (masked) {
       uint64_t seen[2 * M];
       VK_UNROLLED (int r = 0; r < 2 * M; ++r) {
@@ -100,10 +106,16 @@ struct TensorCore {
     };
     WarpAttention<T, kDim, M, kStepKeys, kValueDim> warp;
     const auto weigh = [&](Tile<kDim> keys, int first) {
-      warp.weigh(q.from(mine), keys, heads.scale, !problem.sees_all(first, kStepKeys),
-                 [&](int row, uint64_t asked) {
-                   return problem.visible(min(mine + row, problem.rows - 1), first, asked);
-                 });
+      const bool masked = !problem.sees_all(first, kStepKeys);
+      const auto visible = [&](int row, uint64_t asked) {
+        return problem.visible(min(mine + row, problem.rows - 1), first, asked);
+      };
+      if constexpr (Biased<Problem>::value) {
+        warp.weigh(q.from(mine), keys, heads.scale, masked, visible,
+                   [&](int row, int key) { return problem.bias(mine + row, first + key); });
+      } else {
+        warp.weigh(q.from(mine), keys, heads.scale, masked, visible);
+      }
     };
 
     if (problem.begin < problem.end) {

@@ -37,9 +37,13 @@ struct TensorGradient {
                                              : Summary::none();
     }
     Sums dq = {};
-    sweep<false>(problem, heads, [&](Step& logits, Step& products, Tile<kDim> keys, int) {
+    sweep<false>(problem, heads, [&](Step& logits, Step& products, Tile<kDim> keys, int first) {
       for_each<kStep / 8>(
           [&](int r, int n, int i) { summaries[r].differentiate(logits[0][n][i], products[0][n][i]); });
+      add_to_bias<kStep / 2>(problem, [&](int i) {
+        return Slope{mine + i % 4 / 2 * 8 + fragment_row(), first + i / 4 * 8 + fragment_column() + i % 2,
+                     products[0][i / 4][i % 4]};
+      });
       accumulate(dq, products, keys);
     });
     float factors[2];

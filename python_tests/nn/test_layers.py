@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 import transformers
 from transformers.models.florence2 import modeling_florence2 as peer
+from transformers.models.swin import modeling_swin
 
 import visionkern as vk
 from python_tests.peers.random_weights import randomise
+from visionkern.nn import attention
 
 DIMS, DEPTHS, HEADS = [32, 64, 96, 128], [1, 1, 2, 1], [1, 2, 3, 4]
 
@@ -55,6 +57,33 @@ def test_window_attention_attends_to_the_padding(bias):
     )
     x = torch.randn(2, 13, 7, 64)
     assert_close(ours(x), theirs(x).view(x.shape))
+
+
+@pytest.mark.parametrize("shift", [0, 3])
+@pytest.mark.parametrize("shape", [(2, 14, 14, 64), (1, 9, 19, 64), (1, 2, 5, 64)])
+def test_window_attention_is_transformers_swin_with_its_gradients(shape, shift):
+    block = randomise(modeling_swin.SwinLayer(transformers.SwinConfig(), 64, shape[1:3], 2, shift_size=shift))
+    block.layernorm_before, block.mlp = torch.nn.Identity(), torch.nn.Threshold(torch.inf, 0)
+    layer, x, direction = block.attention, torch.randn(shape, requires_grad=True), torch.randn(shape)
+    table = layer.relative_position_bias.relative_position_bias_table
+    qkv, bias = (layer.q_proj, layer.k_proj, layer.v_proj), attention.relative_bias(table, 7)
+    ours = attention.attend_windows(
+        qkv, layer.o_proj, x, 2, 7, x, shift=shift, bias=bias, scale=layer.scaling
+    )
+    theirs = block(x.flatten(1, 2), shape[1:3], always_partition=True)[0].view(shape)
+    leaves = x, table, layer.k_proj.weight, layer.v_proj.bias
+    found = [(y, *torch.autograd.grad(y, leaves, direction)) for y in (ours, theirs)]
+    for got, wanted in zip(*found, strict=True):
+        assert_close(got, wanted)
+
+
+@pytest.mark.parametrize(("size", "shift"), [(7, 0), (7, 3), (12, 6)])
+def test_window_attention_loads_timms_swin(size, shift):
+    x = torch.randn(2, 2 * size, 3 * size, 64)
+    block = timm.models.swin_transformer.SwinTransformerBlock(64, x.shape[1:3], 2, None, size, shift)
+    layer, _ = twin(vk.nn.WindowAttention(64, 2, size, shift=shift, relative_position_bias=True), block.attn)
+    with torch.no_grad():
+        assert_close(layer(x), block._attn(x))
 
 
 @pytest.mark.parametrize("shape", [(2, 50, 64), (1, 500, 64)])  # the long one is folded into one product
@@ -147,6 +176,8 @@ def test_compiled_autocast_and_narrow_blocks_agree(block):
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match="3 heads or groups do not divide a width of 32"):
         vk.nn.WindowAttention(32, 3, 4)
+    with pytest.raises(ValueError, match="shift must be 0 to 3"):
+        vk.nn.WindowAttention(32, 1, 4, shift=4)
     with pytest.raises(ValueError, match="num_kv_heads must divide"):
         vk.nn.HybridAttention(32, 4, num_kv_heads=3)
     with pytest.raises(ValueError, match=r"\[batch, tokens, 32\], not \[5, 32\]"):

@@ -7,8 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from python_tests.accuracy import assert_accurate, randn
+from python_tests.accuracy import assert_accurate, randn, with_threads
 from python_tests.ops.test_hybrid_attention import inputs, random_ranges
+from python_tests.ops.test_window_attention import shifted
 from visionkern import masks, ops, reference
 from visionkern.ops.kernel import as_tuple
 
@@ -35,10 +36,11 @@ def assert_accurate_gradients(name, grads, *args, **options):
     assert_accurate(gradients_by(ops), gradients_by(reference), *grads, *args, **options)
 
 
-def check_window(shape, size, padded, dtype=torch.float32):
+def check_window(shape, size, padded, dtype=torch.float32, shift=0, biased=False):
     grad, q, k, v = (randn(*shape, dtype=dtype) for _ in range(4))
     pads = {name: randn(*shape[3:], dtype=dtype) for name in ("pad_key", "pad_value") if padded}
-    assert_accurate_gradients("window_attention", [grad], q, k, v, size, **pads)
+    bias = randn(shape[3], size**2, size**2) if biased else None
+    assert_accurate_gradients("window_attention", [grad], q, k, v, size, shift=shift, bias=bias, **pads)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +60,38 @@ def test_window(backend, dtype, shape, size, padded):
 @given(st.integers(1, 15), st.integers(1, 15), st.integers(3, 16), st.integers(1, 40), st.booleans())
 def test_any_window(kernels, height, width, size, dim, padded):
     check_window((1, height, width, 1, dim), size, padded)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "shift", "padded"),
+    [((2, 11, 9, 1, 32), 7, 3, True), ((1, 13, 14, 1, 32), 13, 1, False), ((1, 3, 2, 2, 7), 13, 0, True)],
+)
+def test_window_with_a_shift_and_a_bias(backend, dtype, shape, size, shift, padded):
+    check_window(shape, size, padded, dtype, shift, biased=True)
+
+
+@settings(max_examples=8)
+@given(shifted(9), st.booleans(), st.booleans())
+def test_any_shifted_window(kernels, geometry, padded, biased):
+    sides, size, shift = geometry
+    check_window((1, *sides, 2, 6), size, padded, shift=shift, biased=biased)
+
+
+def test_the_gradient_of_a_bias_does_not_depend_on_the_threads():
+    x, bias = torch.randn(3, 20, 20, 3, 32), torch.randn(3, 49, 49, requires_grad=True)
+    found = [
+        with_threads(
+            n, lambda: torch.autograd.grad(ops.window_attention(x, x, x, 7, shift=3, bias=bias), bias, x)
+        )
+        for n in (1, 2, 5)
+    ]
+    torch.testing.assert_close(found[1:], found[:-1], rtol=0, atol=0)
+
+
+def test_the_bias_of_an_empty_batch_has_a_zero_gradient(backend):
+    x, bias = torch.zeros(0, 4, 4, 1, 8), torch.randn(1, 4, 4, requires_grad=True)
+    ops.window_attention(x, x, x, 2, bias=bias).sum().backward()
+    assert torch.equal(bias.grad, torch.zeros(1, 4, 4))
 
 
 @pytest.mark.parametrize(

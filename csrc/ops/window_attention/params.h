@@ -8,7 +8,8 @@ struct WindowAttentionParams {
   int threads;
   Tensor out, q, k, v;        // [batch, height, width, heads, dim]
   Tensor pad_key, pad_value;  // [heads, dim], both or neither
-  int64_t window;
+  Tensor bias;                // float32 [heads, window², window²], or none
+  int64_t window, shift;
   float scale;
 };
 

@@ -7,10 +7,12 @@ namespace vk {
 struct WindowAttentionBackwardParams {
   int threads;
   Tensor dq, dk, dv;          // [batch, height, width, heads, dim]
-  Tensor dpads;               // [windows, 2, heads, dim]: each window's share, if there is padding
+  Tensor dpads;               // [shares, 2, heads, dim]: each window's, or under a bias each padded token's
+  Tensor dbias;               // as bias, and contiguous
   Tensor grad, q, k, v;       // as dq
   Tensor pad_key, pad_value;  // [heads, dim], both or neither
-  int64_t window;
+  Tensor bias;                // float32 [heads, window², window²], or none
+  int64_t window, shift;
   float scale;
 };
 

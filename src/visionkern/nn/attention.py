@@ -87,19 +87,57 @@ def _expect_input(x: Tensor, axes: tuple[str, ...], dim: int) -> None:
         raise ValueError(f"x must have shape [{', '.join(axes)}, {dim}], not {list(x.shape)}")
 
 
+def _of_zeros(layer: nn.Linear, x: Tensor) -> Tensor:
+    """What the layer gives for a padded token. An adapter or a hook may add to its bias."""
+    if not (torch.compiler.is_compiling() or gate.matches(layer, kinds.LINEAR)):
+        return layer(x.new_zeros(1, 1, x.shape[3])).flatten()
+    return x.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+
+
 def attend_windows(
-    qkv: nn.Linear, proj: nn.Linear, x: Tensor, heads: int, window_size: int, residual: Tensor | None
+    qkv: nn.Linear | tuple[nn.Linear, nn.Linear, nn.Linear],
+    proj: nn.Linear,
+    x: Tensor,
+    heads: int,
+    window_size: int,
+    residual: Tensor | None,
+    *,
+    shift: int = 0,
+    bias: Tensor | None = None,
+    scale: float | None = None,
 ) -> Tensor:
-    parts = 3, heads, x.shape[3] // heads
+    """`qkv` is one fused projection, or those of the queries, the keys and the values."""
     pad_key = pad_value = None
-    if x.shape[1] % window_size or x.shape[2] % window_size:
-        # An adapter or a hook may add to what a zero gives. It comes first, for a hook that keeps the last.
-        plain = torch.compiler.is_compiling() or gate.matches(qkv, kinds.LINEAR)
-        blank = qkv.bias if plain else qkv(x.new_zeros(1, 1, x.shape[3]))
-        _, pad_key, pad_value = x.new_zeros(parts) if blank is None else blank.view(parts)
-    q, k, v = ops.split_qkv(fusion.linear(qkv, x).unflatten(3, parts))
-    out = ops.window_attention(q, k, v, window_size, pad_key=pad_key, pad_value=pad_value)
+    # The padding comes first, for a hook that keeps the last call.
+    padded = x.shape[1] % window_size or x.shape[2] % window_size
+    if isinstance(qkv, tuple):
+        if padded:
+            pad_key, pad_value = (_of_zeros(layer, x).view(heads, -1) for layer in qkv[1:])
+        q, k, v = (fusion.linear(layer, x).unflatten(3, (heads, -1)) for layer in qkv)
+    else:
+        if padded:
+            _, pad_key, pad_value = _of_zeros(qkv, x).view(3, heads, -1)
+        q, k, v = ops.split_qkv(fusion.linear(qkv, x).unflatten(3, (3, heads, -1)))
+    out = ops.window_attention(
+        q,
+        k,
+        v,
+        window_size,
+        softmax_scale=scale,
+        pad_key=pad_key,
+        pad_value=pad_value,
+        shift=shift,
+        bias=bias,
+    )
     return fusion.linear(proj, out.flatten(3), residual=residual)
+
+
+def relative_bias(table: Tensor, window_size: int) -> Tensor:
+    """Swin's table [(2 * window_size - 1)², heads] as the bias of `window_attention`."""
+    steps, side = torch.arange(window_size, device=table.device), 2 * window_size - 1
+    places = (steps[:, None] * side + steps).flatten()
+    index = places[:, None] - places + side * side // 2
+    return table.T.index_select(1, index.flatten()).unflatten(1, index.shape)
 
 
 def attend_channels(
@@ -149,25 +187,46 @@ def cache_rotated(qkv: Tensor, turns: Tensor, eps: float, cache: LayerCache) -> 
 
 
 class WindowAttention(fusion.Fusing):
-    """DaViT's attention inside square windows of x [batch, height, width, dim].
+    """DaViT's and Swin's attention inside square windows of x [batch, height, width, dim].
 
-    DaViT pads the image with zeros and attends to the padding, whose keys and values are the bias of `qkv`.
+    Both pad the image with zeros and attend to the padding, whose keys and values are the bias of `qkv`.
+    Swin has `relative_position_bias`, and in every second block a `shift` of half a window. It leaves out
+    the shift where a map is no larger than a window; this layer shifts as it is told.
     """
 
     fuses = ("residual",)
+    shift = 0  # also of a layer that was pickled without one
 
-    def __init__(self, dim: int, num_heads: int, window_size: int, *, qkv_bias: bool = True) -> None:
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        window_size: int,
+        *,
+        qkv_bias: bool = True,
+        shift: int = 0,
+        relative_position_bias: bool = False,
+    ) -> None:
         super().__init__()
         if window_size < 1:
             raise ValueError(f"window_size must be at least 1, not {window_size}")
-        self.dim, self.window_size = dim, window_size
+        if not 0 <= shift < window_size:
+            raise ValueError(f"shift must be 0 to {window_size - 1}, below window_size, not {shift}")
+        self.dim, self.window_size, self.shift = dim, window_size, shift
         self.parts = 3, num_heads, _head_size(dim, num_heads)
         self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias)
         self.proj = nn.Linear(dim, dim)
+        if relative_position_bias:
+            table = nn.init.trunc_normal_(torch.empty((2 * window_size - 1) ** 2, num_heads), std=0.02)
+            self.relative_position_bias_table = nn.Parameter(table)
 
     def forward(self, x: Tensor, *, residual: Tensor | None = None) -> Tensor:
         _expect_input(x, ("batch", "height", "width"), self.dim)
-        return attend_windows(self.qkv, self.proj, x, self.parts[1], self.window_size, residual)
+        table, size = getattr(self, "relative_position_bias_table", None), self.window_size
+        bias = None if table is None else relative_bias(table, size)
+        return attend_windows(
+            self.qkv, self.proj, x, self.parts[1], size, residual, shift=self.shift, bias=bias
+        )
 
 
 class ChannelAttention(fusion.Fusing):

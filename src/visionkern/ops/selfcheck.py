@@ -58,7 +58,7 @@ def _widened(x: Any) -> Any:
 
 def _count_wrong(got: Tensor, wanted: Tensor, dtype: torch.dtype) -> int:
     """Rounding stays far inside this tolerance, and a misplaced element far outside."""
-    if not (got.is_floating_point() and dtype.is_floating_point):
+    if not (got.is_floating_point() and dtype.is_floating_point and got.numel()):
         return int((got != wanted).sum())
     peak = float(wanted.nan_to_num(0, 0, 0).abs().max())
     tolerance = max(1e-4, 4 * torch.finfo(dtype).eps) * peak

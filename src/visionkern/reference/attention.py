@@ -18,36 +18,56 @@ def window_attention(
     softmax_scale: float | None = None,
     pad_key: Tensor | None = None,
     pad_value: Tensor | None = None,
+    shift: int = 0,
+    bias: Tensor | None = None,
 ) -> Tensor:
     if not q.numel():  # older torch cannot pad an empty tensor
         return q + k + v
-    cut, scale = Windows(q, window_size), q.shape[4] ** -0.5 if softmax_scale is None else softmax_scale
-    weights = cut.weights(cut(q), cut(k, pad_key), scale, pad_key is None)
+    cut = Windows(q, window_size, shift)
+    scale = q.shape[4] ** -0.5 if softmax_scale is None else softmax_scale
+    weights = cut.weights(cut(q), cut(k, pad_key), scale, pad_key is not None, bias)
     return cut.undo(einsum("byxhij,byxjhd->byxihd", weights, cut(v, pad_value))).to(q.dtype)
 
 
-class Windows:
-    """Cuts images like q into [batch, down, across, tokens, heads, dim]."""
+def padded_side(side: int, size: int, shift: int) -> int:
+    """With the padding up to whole windows, as far as it shares a shifted window with a real token."""
+    return side + (torch.sym_min(-side % size, (shift - side) % size) if shift else -side % size)
 
-    def __init__(self, q: Tensor, size: int) -> None:
-        self._size, (self._height, self._width) = size, q.shape[1:3]
-        self._padding = 0, 0, 0, 0, 0, -self._width % size, 0, -self._height % size
+
+class Windows:
+    """Cuts images like q into [batch, down, across, tokens, heads, dim].
+
+    A shifted grid starts before the image. That keeps apart the tokens that Swin's roll joins and masks.
+    """
+
+    def __init__(self, q: Tensor, size: int, shift: int) -> None:
+        self._size, self._lead, (self._height, self._width) = size, -shift % size, q.shape[1:3]
+        self._below, self._beside = (-(side + self._lead) % size for side in q.shape[1:3])
+        self._padded = [padded_side(side, size, shift) for side in q.shape[1:3]]
         self.real = self(q.new_ones(1, self._height, self._width, 1, 1)) > 0
+        self.present = self(q.new_ones(1, *self._padded, 1, 1)) > 0
 
     def __call__(self, x: Tensor, filler: Tensor | None = None) -> Tensor:
-        x = F.pad(x, self._padding).unflatten(2, (-1, self._size)).unflatten(1, (-1, self._size))
-        x = x.transpose(2, 3).flatten(3, 4)
+        below, beside = self._height + self._below - x.shape[1], self._width + self._beside - x.shape[2]
+        x = F.pad(x, (0, 0, 0, 0, self._lead, beside, self._lead, below))
+        x = x.unflatten(2, (-1, self._size)).unflatten(1, (-1, self._size)).transpose(2, 3).flatten(3, 4)
         return x if filler is None else torch.where(self.real, x, filler)
 
-    def undo(self, x: Tensor) -> Tensor:
+    def undo(self, x: Tensor, padded: bool = False) -> Tensor:
+        height, width = self._padded if padded else (self._height, self._width)
         x = x.unflatten(3, (self._size, self._size)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
-        return x[:, : self._height, : self._width]
+        return x[:, self._lead : self._lead + height, self._lead : self._lead + width]
 
-    def weights(self, q: Tensor, k: Tensor, scale: float, hide_padding: bool) -> Tensor:
+    def weights(self, q: Tensor, k: Tensor, scale: float, padded: bool, bias: Tensor | None) -> Tensor:
         logits = einsum("byxihd,byxjhd->byxhij", q, k) * scale
-        return (logits.masked_fill(~self.real.movedim(3, -1), -math.inf) if hide_padding else logits).softmax(
-            -1
-        )
+        if bias is not None:
+            logits = logits + bias.to(logits.dtype)
+        if self._lead or not padded:
+            logits = logits.masked_fill(~(self.present if padded else self.real).movedim(3, -1), -math.inf)
+        if bias is None:
+            return logits.softmax(-1)
+        empty = (logits == -math.inf).all(-1, keepdim=True)  # softmax would give NaN
+        return logits.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
 
 
 def channel_attention(q: Tensor, k: Tensor, v: Tensor, *, softmax_scale: float | None = None) -> Tensor:

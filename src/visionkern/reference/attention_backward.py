@@ -27,18 +27,33 @@ def window_attention_backward(
     softmax_scale: float | None,
     pad_key: Tensor | None,
     pad_value: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The gradients of q, k and v, joined along the heads; and each window's share of any padding's."""
+    shift: int,
+    bias: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of q, k and v, joined along the heads; shares of any padding's; and any bias's.
+
+    A share is a window's, or under a bias a padded token's.
+    """
+    shares, dbias = q.new_zeros(0, 2, *q.shape[3:]), q.new_zeros(0, dtype=torch.float32)
     if not q.numel():
-        return torch.cat([q, k, v], 3), q.new_zeros(0, 2, *q.shape[3:])
-    cut, scale = Windows(q, window_size), q.shape[4] ** -0.5 if softmax_scale is None else softmax_scale
+        return torch.cat([q, k, v], 3), shares, dbias if bias is None else torch.zeros_like(bias)
+    cut, (height, width) = Windows(q, window_size, shift), q.shape[1:3]
+    scale = q.shape[4] ** -0.5 if softmax_scale is None else softmax_scale
     grad, q, k, v = cut(grad), cut(q), cut(k, pad_key), cut(v, pad_value)
-    weights = cut.weights(q, k, scale, pad_key is None)
-    slopes = _through_softmax(weights, einsum("byxihd,byxjhd->byxhij", grad, v)) * scale
-    dq = einsum("byxhij,byxjhd->byxihd", slopes, k)
-    dk, dv = einsum("byxhij,byxihd->byxjhd", slopes, q), einsum("byxhij,byxihd->byxjhd", weights, grad)
-    pads = torch.stack([(x * ~cut.real).sum(3).flatten(0, 2) for x in (dk, dv)], 1)
-    return torch.cat([cut.undo(x) for x in (dq, dk, dv)], 3), pads[:0] if pad_key is None else pads
+    weights = cut.weights(q, k, scale, pad_key is not None, bias)
+    slopes = _through_softmax(weights, einsum("byxihd,byxjhd->byxhij", grad, v))
+    if bias is not None:
+        dbias = slopes.sum((0, 1, 2))
+    dq = einsum("byxhij,byxjhd->byxihd", slopes * scale, k)
+    dk = einsum("byxhij,byxihd->byxjhd", slopes * scale, q)
+    dv = einsum("byxhij,byxihd->byxjhd", weights, grad)
+    if pad_key is not None and bias is None:
+        shares = torch.stack([(x * ~cut.real).sum(3).flatten(0, 2) for x in (dk, dv)], 1)
+    elif pad_key is not None:
+        both = torch.stack([cut.undo(x, padded=True) for x in (dk, dv)], 3)
+        beside, below = both[:, :height, width:].flatten(1, 2), both[:, height:].flatten(1, 2)
+        shares = torch.cat([beside, below], 1).flatten(0, 1)
+    return torch.cat([cut.undo(x) for x in (dq, dk, dv)], 3), shares, dbias
 
 
 def channel_attention_backward(

@@ -57,10 +57,36 @@ def _window(side: int, heads: int, dtype: torch.dtype, batch: int = 1, dim: int 
     return Work(ours, peer, 4 * qkv.numel() // 3 * size * size, 4 * qkv.nbytes // 3, ((qkv,), (qkv,)))
 
 
+def _swin(side: int, heads: int, size: int, dtype: torch.dtype, batch: int = 1, dim: int = 32) -> Work:
+    qkv = torch.randn(batch, side, side, 3, heads, dim).to(dtype).requires_grad_()
+    count, shift, area = side // size, size // 2, size * size
+    bias = torch.randn(heads, area, area).requires_grad_()
+    wrapped = (torch.arange(side) >= side - shift).view(count, size)
+    parts = (2 * wrapped[:, None, :, None] + wrapped[None, :, None, :]).reshape(-1, 1, area)
+    apart = torch.where(parts[..., None] == parts[..., None, :], 0.0, -100.0)
+
+    def peer() -> Tensor:
+        windows = (
+            qkv.roll((-shift, -shift), (1, 2)).view(-1, size, count, size, 3, heads, dim).transpose(1, 2)
+        )
+        wq, wk, wv = windows.reshape(-1, area, 3, heads, dim).permute(2, 0, 3, 1, 4)
+        mask = (bias + apart).to(dtype).expand(batch, -1, -1, -1, -1).flatten(0, 1)
+        out = F.scaled_dot_product_attention(wq, wk, wv, mask).transpose(1, 2)
+        out = out.reshape(-1, count, size, size, heads, dim).transpose(1, 2)
+        return out.reshape(batch, side, side, heads, dim).roll((shift, shift), (1, 2))
+
+    def ours() -> Tensor:
+        return ops.window_attention(*ops.split_qkv(qkv), size, shift=shift, bias=bias)
+
+    pairs = batch * ((count - 1) * area + shift**2 + (size - shift) ** 2) ** 2  # that are not masked
+    return Work(ours, peer, 4 * pairs * heads * dim, 4 * qkv.nbytes // 3, ((qkv, bias), (qkv, bias)))
+
+
 def _window_cost(q: Tensor, window_size: int, **_: object) -> Cost:
     return Cost(4 * q.numel() * window_size**2, q.dtype, part="attention")
 
 
+_ROLLED = "roll + partition + SDPA"
 _WINDOWS = (
     Timed("192x192x4x32", "partition + SDPA", partial(_window, 192, 4)),
     Timed("48x48x16x32", "partition + SDPA", partial(_window, 48, 16), quick=True),
@@ -68,13 +94,19 @@ _WINDOWS = (
         "16x192x192x4x32", "partition + SDPA", partial(_window, 192, 4, batch=16), quick=True, gpu_only=True
     ),
     Timed("16x48x48x16x32", "partition + SDPA", partial(_window, 48, 16, batch=16), gpu_only=True),
+    Timed("Swin 7x7, 8x56x56x3x32", _ROLLED, partial(_swin, 56, 3, 7, batch=8)),
+    Timed("Swin 12x12, 96x96x4x32", _ROLLED, partial(_swin, 96, 4, 12)),
+    Timed("Swin 7x7, 128x56x56x3x32", _ROLLED, partial(_swin, 56, 3, 7, batch=128), gpu_only=True),
 )
 
 
 @register(*_WINDOWS, cost=_window_cost)
 def window_attention(draw: Draw) -> Samples:
     for dim, window in (32, 12), *((dim, 5) for dim in HEAD_SIZES):
-        yield *draw(3, 1, window + 1, window, 1, dim), window, None, *draw(2, 1, dim)
+        yield *draw(3, 1, window + 1, window, 1, dim), window, None, *draw(2, 1, dim), 0, None
+    for dim, window, shift in (32, 9, 1), (32, 5, 3), (20, 3, 2):
+        qkv, bias = draw(3, 1, window + 1, window, 1, dim), draw.float32(1, window**2, window**2)
+        yield *qkv, window, None, *draw(2, 1, dim), shift, bias
 
 
 @register(*_with_backward(_WINDOWS, 2.5))
