@@ -115,7 +115,9 @@ LAYERS = {
     "TextGuidedCSPLayer": lambda: Subject(
         vk.nn.TextGuidedCSPLayer(8, 64, 8), x=randn(2, 4, 5, 8), texts=randn(5, 8)
     ),
-    "WindowAttention": lambda: Subject(vk.nn.WindowAttention(16, 2, 3), x=randn(2, 4, 5, 16)),
+    "WindowAttention": lambda: Subject(
+        vk.nn.WindowAttention(16, 2, 3, shift=1, relative_position_bias=True), x=randn(2, 4, 5, 16)
+    ),
 }
 NAMES = [*(name for name in vk.ops.__all__ if name.islower()), *vk.nn.__all__]
 
