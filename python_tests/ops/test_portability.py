@@ -19,7 +19,8 @@ from visionkern.ops.cases import all_cases
 from visionkern.ops.registry import KERNELS
 
 EVERY = bool(os.environ.get("EVERY_EXPORT"))
-RAGGED, WRITERS = ("nms", "batched_nms", "mask_nms"), ("append_kv", "copy_pages")
+RAGGED = "nms", "batched_nms", "mask_nms"
+LEVELS = torch.tensor([[3, 4], [2, 2]])
 randn = torch.randn
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
@@ -37,7 +38,7 @@ class Subject(nn.Module):
 
     def forward(self, *tensors):
         args = dict(zip(self.names, tensors, strict=True))
-        args |= {name: x.clone() for name, x in args.items() if name.endswith("_cache")}
+        args = {name: x.clone() if name.endswith("_cache") else x for name, x in args.items()}
         results = self.function(**args, **self.settings)
         if results is None:
             return args["k_cache"], args["v_cache"]
@@ -64,6 +65,14 @@ def calls_of(name):
     if name == "scaled_dot_product_attention":
         qkv = dict(zip(["query", "key", "value"], randn(3, 2, 4, 150, 64), strict=True))
         return [qkv | {"attn_mask": torch.ones(150, 150).tril().bool()}, qkv | {"is_causal": True}]
+    if name == "deformable_attention":
+        samples = {
+            "sampling_locations": torch.rand(2, 5, 2, 2, 3, 2),
+            "attention_weights": torch.rand(2, 5, 2, 2, 3),
+        }
+        return [
+            samples | {"value": randn(2, 16, 2, 8), "spatial_shapes": x} for x in (LEVELS.tolist(), LEVELS)
+        ]
     source, found = "batched_nms" if name == "nms" else name, {}
     cases, parameters = all_cases()[source], inspect.signature(getattr(vk.ops, name)).parameters
     for sample in cases.samples(cases.dtypes[0]):
@@ -93,6 +102,14 @@ LAYERS = {
     ),
     "DaViT": lambda: Subject(vk.nn.DaViT((32, 32), (1, 1), window_size=3), images=randn(2, 3, 32, 32)),
     "DaViTBlock": lambda: Subject(vk.nn.DaViTBlock(16, 2, 3), x=randn(2, 4, 5, 16)),
+    "DeformableAttention": lambda: Subject(
+        vk.nn.DeformableAttention(16, 2, 2, 3),
+        query=randn(2, 5, 16),
+        reference_points=torch.rand(2, 5, 2, 2),
+        input_flatten=randn(2, 16, 16),
+        input_spatial_shapes=LEVELS,
+        input_padding_mask=torch.rand(2, 16) < 0.2,
+    ),
     "FourierEncoder": lambda: Subject(vk.nn.FourierEncoder(2, 8, 4), coords=torch.rand(2, 3, 2)),
     "HybridAttention": lambda: Subject(
         vk.nn.HybridAttention(16, 4, num_kv_heads=2),
@@ -236,6 +253,20 @@ def test_vmap_names_a_cache_that_its_calls_would_share():
     caches, slots = torch.zeros(2, 1, 4, 1, 8), torch.tensor([0])
     with pytest.raises(ValueError, match="writes into k_cache, so vmap must map over that too"):
         torch.func.vmap(lambda k: vk.ops.append_kv(k, k, *caches, slots))(randn(3, 1, 1, 8))
+
+
+def test_a_compiled_program_keeps_the_kernel_unless_it_is_transformed():
+    graphs, x = [], randn(1, 5, 2, 8)
+
+    def loss(x):
+        return vk.ops.channel_attention(x, x, x).square().sum()
+
+    for function in loss, torch.func.grad(loss):
+        program = torch.compile(
+            function, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        )
+        assert_same(program(x), function(x))
+    assert ["ops.visionkern" in graph.code for graph in graphs] == [True, False]
 
 
 def test_the_checks_hold_under_every_tool():

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 import torch
 from torch._C import _functorch
 
+# Under dynamo, some releases' `is_exporting()` is true for `torch.compile` too. torch 2.6 has neither it nor
+# its flag, and sets the other only to export.
+_FLAG = "_is_exporting_flag" if hasattr(torch.compiler, "_is_exporting_flag") else "_is_compiling_flag"
+
 
 def exporting() -> bool:
     """Whether `torch.export`, an ONNX exporter or `torch.jit.trace` is making a program to run elsewhere."""
-    # Under dynamo, some releases' `is_exporting()` is true for `torch.compile` too.
-    return getattr(torch.compiler, "_is_exporting_flag", False) or torch.jit.is_tracing()
+    return getattr(torch.compiler, _FLAG) or torch.jit.is_tracing()
 
 
 def transforming() -> bool:
