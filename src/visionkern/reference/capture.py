@@ -1,13 +1,19 @@
 """Who is watching a call: a compiler, an exporter, a tracer or a `torch.func` transform."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch._C import _functorch
+
+# Under dynamo, some releases' `is_exporting()` is true for `torch.compile` too. torch 2.6 has neither it nor
+# its flag, and sets the other only to export.
+_FLAG = "_is_exporting_flag" if hasattr(torch.compiler, "_is_exporting_flag") else "_is_compiling_flag"
 
 
 def exporting() -> bool:
     """Whether `torch.export`, an ONNX exporter or `torch.jit.trace` is making a program to run elsewhere."""
-    # Under dynamo, some releases' `is_exporting()` is true for `torch.compile` too.
-    return getattr(torch.compiler, "_is_exporting_flag", False) or torch._C._get_tracing_state() is not None
+    return getattr(torch.compiler, _FLAG) or torch.jit.is_tracing()
 
 
 def transforming() -> bool:
@@ -25,6 +31,28 @@ def mapping() -> bool:
     return any(level.key() == _functorch.TransformType.Vmap for level in levels)
 
 
+def is_mapped(x: torch.Tensor) -> bool:
+    """Whether `vmap` gives each of its calls another x."""
+    while _functorch.is_functorch_wrapped_tensor(x):
+        if _functorch.is_batchedtensor(x):
+            return True
+        x = _functorch.get_unwrapped(x)
+    return False
+
+
 def can_read_values() -> bool:
     """Whether Python may branch on what a tensor holds."""
     return not (torch.compiler.is_compiling() or exporting() or mapping())
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hides checks from `torch.jit.trace`, which makes each size a tensor and warns when one is compared."""
+    if (state := torch._C._get_tracing_state()) is None:
+        yield
+        return
+    try:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
