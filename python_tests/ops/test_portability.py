@@ -269,6 +269,13 @@ def test_a_compiled_program_keeps_the_kernel_unless_it_is_transformed():
     assert ["ops.visionkern" in graph.code for graph in graphs] == [True, False]
 
 
+def test_an_exported_program_that_returns_detections_can_be_saved():
+    layer, inputs = vk.nn.BatchedNMS(max_detections=4), (boxes(1, 9), torch.rand(1, 9, 2))
+    torch.export.save(torch.export.export(layer, inputs), file := io.BytesIO())
+    found = torch.export.load(io.BytesIO(file.getvalue())).module()(*inputs)
+    assert_same(found.indices, layer(*inputs).indices)
+
+
 def test_the_checks_hold_under_every_tool():
     x = randn(1, 4, 4, 2, 8)
     for run in torch.func.vmap, lambda f: partial(torch.jit.trace, f):

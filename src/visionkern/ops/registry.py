@@ -126,8 +126,7 @@ def recomputed(reference: Callable[..., Any]) -> Gradient:
 
 def _in_plain_torch(kernel: Kernel, function: Callable[..., Any], args: Sequence[Any]) -> tuple[Tensor, ...]:
     """With the op's own checks, dtypes and layout."""
-    with untraced():
-        dtypes = [result.dtype for result in kernel.allocate(args)]
+    dtypes = [result.dtype for result in untraced(kernel.allocate, args)]
     values = as_tuple(function(**dict(zip(kernel.names, args, strict=True))))
     return tuple(value.to(dtype).contiguous() for value, dtype in zip(values, dtypes, strict=True))
 

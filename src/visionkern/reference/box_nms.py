@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 __all__ = ["Detections", "batched_nms", "detection_nms", "nms"]
 
@@ -17,6 +18,10 @@ class Detections(NamedTuple):
     class_ids: Tensor  # int64 [batch, max_detections]
     indices: Tensor  # int64 [batch, max_detections], of the given boxes
     counts: Tensor  # int64 [batch]
+
+
+# So that an exported program that returns them can be saved.
+_register_namedtuple(Detections, serialized_type_name="visionkern.Detections")
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:

@@ -1,10 +1,11 @@
 """Who is watching a call: a compiler, an exporter, a tracer or a `torch.func` transform."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._C import _functorch
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 # Under dynamo, some releases' `is_exporting()` is true for `torch.compile` too. torch 2.6 has neither it nor
 # its flag, and sets the other only to export.
@@ -13,7 +14,7 @@ _FLAG = "_is_exporting_flag" if hasattr(torch.compiler, "_is_exporting_flag") el
 
 def exporting() -> bool:
     """Whether `torch.export`, an ONNX exporter or `torch.jit.trace` is making a program to run elsewhere."""
-    return getattr(torch.compiler, _FLAG) or torch.jit.is_tracing()
+    return getattr(torch.compiler, _FLAG) or is_tracing()
 
 
 def transforming() -> bool:
@@ -45,14 +46,13 @@ def can_read_values() -> bool:
     return not (torch.compiler.is_compiling() or exporting() or mapping())
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Hides checks from `torch.jit.trace`, which makes each size a tensor and warns when one is compared."""
-    if (state := torch._C._get_tracing_state()) is None:
-        yield
-        return
+def untraced(function: Callable[..., Any], *args: Any) -> Any:
+    """Hides a check from `torch.jit.trace`, which makes each size a tensor and warns when one is compared."""
+    if not is_tracing():
+        return function(*args)
+    state = torch._C._get_tracing_state()
     try:
         torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-        yield
+        return function(*args)
     finally:
         torch._C._set_tracing_state(state)  # type: ignore[attr-defined]

@@ -77,14 +77,14 @@ def unsuppressed(masks: Tensor, order: Tensor, iou_threshold: float) -> Tensor:
 
 def ranked(scores: Tensor) -> Tensor:
     """The order of falling scores along the last axis, with NaN first and ties to the lower index."""
-    if not (exporting() and torch.onnx.is_in_onnx_export()):
+    if not exporting():
         return scores.argsort(dim=-1, descending=True, stable=True)
-    # The exporters have no stable sort. ONNX's TopK is stable, but gives NaN no place.
+    # ONNX gives NaN no place, and its exporters have no stable sort. So a second sort puts ties in order.
     scores = scores.double()
-    scores = scores.minimum(scores.new_full((), torch.finfo(torch.float64).max)).masked_fill(
-        scores != scores, math.inf
-    )
-    return scores.sort(dim=-1, descending=True)[1]
+    finite = scores.minimum(scores.new_full((), torch.finfo(torch.float64).max))
+    values, order = finite.masked_fill(scores != scores, math.inf).sort(dim=-1, descending=True)
+    levels = (values != torch.cat([values[..., :1], values[..., :-1]], -1)).long().cumsum(-1)
+    return order.gather(-1, (levels * order.shape[-1] + order).sort(dim=-1)[1])
 
 
 def _rows(x: Tensor, places: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _greedy(rows: Tensor, groups: Tensor | None, alive: Tensor, threshold: float
     `rows` holds their boxes, or without `groups`, the IoU of each pair.
     """
     limit, step = rows.new_full((), threshold, dtype=torch.float64), rows.new_zeros((), dtype=torch.int64)
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
         return torch.jit.script(_loop)(step, alive, rows, groups, limit, most)
     return torch.while_loop(
         lambda step, alive, kept: _goes_on(step, alive, most),
