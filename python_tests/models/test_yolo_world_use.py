@@ -18,6 +18,7 @@ from python_tests.models.test_yolo_world import assert_same_detections, parts, v
 from python_tests.peers.yolo_world import CLASSES
 from visionkern.models.yolo_world.framing import Letterbox
 from visionkern.models.yolo_world.text import TextEncoder
+from visionkern.ops import backend
 
 SMALL = {"image_size": 160, "threshold": 0.02}
 
@@ -278,7 +279,9 @@ def test_graphs_of_many_sizes_share_one_scratch(yolo_files, photos):
 @versions
 def test_a_folded_module_exports(yolo_files, version):
     module, pixels = vk.load(yolo_files[version]).reparameterize().module, torch.rand(1, 3, 64, 64)
-    torch.testing.assert_close(torch.export.export(module, (pixels,)).module()(pixels), module(pixels))
+    program = torch.export.export(module, (pixels,))
+    with backend.use("reference"):  # which is what an exported program holds
+        torch.testing.assert_close(program.module()(pixels), module(pixels))
 
 
 def test_damage_inside_a_tensor_is_noticed(yolo_files, tmp_path):
