@@ -84,6 +84,13 @@ VK_DEVICE void store(V* to, std::common_type_t<V> value) {
   }
 }
 
+// In global memory. Only integers, whose results do not depend on the order.
+VK_DEVICE void atomic_add(int64_t* to, int64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(to), static_cast<unsigned long long>(value));
+}
+
+VK_DEVICE void atomic_max(uint32_t* to, uint32_t value) { atomicMax(to, value); }
+
 VK_DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Without them there is no `copy_async`, and nothing to commit or wait for.

@@ -131,11 +131,12 @@ VK_KERNEL(kSumThreads, 1) add_shares_kernel(const Shares shares) {
   store(shares.total + i, sum);
 }
 
-// Enough to fill a large GPU, within 64 MiB unless one share is more.
+// Groups of two windows or more: enough to fill a large GPU, within 64 MiB unless one share is more.
 Shares plan_shares(const Tensor& dbias, int64_t windows) {
   constexpr int64_t kBlocks = 1024, kMostFloats = 1 << 24;
   const int64_t heads = dbias.shape[0], floats = heads * dbias.shape[1] * dbias.shape[2];
-  const int64_t groups = min(min(windows, ceil_div(kBlocks, heads)), max(int64_t{1}, kMostFloats / floats));
+  const int64_t groups =
+      min(min(ceil_div(windows, 2), ceil_div(kBlocks, heads)), max(int64_t{1}, kMostFloats / floats));
   return {nullptr, dbias.at<float>(), static_cast<int>(groups), static_cast<int>(windows), floats};
 }
 

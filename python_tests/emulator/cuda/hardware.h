@@ -59,6 +59,15 @@ void store(V* to, std::common_type_t<V> value, emulator::Site site = {}) {
   memcpy(emulator::reach(to, sizeof value, true, site), &value, sizeof value);
 }
 
+// No other fiber runs between a load and a store.
+inline void atomic_add(int64_t* to, int64_t value, emulator::Site site = {}) {
+  store(to, load(to, site) + value, site);
+}
+
+inline void atomic_max(uint32_t* to, uint32_t value, emulator::Site site = {}) {
+  if (value > load(to, site)) store(to, value, site);
+}
+
 inline bool has_async_copies() { return emulator::card.has_async_copies(); }
 
 using emulator::commit_copies;

@@ -3,6 +3,7 @@
 from .attention import ChannelAttention, HybridAttention, WindowAttention
 from .contrastive import ContrastiveHead
 from .davit import DaViT, DaViTBlock
+from .deformable import DeformableAttention
 from .fourier import FourierEncoder
 from .location import LocationQuantizer
 from .mask_head import MaskHead
@@ -15,6 +16,7 @@ __all__ = [
     "ContrastiveHead",
     "DaViT",
     "DaViTBlock",
+    "DeformableAttention",
     "FourierEncoder",
     "HybridAttention",
     "ImagePoolingAttention",

@@ -13,6 +13,7 @@ from .box_nms import batched_nms, detection_nms, nms
 from .cache import append_kv, copy_pages
 from .channel import channel_attention
 from .coords import dequantize_coords, quantize_coords
+from .deformable import deformable_attention
 from .detection import max_sigmoid_attention
 from .forking import prepare_for_forks
 from .fourier import fourier_encode
@@ -38,6 +39,7 @@ __all__ = [
     "channel_attention",
     "copy_pages",
     "decode_masks",
+    "deformable_attention",
     "dequantize_coords",
     "detection_nms",
     "fourier_encode",

@@ -15,7 +15,7 @@ from . import Cost, Draw, Samples, Timed, Work, ints, register
 HEAD_SIZES = 32, 64, 128, 20  # those that are tuned, and one that is not
 
 
-def _with_backward(cases: Sequence[Timed], backward_flops: float) -> Iterator[Timed]:
+def with_backward(cases: Sequence[Timed], backward_flops: float) -> Iterator[Timed]:
     """Both passes of each. The second takes `backward_flops` times the FLOPs of the first.
 
     That is 2.5 where the logits must be computed again, and 2 where they are small enough to keep.
@@ -109,7 +109,7 @@ def window_attention(draw: Draw) -> Samples:
         yield *qkv, window, None, *draw(2, 1, dim), shift, bias
 
 
-@register(*_with_backward(_WINDOWS, 2.5))
+@register(*with_backward(_WINDOWS, 2.5))
 def window_attention_backward(draw: Draw) -> Samples:
     for q, *rest in islice(window_attention(draw), 1, None):
         yield draw(*q.shape), q, *rest
@@ -143,7 +143,7 @@ def channel_attention(draw: Draw) -> Samples:
         yield *draw(3, 1, 530, 1, dim), None
 
 
-@register(*_with_backward(_CHANNELS, 2))
+@register(*with_backward(_CHANNELS, 2))
 def channel_attention_backward(draw: Draw) -> Samples:
     for q, *rest in channel_attention(draw):
         yield draw(*q.shape), q, *rest
@@ -208,7 +208,7 @@ def hybrid_attention(draw: Draw) -> Samples:
         yield *qkv, ranges, None, draw.float32(2), draw.float32(41, 3) > 0
 
 
-@register(*_with_backward(_HYBRIDS, 2.5))
+@register(*with_backward(_HYBRIDS, 2.5))
 def hybrid_attention_backward(draw: Draw) -> Samples:
     for q, k, v, *rest in islice(hybrid_attention(draw), len(HEAD_SIZES)):
         yield draw(*q.shape[:2], v.shape[2]), draw.float32(*q.shape[:2]), q, k, v, *rest
