@@ -11,7 +11,6 @@ import datetime
 import json
 import os
 import platform
-import re
 import shlex
 import subprocess
 import sys
@@ -23,7 +22,7 @@ import torch
 
 from benchmarks import publish
 from benchmarks.timing import parser_for
-from visionkern.bench.measure import measure_machine
+from visionkern.bench.machine import measure_machine
 
 PACKAGES = (
     "visionkern",
@@ -78,15 +77,9 @@ def described():
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    fields = dict(
-        re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    )
-    processor = (
-        "{model name} (family {cpu family}, model {model})".format(**fields) if fields else platform.machine()
-    )
     return {
         "date": str(datetime.date.today()),
-        "machine": f"{processor}, {machine.threads} threads, {machine.backend}",
+        "machine": f"{machine.processor}, {machine.threads} threads, {machine.backend}",
         "versions": versions | {"Python": platform.python_version()},
         "peaks": {
             name: round(rate) for name, rate in (machine.gflops | {"memory": machine.gb_per_s}).items()

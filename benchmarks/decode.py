@@ -18,7 +18,7 @@ import visionkern as vk
 from benchmarks import checkpoints
 from benchmarks.falcon import NAMES
 from benchmarks.timing import emit, parser_for
-from visionkern.bench.measure import measure_machine
+from visionkern.bench.machine import measure_machine
 from visionkern.engine.stepper import Stepper
 
 

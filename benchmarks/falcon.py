@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks import checkpoints
 from benchmarks.checkpoints import sized
 from benchmarks.models import load
-from benchmarks.timing import Turns, added_mebibytes, emit, parser_for, seconds, warm_up_calls
+from benchmarks.timing import Turns, added_mebibytes, emit, parser_for, warm_up_calls
 
 NAMES = ["cat", "dog", "cup", "spoon", "person", "table", "flag", "saucer"]
 
@@ -111,7 +111,8 @@ class Bench:
 
     def prefill(self):
         """From the photo to its KV cache, with the peak rate measured between the rounds."""
-        from visionkern.bench.measure import measure_machine
+        from visionkern.bench.machine import measure_machine
+        from visionkern.bench.timer import elapsed
 
         encode = functools.partial(self.model.encode, self.photo, image_size=self.side)
         config, tokens = self.model.module.config, encode().features.tokens
@@ -119,7 +120,7 @@ class Bench:
         flops = 2 * tokens * (weights + 2 * tokens * config.n_heads * config.head_dim * config.n_layers)
         name, times, shares = self.loading["dtype"], [], []
         for _ in range(2 * self.rounds + 1):
-            times.append(seconds(encode))
+            times.append(elapsed(encode))
             shares.append(flops / times[-1] / measure_machine(self.model.device, [name]).gflops[name] / 1e9)
         row = {
             "work": f"prefill of {tokens} tokens",
@@ -181,7 +182,7 @@ class Bench:
             found = model.predict(photo, "cat", task="segment", image_size=self.side, **options)
             assert len(found.masks) == 600
 
-        added = added_mebibytes(lambda: times.append(seconds(predict)))
+        added = added_mebibytes(lambda: times.append(elapsed(predict)))
         work = "segment 600 instances, 4000×3000"
         yield {"work": work, "dtype": self.loading["dtype"], "ours, ms": 1e3 * times[0], "MiB": added}
 

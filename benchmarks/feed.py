@@ -16,7 +16,8 @@ from PIL import Image
 
 from benchmarks import checkpoints
 from benchmarks.families import FAMILIES
-from benchmarks.timing import emit, seconds
+from benchmarks.timing import emit
+from visionkern.bench.timer import elapsed
 from visionkern.models import frames
 from visionkern.models.steps import Call
 from visionkern.ops import backend
@@ -28,7 +29,7 @@ THRESHOLDS = {"yolo-world": 0, "detr": 0.5}
 
 def rate(work, images):
     work(images[: 2 * BATCH])
-    return len(images) / statistics.median(seconds(partial(work, images)) for _ in range(ROUNDS))
+    return len(images) / statistics.median(elapsed(partial(work, images)) for _ in range(ROUNDS))
 
 
 def read(call, images):

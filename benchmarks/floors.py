@@ -15,8 +15,9 @@ import torch
 
 from benchmarks.falcon import Bench
 from benchmarks.models import MODELS
-from benchmarks.timing import emit, parser_for, seconds
-from visionkern.bench.measure import measure_machine
+from benchmarks.timing import emit, parser_for
+from visionkern.bench.machine import measure_machine
+from visionkern.bench.timer import elapsed
 from visionkern.ops.cases import all_cases
 from visionkern.ops.kernel import Kernel
 
@@ -50,7 +51,7 @@ def profile(make, dtype, rounds):
         for _ in range(3):  # a detector is recorded at its second call
             predict()
         taken.clear(), bounds.clear()
-        whole = sum(seconds(predict) for _ in range(rounds))
+        whole = sum(elapsed(predict) for _ in range(rounds))
     taken[OUTSIDE] += whole
     return {part: (spent / rounds, bounds[part] / rounds) for part, spent in taken.most_common()}
 

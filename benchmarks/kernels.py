@@ -3,14 +3,15 @@
     python -m benchmarks.kernels
     MALLOC_MMAP_THRESHOLD_=65536 python -m benchmarks.kernels --memory
 
-The peer is the faster of eager PyTorch and torch.compile. `--memory` gives instead what a forward and a
+The peer is the fastest of the case's, torch.compile included. `--memory` gives instead what a forward and a
 backward pass take beyond their inputs, beside eager PyTorch (Linux).
 """
 
 import torch
 
 from benchmarks.timing import added_mebibytes, emit, parser_for
-from visionkern.bench.measure import measure_machine, time_case
+from visionkern.bench.machine import measure_machine
+from visionkern.bench.measure import time_case
 from visionkern.ops import backend
 from visionkern.ops.cases import timed_cases
 
@@ -18,17 +19,19 @@ DTYPES = "float32", "bfloat16"
 
 
 def times(case, machine):
-    row = {}
+    row, peers = {}, {}
     for dtype in DTYPES:
         timing = time_case(case, dtype, machine, compiled=True, seconds=0.3)
         row[dtype] = f"{timing.ours_ms:.3g}, **{timing.ratio:.3g}×**, {timing.ceiling_share:.0%}"
-    return {"peer": case.peer} | row
+        peers[timing.peer.removesuffix(", compiled")] = None
+    return {"peer": "; ".join(peers)} | row
 
 
 def memory(case):
     work = case.make(torch.float32)
-    work.ours(), work.peer()
-    return {"ours, MiB": added_mebibytes(work.ours), "peer, MiB": added_mebibytes(work.peer)}
+    (peer,) = work.peers.values()
+    work.ours(), peer()
+    return {"ours, MiB": added_mebibytes(work.ours), "peer, MiB": added_mebibytes(peer)}
 
 
 if __name__ == "__main__":

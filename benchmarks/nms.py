@@ -19,11 +19,10 @@ import torch
 
 import visionkern as vk
 from benchmarks.timing import emit, parser_for
-from visionkern.bench.measure import median_times
-from visionkern.ops.cases.box_nms import IOU_THRESHOLD, scene
+from visionkern.bench import time_calls
+from visionkern.ops.cases.box_nms import IOU_THRESHOLD, drop_in, libraries, scene
 
 SCENES = (10_000, 1), (10_000, 80), (30_000, 1203)
-PEERS = {"torchvision": "torchvision", "OpenCV": "cv2", "powerboxes": "powerboxes"}
 
 
 def by_class(nms, boxes, scores, labels):
@@ -41,39 +40,6 @@ def expected(image):
     return by_class(nms, *image)
 
 
-def drop_in(module, boxes, scores, labels):
-    """A call of torchvision's interface."""
-    if labels.any():
-        return lambda: module.batched_nms(boxes, scores, labels, IOU_THRESHOLD)
-    return lambda: module.nms(boxes, scores, IOU_THRESHOLD)
-
-
-def opencv(boxes, scores, labels):
-    dnn = import_module("cv2").dnn
-    rectangles = torch.cat([boxes[:, :2].double(), boxes[:, 2:].double() - boxes[:, :2]], 1).numpy()
-    scores, labels = scores.numpy(), labels.int().numpy()
-    if labels.any():
-        return lambda: dnn.NMSBoxesBatched(rectangles, scores, labels, 0, IOU_THRESHOLD)
-    return lambda: dnn.NMSBoxes(rectangles, scores, 0, IOU_THRESHOLD)
-
-
-def powerboxes(boxes, scores, labels):
-    """Its R-tree. It has no classes, so each is moved to a place of its own, in float64."""
-    nms = import_module("powerboxes").rtree_nms
-    boxes = (boxes.double() + 2048 * labels[:, None] if labels.any() else boxes).numpy()
-    scores = scores.double().numpy()
-    return lambda: nms(boxes, scores, IOU_THRESHOLD, 0)
-
-
-def call_of(side, image):
-    """A call that gives the indices that one side keeps of one image."""
-    if side == "ours":
-        return drop_in(vk.ops, *image)
-    if side == "torchvision":
-        return drop_in(import_module("torchvision.ops"), *image)
-    return {"OpenCV": opencv, "powerboxes": powerboxes}[side](*image)
-
-
 def our_batch(images):
     """One call for all the images. It keeps every survivor, as the peers do."""
     boxes, scores, labels = (torch.stack(each) for each in zip(*images, strict=True))
@@ -86,26 +52,11 @@ def our_batch(images):
     )
 
 
-def calls_for(images, device):
-    """For each side, a call that gives each image's indices, and that waits for the device."""
-
-    def finished(call):
-        def run():
-            answers = call()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            return answers
-
-        return run
-
-    def in_turn(side):
-        calls = [call_of(side, image) for image in images]
-        return lambda: [call() for call in calls]
-
-    peers = PEERS if device.type == "cpu" else ["torchvision"]
-    calls = {"ours": our_batch(images) if len(images) > 1 else in_turn("ours")}
-    calls |= {side: in_turn(side) for side in peers if find_spec(PEERS[side])}
-    return {side: finished(call) for side, call in calls.items()}
+def calls_for(images):
+    """For each side, a call that gives each image's indices."""
+    each = [{"ours": drop_in(vk.ops, *image)} | libraries(*image) for image in images]
+    calls = {side: lambda side=side: [image[side]() for image in each] for side in each[0]}
+    return calls | ({"ours": our_batch(images)} if len(images) > 1 else {})
 
 
 def listed(indices):
@@ -117,12 +68,12 @@ def compare(count, classes, batch, device, seconds):
     torch.manual_seed(0)
     images = [scene(count, classes) for _ in range(batch)]
     wanted = [expected(image).tolist() for image in images]
-    calls = calls_for([[x.to(device) for x in image] for image in images], device)
+    calls = calls_for([[x.to(device) for x in image] for image in images])
     answers = {side: [listed(each) for each in call()] for side, call in calls.items()}
     if answers["ours"] != wanted:
         raise SystemExit(f"our answer is wrong for {count} boxes of {classes} classes")
-    ours, *others = median_times(list(calls.values()), seconds)
-    row = {"images": batch, "boxes": count, "classes": classes, "ours, ms": 1e3 * ours}
+    ours, *others = (times.ms for times in time_calls(calls, seconds=seconds).values())
+    row = {"images": batch, "boxes": count, "classes": classes, "ours, ms": ours}
     ratios = {f"{side} ×": time / ours for side, time in zip(list(calls)[1:], others, strict=True)}
     differing = (
         sum(len(set(a) ^ set(b)) for a, b in zip(found, wanted, strict=True)) for found in answers.values()

@@ -25,7 +25,8 @@ from benchmarks.falcon import Bench, answer_of
 from benchmarks.families import FAMILIES
 from benchmarks.models import MODELS, YOLO_SIDE
 from benchmarks.timing import Turns, emit, parser_for, warm_up_calls
-from visionkern.bench.measure import measure_machine, time_case
+from visionkern.bench.machine import measure_machine
+from visionkern.bench.measure import time_case
 from visionkern.data.errors import first_line
 from visionkern.models.steps import Call
 from visionkern.ops.cases import timed_cases
@@ -254,25 +255,27 @@ MODEL_TARGETS = [
 def attention(device, _):
     """The cases of `visionkern bench` that fill a GPU."""
     machine = measure_machine(torch.device(device), ["bfloat16"])
-    cases = {(each.op, each.peer): each for each in timed_cases(torch.device("cuda")) if each.gpu_only}
-    for work, case, tiny in (
-        ("paged decode", cases["paged_attention", "SDPA, unpaged"], (1, 64, 1, 64)),
-        ("hybrid prefill", cases["hybrid_attention", "FlexAttention"], (40, 32, 1, 64)),
+    cases = {
+        (each.op, each.must_compile): each for each in timed_cases(torch.device("cuda")) if each.gpu_only
+    }
+    for work, case, peer, tiny in (
+        ("paged decode", cases["paged_attention", False], "SDPA, unpaged", "1x64x1x64"),
+        ("hybrid prefill", cases["hybrid_attention", True], "FlexAttention", "40x1x64,text=8"),
     ):
-        case = sized(case, replace(case, make=partial(case.make.func, *tiny), must_compile=False))
+        case = sized(case, replace(case, shape=tiny, must_compile=False))
         with torch.device(device):
             case.make(torch.bfloat16).ours()  # a failure of ours is no skipped row
         try:
             timing = time_case(case, "bfloat16", machine, seconds=sized(0.1, 0.001))
         except Exception as error:
-            yield skipped(work, case.peer, error)
+            yield skipped(work, peer, error)
             continue
         row = {"work": work, "ms": timing.ours_ms, "of peak": timing.ceiling_share}
         if work == "paged decode":
             row |= verdict("80% of bandwidth", timing.ceiling_share >= 0.8)
         else:
             row |= verdict("ahead of its peer", timing.ratio > 1)
-        yield row | {"peer": f"by {case.peer}", "its ms": timing.peer_ms, "ours ×": timing.ratio}
+        yield row | {"peer": f"by {timing.peer}", "its ms": timing.peer_ms, "ours ×": timing.ratio}
 
 
 def photos(device, _):

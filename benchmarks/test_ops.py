@@ -1,9 +1,9 @@
-"""The cases of `visionkern bench`, ours beside the peer."""
+"""The cases of `visionkern bench`, ours beside the first peer."""
 
 import pytest
 import torch
 
-from visionkern.bench.measure import DTYPES
+from visionkern.bench.machine import DTYPES
 from visionkern.ops.cases import timed_cases
 
 
@@ -13,7 +13,8 @@ from visionkern.ops.cases import timed_cases
 @pytest.mark.parametrize("case", timed_cases(torch.device("cpu")), ids=lambda case: case.name)
 def test_op(benchmark, case, dtype, side):
     work = case.make(DTYPES[dtype])
+    name, peer = next(iter(work.peers.items()))
     benchmark.group = f"{case.name}, {dtype}"
-    benchmark.extra_info |= {"flops": work.flops, "bytes": work.bytes, "peer": case.peer}
+    benchmark.extra_info |= {"flops": work.flops, "bytes": work.bytes, "peer": name}
     with torch.no_grad():
-        assert benchmark(getattr(work, side)).isfinite().all()
+        assert benchmark(work.ours if side == "ours" else peer).isfinite().all()

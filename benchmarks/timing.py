@@ -3,11 +3,7 @@
 import argparse
 import json
 import re
-import statistics
-import time
 from pathlib import Path
-
-import torch
 
 _REST = 0.05  # seconds, in which the last side's idle threads stop spinning
 
@@ -20,41 +16,30 @@ def emit(row):
     print(json.dumps(row, ensure_ascii=False), flush=True)
 
 
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
 def warm_up_calls(device):
     """On a GPU a shape is run, then recorded, and then captured as a CUDA graph."""
     return 3 if device == "cuda" else 1
 
 
 class Turns:
-    """Times calls that take turns, so that a noisy spell falls on all. A turn is the median of `repeats`."""
+    """`time_calls`, with what each call answered. A turn is the median of `repeats`."""
 
     def __init__(self, calls, rounds, repeats=1, warm_up=1):
         """The first call of each gives the `answers`, and is timed only if there are no rounds."""
-        self.answers, self.times = {}, {name: [] for name in calls}
+        from visionkern.bench.timer import Times, elapsed, time_calls  # a peer's cold start must not pay
+
+        self.answers, self.times = {}, {}
         for name, call in calls.items():
-            first = seconds(lambda name=name, call=call: self.answers.update({name: call()}))
-            self.times[name] += [] if rounds else [first]
-            for _ in range(warm_up - 1):
-                seconds(call)
-        for _ in range(rounds):
-            for name, call in calls.items():
-                time.sleep(_REST)
-                self.times[name].append(statistics.median(seconds(call) for _ in range(repeats)))
+            first = elapsed(lambda name=name, call=call: self.answers.update({name: call()}))
+            self.times[name] = Times(((1e3 * first,),))
+        if rounds:
+            self.times = time_calls(calls, rounds=rounds, repeats=repeats, warm_up=warm_up - 1, rest=_REST)
 
     def ms(self, name):
-        return 1e3 * statistics.median(self.times[name])
+        return self.times[name].ms
 
     def ratio(self, slower, faster="ours"):
-        """The median of the rounds' ratios."""
-        return statistics.median(a / b for a, b in zip(self.times[slower], self.times[faster], strict=True))
+        return self.times[faster].speedup_over(self.times[slower])
 
 
 def mebibytes(field):

@@ -81,6 +81,11 @@ def pdf():
     return json.loads(command("label pages.pdf --model detr --out pages.jsonl"))["images"] == 2
 
 
+def plot():
+    command("bench add_norm --dtype float32 --seconds 0.01 --roofline roofline.png")
+    return Path("roofline.png").read_bytes().startswith(b"\x89PNG")
+
+
 def ray():
     return json.loads(command("label data/images --model detr --ray --out ray.jsonl"))["images"] == 6
 
@@ -123,7 +128,7 @@ def video():
     return json.loads(command("label clip.mp4 --model detr --out clip.jsonl"))["images"] == 3
 
 
-EXTRAS = {job.__name__: job for job in (cpt, layout, pdf, ray, serve, supervision, text, train, video)}
+EXTRAS = {job.__name__: job for job in (cpt, layout, pdf, plot, ray, serve, supervision, text, train, video)}
 EXTRAS["eval"] = evaluate
 
 if __name__ == "__main__":

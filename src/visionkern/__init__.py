@@ -16,6 +16,7 @@ __all__ = [
     "Predictor",
     "Result",
     "accelerate",
+    "bench",
     "cpt",
     "load",
     "load_image",
@@ -27,7 +28,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import cpt, metrics
+    from . import bench, cpt, metrics
     from .data.errors import CheckpointError
     from .data.images import load_image
     from .data.result import Generation, Result

@@ -41,7 +41,7 @@ def add_request(parser: argparse._ActionsContainer) -> list[argparse.Action]:
     ]
 
 
-def add_source(parser: argparse.ArgumentParser) -> None:
+def add_source(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     add("--revision", metavar="REF", help="the branch, tag or commit of a --model on the hub")
     add("--subfolder", metavar="DIR", help="the folder inside --model that holds the model")

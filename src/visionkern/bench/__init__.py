@@ -1,1 +1,7 @@
-"""Microbenchmarks: the timed cases of `ops/cases/`, beside their PyTorch peers and their roofline bounds."""
+"""Microbenchmarks: any callable, or an op at any shape beside its peers and its roofline bound."""
+
+from .calls import Called, shapes_called
+from .measure import Timing, time_op
+from .timer import Times, time_call, time_calls
+
+__all__ = ["Called", "Times", "Timing", "shapes_called", "time_call", "time_calls", "time_op"]

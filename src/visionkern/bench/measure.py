@@ -1,40 +1,44 @@
-"""Timing, and the machine's peak FLOP/s and bandwidth, which give a case's roofline bound."""
+"""Times a case beside its fastest peer and its roofline bound."""
 
-import platform
-import statistics
-import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from importlib.metadata import version
+from functools import cache
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
-from .. import _C
+from ..data.errors import first_line
+from ..models.load import read_device
 from ..ops import backend
-from ..ops.cases import Timed
-from . import gpu
+from ..ops.cases import Peers, Timed
+from .choose import case_named
+from .machine import DTYPES, Machine, measure_machine
+from .room import expect_room
+from .timer import expect_seconds, time_calls
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-@dataclass(frozen=True)
-class Machine:
-    architecture: str
-    backend: str  # the instruction set, or the GPU
-    threads: int
-    torch: str
-    visionkern: str
-    gflops: dict[str, float]  # the peak by dtype: of multiply-adds in registers, or on a GPU of cuBLAS
-    gb_per_s: float  # the peak bandwidth of main memory
-    device: str
-
-    def roofline_seconds(self, flops: float, dtype: str, nbytes: int) -> float:
-        return max(flops / self.gflops[dtype], nbytes / self.gb_per_s) / 1e9
+_HOPELESS = 3  # a peer that takes so many times as long as another is timed no further
 
 
 @dataclass(frozen=True)
 class Timing:
+    """A row of `visionkern bench`.
+
+    Attributes:
+        peer: the fastest one.
+        ours_ms: our median.
+        peer_ms: the peer's.
+        ratio: `peer_ms / ours_ms`.
+        floor_ms: the roofline bound, which is the longer of the FLOPs and the bytes, each at its peak.
+        ceiling_share: the fraction of peak, which is that bound over our time.
+        spread: the interquartile range of our calls, over their median.
+        peer_spread: the peer's.
+        turns_ms: the median of each of our turns.
+        peer_turns_ms: the same for each peer that was timed, by its name.
+        calls: with `--model`, how often one prediction makes this call.
+        share: with `--model`, those calls' fraction of its time in ops.
+    """
+
     op: str
     shape: str
     dtype: str
@@ -42,69 +46,129 @@ class Timing:
     ours_ms: float
     peer_ms: float
     ratio: float
-    floor_ms: float  # the roofline bound: the longer of the FLOPs and the bytes, each at its peak
-    ceiling_share: float  # the fraction of peak, which is that bound over our time
+    floor_ms: float
+    ceiling_share: float
+    spread: float
+    peer_spread: float
+    flops: float
+    bytes: float
+    turns_ms: list[float]
+    peer_turns_ms: dict[str, list[float]]
+    calls: int | None = None
+    share: float | None = None
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.op, self.shape, self.dtype
 
 
-def measure_machine(device: torch.device, dtypes: Sequence[str]) -> Machine:
-    if device.type == "cpu":
-        name = backend.current()
-        gflops = {each: _best_rate(_C.multiply_only, torch.ones(1, dtype=DTYPES[each])) for each in dtypes}
-        gb_per_s = _best_rate(_C.read_only, torch.ones(130_000_000))  # outgrows the caches; no power of two
-    else:
-        with torch.cuda.device(device):
-            name, gb_per_s = torch.cuda.get_device_name(), gpu.memory_rate()
-            gflops = {each: gpu.gemm_rate(DTYPES[each]) for each in dtypes}
-    versions = str(torch.__version__), version("visionkern")
-    return Machine(
-        platform.machine(), name, torch.get_num_threads(), *versions, gflops, gb_per_s, str(device)
-    )
+def time_op(
+    op: str,
+    shape: str | tuple[int, ...],
+    dtype: str | torch.dtype = "float32",
+    *,
+    device: str | torch.device | None = None,
+    compiled: bool = False,
+    seconds: float = 0.5,
+) -> Timing:
+    """As `visionkern bench OP --shape SHAPE`. The first call also measures the machine's peak rates.
+
+    Args:
+        op: one of `visionkern bench --list`.
+        shape: such as `"56x56x3x32,window=7"` or `(56, 56, 3, 32)`.
+        dtype: float32, bfloat16 or float16.
+        device: by default cuda where there is one, and otherwise cpu.
+        compiled: whether torch.compile is a peer too.
+        seconds: spent on each side.
+    """
+    expect_seconds(seconds)
+    if (name := str(dtype).removeprefix("torch.")) not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype}")
+    example, where = case_named(op), usable_device(device)
+    case = example.at(shape if isinstance(shape, str) else "x".join(map(str, shape)))
+    expect_room(case, DTYPES[name], where, example)
+    machine = _machine(where, name, torch.get_num_threads(), backend.current())
+    return time_case(case, name, machine, compiled=compiled, seconds=seconds)
 
 
-def _best_rate(loop: Callable[[int, object], int], data: torch.Tensor) -> float:
-    rates = []
-    for _ in range(8):
-        start = time.perf_counter()
-        work = loop(torch.get_num_threads(), to_dlpack(data))
-        rates.append(work / (time.perf_counter() - start) / 1e9)
-    return max(rates)
+def usable_device(name: str | torch.device | None) -> torch.device:
+    device = read_device(name)
+    try:
+        backend.processor_for(device) if device.type == "cpu" else backend.open_gpu(device)
+    except (ImportError, RuntimeError) as error:
+        raise ValueError(f"the kernels cannot run on {device}: {error}; 'cpu' always works") from None
+    return device
 
 
-def median_times(calls: Sequence[Callable[[], object]], seconds: float, rounds: int = 5) -> list[float]:
-    """Each call's median seconds. The calls take turns, so that a noisy spell falls on them all."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
-        for call, samples in zip(calls, times, strict=True):
-            call()  # warms the caches and the allocator after the other calls
-            now = time.perf_counter()
-            deadline = now + seconds / rounds
-            while now < deadline:
-                start = now
-                call()
-                now = time.perf_counter()
-                samples.append(now - start)
-    return [statistics.median(samples) for samples in times]
-
-
-@torch.no_grad()
 def time_case(
     case: Timed, dtype: str, machine: Machine, *, compiled: bool = False, seconds: float = 0.5
 ) -> Timing:
-    """With `compiled`, the peer is the faster of eager PyTorch and torch.compile."""
-    with torch.device(machine.device):
-        work = case.make(DTYPES[dtype])
-    peers = {} if case.must_compile else {case.peer: work.peer}
-    if (compiled and case.may_compile) or case.must_compile:
-        torch.compiler.reset()  # cases share code, and a second shape would be compiled as dynamic
-        peers[f"{case.peer}, compiled"] = torch.compile(work.peer)
-    calls = [work.ours, *peers.values()]
-    if machine.device == "cpu":
-        times = median_times(calls, seconds)
-    else:
-        # TF32 would give the peer's float32 convolutions a lower precision than ours.
-        with torch.cuda.device(machine.device), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            times = gpu.median_times(calls, seconds)
-    ours, *others = (t * 1e3 for t in times)
-    theirs, peer = min(zip(others, peers, strict=True))
+    """With `compiled`, torch.compile is a peer too."""
+    device = torch.device(machine.device)
+    with _conditions(device):
+        with device:
+            work = case.make(DTYPES[dtype])
+        work.ours()
+        peers = {} if case.must_compile else dict(work.peers)
+        if (compiled and case.may_compile) or case.must_compile:
+            torch.compiler.reset()  # cases share code, and a second shape would be compiled as dynamic
+            name, first = next(iter(work.peers.items()))
+            peers[f"{name}, compiled"] = torch.compile(first)
+        graph = device.type == "cuda" and not work.waits
+        times = time_calls({"": work.ours} | _contenders(peers, graph), seconds=seconds, cuda_graph=graph)
+    ours = times.pop("")
+    peer = min(times, key=lambda name: times[name].ms)
     bound = machine.roofline_seconds(work.flops, dtype, work.bytes) * 1e3
-    return Timing(case.op, case.shape, dtype, peer, ours, theirs, theirs / ours, bound, bound / ours)
+    return Timing(
+        op=case.op,
+        shape=case.shape,
+        dtype=dtype,
+        peer=peer,
+        ours_ms=ours.ms,
+        peer_ms=times[peer].ms,
+        ratio=times[peer].ms / ours.ms,
+        floor_ms=bound,
+        ceiling_share=bound / ours.ms,
+        spread=ours.spread,
+        peer_spread=times[peer].spread,
+        flops=work.flops,
+        bytes=work.bytes,
+        turns_ms=ours.turns_ms,
+        peer_turns_ms={name: each.turns_ms for name, each in times.items()},
+    )
+
+
+@contextmanager
+def _conditions(device: torch.device) -> Iterator[None]:
+    """Every run draws the same inputs, on which the time of NMS depends, and the caller's draws stay."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.no_grad(), torch.random.fork_rng(gpus), ExitStack() as stack:
+        torch.default_generator.manual_seed(0)
+        stack.callback(setattr, backend, "strict", backend.strict)
+        backend.strict = True  # a fallback would be timed as the kernel
+        if gpus:
+            stack.enter_context(torch.cuda.device(device))
+            torch.cuda.manual_seed(0)
+            # TF32 would give the peer's float32 convolutions a lower precision than ours.
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False))
+        yield
+
+
+def _contenders(peers: Peers, graph: bool) -> Peers:
+    """Those that run, and that a short heat does not rule out."""
+    if len(peers) == 1:
+        return peers
+    best: dict[str, float] = {}
+    for name, call in peers.items():
+        try:
+            best[name] = min(time_calls({name: call}, rounds=2, repeats=1, cuda_graph=graph)[name].turns_ms)
+        except Exception as error:
+            if not best and name == next(reversed(peers)):
+                raise
+            warnings.warn(f"the peer {name} is left out: {first_line(error)}", stacklevel=2)
+    return {name: peers[name] for name in best if best[name] <= _HOPELESS * min(best.values())}
+
+
+@cache
+def _machine(device: torch.device, dtype: str, *_settings: object) -> Machine:
+    return measure_machine(device, [dtype])

@@ -1,16 +1,19 @@
 """Window, channel and hybrid attention, and their backward passes."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from itertools import islice
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ... import masks, ops
-from . import Cost, Draw, Samples, Timed, Work, ints, register
+from . import Cost, Draw, Peers, Samples, Timed, Work, ints, register
+from .axes import need, shape
 
 HEAD_SIZES = 32, 64, 128, 20  # those that are tuned, and one that is not
 
@@ -21,40 +24,54 @@ def _with_backward(cases: Sequence[Timed], backward_flops: float) -> Iterator[Ti
     That is 2.5 where the logits must be computed again, and 2 where they are small enough to keep.
     """
 
-    def make(forward: Timed, dtype: torch.dtype) -> Work:
-        work = forward.make(dtype)
-        with torch.no_grad():
-            grad = torch.randn_like(work.ours())
+    def both_passes(forward: Callable[..., Work]) -> Callable[..., Work]:
+        @wraps(forward)  # for its axes
+        def build(dtype: torch.dtype, **axes: Any) -> Work:
+            work = forward(dtype, **axes)
+            with torch.no_grad():
+                grad = torch.randn_like(work.ours())
 
-        def both(call: Callable[[], Tensor], leaves: tuple[Tensor, ...]) -> Tensor:
-            with torch.enable_grad():
-                return torch.autograd.grad(call(), leaves, grad)[0]
+            def both(call: Callable[[], Tensor], leaves: tuple[Tensor, ...]) -> Tensor:
+                with torch.enable_grad():
+                    return torch.autograd.grad(call(), leaves, grad)[0]
 
-        ours, peer = (partial(both, *pair) for pair in zip((work.ours, work.peer), work.leaves, strict=True))
-        # The backward pass reads four tensors and writes three.
-        return Work(ours, peer, int(work.flops * (1 + backward_flops)), work.bytes * 11 // 4)
+            ours = partial(both, work.ours, work.leaves[0])
+            peers: Peers = {name: partial(both, call, work.leaves[1]) for name, call in work.peers.items()}
+            # The backward pass reads four tensors and writes three.
+            return Work(ours, peers, int(work.flops * (1 + backward_flops)), work.bytes * 11 // 4)
 
-    return (replace(each, make=partial(make, each), quick=False) for each in cases if not each.must_compile)
+        return build
+
+    return (replace(x, build=both_passes(x.build), quick=False) for x in cases if not x.must_compile)
 
 
-def _window(side: int, heads: int, dtype: torch.dtype, batch: int = 1, dim: int = 32, size: int = 12) -> Work:
-    qkv = torch.randn(batch, side, side, 3, heads, dim).to(dtype).requires_grad_()
-    count = side // size
+def _window(
+    dtype: torch.dtype, batch: int, height: int, width: int, heads: int, dim: int, *, window: int = 12
+) -> Work:
+    qkv = torch.randn(batch, height, width, 3, heads, dim).to(dtype).requires_grad_()
+    below, right = -height % window, -width % window
+    across = (width + right) // window
 
-    def peer() -> Tensor:
-        windows = qkv.view(-1, size, count, size, 3, heads, dim).transpose(1, 2)
-        wq, wk, wv = windows.reshape(-1, size * size, 3, heads, dim).permute(2, 0, 3, 1, 4)
-        out = F.scaled_dot_product_attention(wq, wk, wv).transpose(1, 2)
+    def partition(x: Tensor) -> Tensor:
+        x = F.pad(x, (0, 0, 0, right, 0, below)) if below or right else x
         return (
-            out.reshape(-1, count, size, size, heads, dim)
-            .transpose(1, 2)
-            .reshape(batch, side, side, heads, dim)
+            x.view(-1, window, across, window, x.shape[3]).transpose(1, 2).reshape(-1, window**2, x.shape[3])
         )
 
-    def ours() -> Tensor:
-        return ops.window_attention(*ops.split_qkv(qkv), size)
+    mask = partition(torch.ones(batch, height, width, 1)).mT[:, None] > 0 if below or right else None
 
-    return Work(ours, peer, 4 * qkv.numel() // 3 * size * size, 4 * qkv.nbytes // 3, ((qkv,), (qkv,)))
+    def peer() -> Tensor:
+        wq, wk, wv = partition(qkv.flatten(3)).unflatten(2, (3, heads, dim)).permute(2, 0, 3, 1, 4)
+        out = F.scaled_dot_product_attention(wq, wk, wv, mask).transpose(1, 2)
+        out = out.reshape(-1, across, window, window, heads, dim).transpose(1, 2)
+        return out.reshape(batch, height + below, width + right, heads, dim)[:, :height, :width]
+
+    def ours() -> Tensor:
+        return ops.window_attention(*ops.split_qkv(qkv), window)
+
+    pairs = math.prod(side // window * window**2 + (side % window) ** 2 for side in (height, width))
+    flops = 4 * batch * pairs * heads * dim
+    return Work(ours, {"partition + SDPA": peer}, flops, 4 * qkv.nbytes // 3, ((qkv,), (qkv,)))
 
 
 def _window_cost(q: Tensor, window_size: int, **_: object) -> Cost:
@@ -62,16 +79,14 @@ def _window_cost(q: Tensor, window_size: int, **_: object) -> Cost:
 
 
 _WINDOWS = (
-    Timed("192x192x4x32", "partition + SDPA", partial(_window, 192, 4)),
-    Timed("48x48x16x32", "partition + SDPA", partial(_window, 48, 16), quick=True),
-    Timed(
-        "16x192x192x4x32", "partition + SDPA", partial(_window, 192, 4, batch=16), quick=True, gpu_only=True
-    ),
-    Timed("16x48x48x16x32", "partition + SDPA", partial(_window, 48, 16, batch=16), gpu_only=True),
+    Timed(_window, "192x192x4x32"),
+    Timed(_window, "48x48x16x32", quick=True),
+    Timed(_window, "16x192x192x4x32", quick=True, gpu_only=True),
+    Timed(_window, "16x48x48x16x32", gpu_only=True),
 )
 
 
-@register(*_WINDOWS, cost=_window_cost)
+@register(*_WINDOWS, cost=_window_cost, like=lambda q, window_size, **_: shape(*q.shape, window=window_size))
 def window_attention(draw: Draw) -> Samples:
     for dim, window in (32, 12), *((dim, 5) for dim in HEAD_SIZES):
         yield *draw(3, 1, window + 1, window, 1, dim), window, None, *draw(2, 1, dim)
@@ -83,29 +98,30 @@ def window_attention_backward(draw: Draw) -> Samples:
         yield draw(*q.shape), q, *rest
 
 
-def _channel(side: int, groups: int, dtype: torch.dtype, batch: int = 1, dim: int = 32) -> Work:
-    qkv = torch.randn(batch, side * side, 3, groups, dim).to(dtype).requires_grad_()
+def _channel(dtype: torch.dtype, batch: int, height: int, width: int, groups: int, dim: int) -> Work:
+    qkv = torch.randn(batch, height * width, 3, groups, dim).to(dtype).requires_grad_()
 
     def peer() -> Tensor:
         q, k, v = qkv.unbind(2)
-        weights = (q.permute(0, 2, 3, 1) @ k.transpose(1, 2) / side).softmax(-1)
+        weights = (q.permute(0, 2, 3, 1) @ k.transpose(1, 2) / (height * width) ** 0.5).softmax(-1)
         return (v.transpose(1, 2) @ weights.mT).transpose(1, 2).contiguous()
 
+    def ours() -> Tensor:
+        return ops.channel_attention(*ops.split_qkv(qkv))
+
     flops, size = 4 * qkv.numel() // 3 * dim, 4 * qkv.nbytes // 3
-    return Work(lambda: ops.channel_attention(*ops.split_qkv(qkv)), peer, flops, size, ((qkv,), (qkv,)))
+    return Work(ours, {"matmul + softmax": peer}, flops, size, ((qkv,), (qkv,)))
 
 
 _CHANNELS = (
-    Timed("192x192x4x32", "matmul + softmax", partial(_channel, 192, 4), quick=True),
-    Timed("48x48x16x32", "matmul + softmax", partial(_channel, 48, 16)),
-    Timed(
-        "16x192x192x4x32", "matmul + softmax", partial(_channel, 192, 4, batch=16), quick=True, gpu_only=True
-    ),
-    Timed("16x48x48x16x32", "matmul + softmax", partial(_channel, 48, 16, batch=16), gpu_only=True),
+    Timed(_channel, "192x192x4x32", quick=True),
+    Timed(_channel, "48x48x16x32"),
+    Timed(_channel, "16x192x192x4x32", quick=True, gpu_only=True),
+    Timed(_channel, "16x48x48x16x32", gpu_only=True),
 )
 
 
-@register(*_CHANNELS)
+@register(*_CHANNELS, like=lambda q, **_: shape(len(q), 1, *q.shape[1:]))
 def channel_attention(draw: Draw) -> Samples:
     for dim in HEAD_SIZES:
         yield *draw(3, 1, 530, 1, dim), None
@@ -117,31 +133,57 @@ def channel_attention_backward(draw: Draw) -> Samples:
         yield draw(*q.shape), q, *rest
 
 
-def _hybrid(tokens: int, image: int, heads: int, dim: int, dtype: torch.dtype) -> Work:
-    q, k, v = (torch.randn(tokens, heads, dim).to(dtype) for _ in range(3))
-    ranges = masks.hybrid(torch.arange(tokens) < image)
-    visible = torch.arange(tokens) < ranges[:, :, 1]
+def _visible(tokens: int, keys: int, text: Any) -> Any:
+    """The pairs of a query and a key, when the last `text` tokens are causal."""
+    return tokens * (keys - text) + text * (text + 1) // 2
+
+
+def _hybrid(
+    dtype: torch.dtype,
+    batch: int,
+    tokens: int,
+    heads: int,
+    dim: int,
+    *,
+    text: int = 0,
+    keys: int = 0,
+    kv_heads: int = 0,
+) -> Work:
+    """An image's tokens, which all see each other, and then `text` causal ones."""
+    keys, kv_heads = keys or tokens, kv_heads or heads
+    need(text <= min(tokens, keys), "text cannot be more than the tokens or the keys")
+    need(heads % kv_heads == 0, "kv_heads must divide heads")
+    q = torch.randn(batch * tokens, heads, dim).to(dtype)
+    k, v = (torch.randn(batch * keys, kv_heads, dim).to(dtype) for _ in range(2))
+    ends, starts = (torch.arange(keys - tokens, keys) + 1).clamp(min=keys - text), torch.arange(batch) * keys
+    ranges = (starts[:, None, None] + torch.stack([0 * ends, ends], 1)).view(-1, 1, 2).int()
     # The peer's heads come first in memory.
-    theirs = tuple(x.transpose(0, 1).contiguous().transpose(0, 1).requires_grad_() for x in (q, k, v))
-    mask = None if image == tokens else visible
+    theirs = tuple(
+        x.transpose(0, 1).contiguous().transpose(0, 1).detach().requires_grad_() for x in (q, k, v)
+    )
+    causal = keys == tokens <= text + 1
+    mask = torch.arange(keys) < ends[:, None] if text and not causal else None
 
     def peer() -> Tensor:
-        hq, hk, hv = (x.transpose(0, 1)[None] for x in theirs)
-        return F.scaled_dot_product_attention(hq, hk, hv, mask)[0].transpose(0, 1)
+        hq, hk, hv = (x.unflatten(0, (batch, -1)).transpose(1, 2) for x in theirs)
+        out = F.scaled_dot_product_attention(hq, hk, hv, mask, is_causal=causal, enable_gqa=heads > kv_heads)
+        return out.transpose(1, 2).flatten(0, 1)
 
+    mine = tuple(x.requires_grad_() for x in (q, k, v))
     return Work(
         lambda: ops.hybrid_attention(q, k, v, ranges),
-        peer,
-        4 * int(visible.sum()) * heads * dim,
-        4 * q.nbytes,
-        (tuple(x.requires_grad_() for x in (q, k, v)), theirs),
+        {"SDPA" if mask is None else "SDPA with a mask": peer},
+        4 * batch * _visible(tokens, keys, text) * heads * dim,
+        2 * (q.nbytes + k.nbytes),
+        (mine, theirs),
     )
 
 
-def _flex(tokens: int, image: int, heads: int, dim: int, dtype: torch.dtype) -> Work:
+def _flex(dtype: torch.dtype, tokens: int, heads: int, dim: int, *, text: int = 0) -> Work:
     from torch.nn.attention import flex_attention as flex  # imports the compiler, which takes seconds
 
     q, k, v = (torch.randn(tokens, heads, dim).to(dtype) for _ in range(3))
+    image = tokens - text
     ranges = masks.hybrid(torch.arange(tokens) < image)
     mask = flex.create_block_mask(
         lambda b, h, query, key: (key <= query) | (key < image), None, None, tokens, tokens, str(q.device)
@@ -149,26 +191,51 @@ def _flex(tokens: int, image: int, heads: int, dim: int, dtype: torch.dtype) -> 
     hq, hk, hv = (x.transpose(0, 1)[None].contiguous() for x in (q, k, v))
     return Work(
         lambda: ops.hybrid_attention(q, k, v, ranges),
-        lambda: flex.flex_attention(hq, hk, hv, block_mask=mask)[0].transpose(0, 1),
-        4 * int(ranges[:, 0, 1].sum()) * heads * dim,
+        {"FlexAttention": lambda: flex.flex_attention(hq, hk, hv, block_mask=mask)[0].transpose(0, 1)},
+        4 * _visible(tokens, tokens, text) * heads * dim,
         4 * q.nbytes,
     )
+
+
+def _hybrid_shape(batch: int, tokens: int, heads: int, dim: int, text: int, keys: int, kv_heads: int) -> str:
+    others = {"keys": keys * (keys != tokens), "kv_heads": kv_heads * (kv_heads != heads)}
+    return shape(batch, tokens, heads, dim, text=text, **others)
+
+
+def _like_hybrid(q: Tensor, k: Tensor, key_ranges: Tensor, **_: object) -> str | None:
+    """Sequences of one length, with as much text as hides the same number of pairs."""
+    batch = len(key_ranges[:, 0, 0].unique())
+    if len(q) % batch or len(k) % batch:
+        return None
+    tokens, keys, pairs = len(q) // batch, len(k) // batch, int(key_ranges.diff().sum()) // batch
+    text = min(range(min(tokens, keys) + 1), key=lambda text: abs(_visible(tokens, keys, text) - pairs))
+    return _hybrid_shape(batch, tokens, q.shape[1], q.shape[2], text, keys, k.shape[1])
+
+
+def _like_sdpa(
+    query: Tensor, key: Tensor, attn_mask: Tensor | None, is_causal: bool, **_: object
+) -> str | None:
+    if query.ndim != 4 or attn_mask is not None or (is_causal and query.shape[2] != key.shape[2]):
+        return None
+    batch, heads, tokens, dim = query.shape
+    return _hybrid_shape(batch, tokens, heads, dim, (tokens - 1) * is_causal, key.shape[2], key.shape[1])
 
 
 def _hybrid_cost(q: Tensor, key_ranges: Tensor, **_: object) -> Cost:
     return Cost(4 * int(key_ranges.diff().sum()) * q[0].numel(), q.dtype, part="attention")
 
 
-_PAGE, _PREFILL = "3865(3838)x16x128", (3865, 3838, 16, 128)
+_PAGE = "3865x16x128,text=27"
 _HYBRIDS = (
-    Timed("2048(2021)x16x128", "SDPA with a mask", partial(_hybrid, 2048, 2021, 16, 128)),
-    Timed("590x12x64", "SDPA", partial(_hybrid, 590, 590, 12, 64), quick=True),
-    Timed(_PAGE, "SDPA with a mask", partial(_hybrid, *_PREFILL), quick=True, gpu_only=True),
-    Timed(_PAGE, "FlexAttention", partial(_flex, *_PREFILL), quick=True, gpu_only=True, must_compile=True),
+    Timed(_hybrid, "2048x16x128,text=27"),
+    Timed(_hybrid, "590x12x64", quick=True),
+    Timed(_hybrid, _PAGE, quick=True, gpu_only=True),
+    Timed(_flex, _PAGE, quick=True, gpu_only=True, must_compile=True),
 )
+_SDPAS = "scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu"
 
 
-@register(*_HYBRIDS, cost=_hybrid_cost)
+@register(*_HYBRIDS, cost=_hybrid_cost, like=_like_hybrid, like_aten=dict.fromkeys(_SDPAS, _like_sdpa))
 def hybrid_attention(draw: Draw) -> Samples:
     ranges = ints(*([[0, 70], [75, 80 + i]] for i in range(40)), [[0, 0], [120, 125]])
     for dim, width in *zip(HEAD_SIZES, HEAD_SIZES, strict=True), (64, 32):

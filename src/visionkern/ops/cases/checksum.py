@@ -1,7 +1,5 @@
 """The checksum of some bytes."""
 
-from functools import partial
-
 import torch
 
 from ...reference import checksum as reference
@@ -9,14 +7,14 @@ from .. import checksum as ops
 from . import Draw, Samples, Timed, Work, register
 
 
-def _weight(rows: int, columns: int, dtype: torch.dtype) -> Work:
+def _weight(dtype: torch.dtype, rows: int, columns: int) -> Work:
     """Memory-bound: the one thing to do is to read each byte once."""
     data = torch.rand(rows * columns).to(dtype).view(torch.uint8)
-    return Work(lambda: ops.checksum(data), lambda: reference.checksum(data), flops=0, bytes=data.nbytes)
+    return Work(lambda: ops.checksum(data), {"torch ops": lambda: reference.checksum(data)}, 0, data.nbytes)
 
 
 # The timed weight is Florence-2's token embedding.
-@register(Timed("51289x768", "torch ops", partial(_weight, 51289, 768)), dtypes=[torch.uint8])
+@register(Timed(_weight, "51289x768"), dtypes=[torch.uint8])
 def checksum(draw: Draw) -> Samples:
     data = (draw.float32(70_003).sigmoid() * 256).byte()
     yield (data,)  # several blocks, whose sums a second kernel adds, and a last word that is cut short

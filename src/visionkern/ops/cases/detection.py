@@ -9,23 +9,27 @@ from torch import Tensor
 
 from ...reference.detection import boxes_from_bins
 from .. import detection
-from . import Cost, Draw, Samples, Timed, Work, register
+from . import Cost, Draw, Peers, Samples, Timed, Work, register
+from .axes import shape
 
 
-def _gate(side: int, heads: int, texts: int, dtype: torch.dtype) -> Work:
-    features, bias = torch.randn(1, side, side, heads, 32).to(dtype), torch.randn(heads).to(dtype)
-    guide = (torch.randn(1, texts, heads, 32) / 3).to(dtype)
+def _gate(
+    dtype: torch.dtype, batch: int, height: int, width: int, heads: int, *, texts: int = 80, dim: int = 32
+) -> Work:
+    features, bias = torch.randn(batch, height, width, heads, dim).to(dtype), torch.randn(heads).to(dtype)
+    guide = (torch.randn(batch, texts, heads, dim) / 3).to(dtype)
 
     def peer() -> Tensor:
-        return (torch.einsum("byxhd,bthd->byxht", features, guide).amax(4) * 32**-0.5 + bias).sigmoid()
+        return (torch.einsum("byxhd,bthd->byxht", features, guide).amax(4) * dim**-0.5 + bias).sigmoid()
 
     ours = partial(detection.max_sigmoid_attention, features, guide, bias)
-    return Work(ours, peer, 2 * features.numel() * texts, features.nbytes + guide.nbytes)
+    return Work(ours, {"einsum + max": peer}, 2 * features.numel() * texts, features.nbytes + guide.nbytes)
 
 
 @register(
-    Timed("80x80x2, 80 texts", "einsum + max", partial(_gate, 80, 2, 80)),
-    Timed("80x80x2, 1203 texts", "einsum + max", partial(_gate, 80, 2, 1203)),
+    Timed(_gate, "80x80x2"),
+    Timed(_gate, "80x80x2,texts=1203"),
+    like=lambda features, guide, **_: shape(*features.shape[:4], texts=guide.shape[1], dim=guide.shape[3]),
     cost=lambda features, guide, **_: Cost(2 * features.numel() * guide.shape[1], features.dtype),
 )
 def max_sigmoid_attention(draw: Draw) -> Samples:
@@ -39,11 +43,12 @@ def best_texts(draw: Draw) -> Samples:
         yield features.round(), guide.round()  # whole dot products leave no near ties
 
 
-def _classes(count: int, best: bool, dtype: torch.dtype) -> Work:
-    features, weight = torch.randn(1, 6400, 128).to(dtype), (torch.randn(count, 128) / 30).to(dtype)
-    bias = torch.randn(count).to(dtype)
+def _classes(best: bool, dtype: torch.dtype, batch: int, anchors: int, channels: int, classes: int) -> Work:
+    features = torch.randn(batch, anchors, channels).to(dtype)
+    weight, bias = (torch.randn(classes, channels) / 30).to(dtype), torch.randn(classes).to(dtype)
     head = features, weight, bias.float(), None, None
-    scores, ids = torch.empty(1, 6400, *(() if best else (count,))), torch.empty(1, 6400, dtype=torch.int32)
+    scores = torch.empty(batch, anchors, *(() if best else (classes,)))
+    ids = torch.empty(batch, anchors, dtype=torch.int32)
 
     def ours() -> Tensor:
         detection.best_class(scores, ids, *head, 0) if best else detection.class_scores(scores, *head)
@@ -53,11 +58,16 @@ def _classes(count: int, best: bool, dtype: torch.dtype) -> Work:
         logits = F.linear(features, weight, bias)
         return (logits.max(2).values if best else logits).float().sigmoid()
 
-    return Work(ours, peer, 2 * features.numel() * count, features.nbytes + weight.nbytes + scores.nbytes)
+    peers: Peers = {"linear + max" if best else "linear + sigmoid": peer}
+    return Work(ours, peers, 2 * features.numel() * classes, features.nbytes + weight.nbytes + scores.nbytes)
 
 
 def _classes_cost(features: Tensor, weight: Tensor, **_: object) -> Cost:
     return Cost(2 * features.numel() * len(weight), features.dtype)
+
+
+def _like_classes(features: Tensor, weight: Tensor, **_: object) -> str:
+    return shape(*features.shape, len(weight))
 
 
 def _heads(draw: Draw) -> list[tuple[Any, ...]]:
@@ -73,9 +83,10 @@ def _heads(draw: Draw) -> list[tuple[Any, ...]]:
 
 
 @register(
-    Timed("6400x128, 1203", "linear + max", partial(_classes, 1203, True)),
+    Timed(partial(_classes, True), "6400x128x1203"),
     dtypes=[torch.float32],
     cost=_classes_cost,
+    like=_like_classes,
 )
 def best_class(draw: Draw) -> Samples:
     for head in _heads(draw):
@@ -83,26 +94,27 @@ def best_class(draw: Draw) -> Samples:
 
 
 @register(
-    Timed("6400x128, 1203", "linear + sigmoid", partial(_classes, 1203, False)),
+    Timed(partial(_classes, False), "6400x128x1203"),
     dtypes=[torch.float32],
     cost=_classes_cost,
+    like=_like_classes,
 )
 def class_scores(draw: Draw) -> Samples:
     for head in _heads(draw):
         yield draw.float32(2, 9, 70), *head
 
 
-def _boxes(dtype: torch.dtype) -> Work:
-    bins, boxes = torch.randn(1, 80, 80, 64).to(dtype), torch.empty(1, 6400, 4)
+def _boxes(dtype: torch.dtype, batch: int, height: int, width: int) -> Work:
+    bins, boxes = torch.randn(batch, height, width, 64).to(dtype), torch.empty(batch, height * width, 4)
 
     def ours() -> Tensor:
         detection.decode_boxes(boxes, bins, 8)
         return boxes
 
-    return Work(ours, partial(boxes_from_bins, bins, 8), 0, bins.nbytes + boxes.nbytes)
+    return Work(ours, {"softmax + sum": partial(boxes_from_bins, bins, 8)}, 0, bins.nbytes + boxes.nbytes)
 
 
-@register(Timed("80x80", "softmax + sum", _boxes), dtypes=[torch.float32])
+@register(Timed(_boxes, "80x80"), dtypes=[torch.float32], like=lambda bins, **_: shape(*bins.shape[:3]))
 def decode_boxes(draw: Draw) -> Samples:
     for dtype in torch.float32, torch.bfloat16, torch.float16:
         for skipped in 0, 1:

@@ -1,67 +1,73 @@
 """Falcon's fused ops, timed at the sizes of a prefill of 512 x 512 pixels."""
 
-from functools import partial
-
 import torch
 
 from ...reference import falcon as reference
 from .. import falcon as ops
 from . import Cost, Draw, Samples, Timed, Work, ints, register
+from .axes import need, shape
 
-_TOKENS, _HEADS, _KV_HEADS, _DIM = 1029, 16, 8, 128
 
-
-def _norm(channels: int, dtype: torch.dtype) -> Work:
-    x, residual = torch.randn(2, _TOKENS, channels).to(dtype)
+def _norm(dtype: torch.dtype, tokens: int, channels: int) -> Work:
+    x, residual = torch.randn(2, tokens, channels).to(dtype)
     return Work(
         lambda: ops.add_rms_norm(x, residual, None, 1e-5)[1],
-        lambda: torch.nn.functional.rms_norm(x + residual, (channels,), eps=1e-5),
+        {"add + rms_norm": lambda: torch.nn.functional.rms_norm(x + residual, (channels,), eps=1e-5)},
         0,
         4 * x.nbytes,
     )
 
 
-@register(Timed("1029x1024", "add + rms_norm", partial(_norm, 1024)))
+@register(Timed(_norm, "1029x1024"), like=lambda x, **_: shape(*x.shape))
 def add_rms_norm(draw: Draw) -> Samples:
     for channels in 1040, 270:
         yield *draw(2, 2, channels), draw(channels), 1e-5
 
 
-def _gate(channels: int, dtype: torch.dtype) -> Work:
-    x = torch.randn(_TOKENS, 2 * channels).to(dtype)
+def _gate(dtype: torch.dtype, tokens: int, channels: int) -> Work:
+    x = torch.randn(tokens, 2 * channels).to(dtype)
     return Work(
-        lambda: ops.squared_relu_gate(x), lambda: x[:, ::2].relu().square() * x[:, 1::2], 0, 3 * x.nbytes // 2
+        lambda: ops.squared_relu_gate(x),
+        {"torch ops": lambda: x[:, ::2].relu().square() * x[:, 1::2]},
+        0,
+        3 * x.nbytes // 2,
     )
 
 
-@register(Timed("1029x3072", "torch ops", partial(_gate, 3072)))
+@register(Timed(_gate, "1029x3072"), like=lambda x: shape(len(x), x.shape[1] // 2))
 def squared_relu_gate(draw: Draw) -> Samples:
     for channels in 48, 30:
         yield (draw(3, channels),)
 
 
-def _rotate(dtype: torch.dtype) -> Work:
+def _rotate(dtype: torch.dtype, tokens: int, heads: int, dim: int, *, kv_heads: int = 0) -> Work:
+    kv_heads = kv_heads or heads
+    need(heads % kv_heads == 0, "kv_heads must divide heads")
     qkv, turns = (
-        torch.randn(_TOKENS, _HEADS + 2 * _KV_HEADS, _DIM).to(dtype),
-        torch.randn(_TOKENS, _HEADS, _DIM),
+        torch.randn(tokens, heads + 2 * kv_heads, dim).to(dtype),
+        torch.randn(tokens, heads, dim),
     )
     caches, slots = (
-        [qkv.new_zeros(_TOKENS, 1, heads, _DIM) for heads in (_HEADS, _KV_HEADS)],
-        torch.arange(_TOKENS),
+        [qkv.new_zeros(tokens, 1, count, dim) for count in (heads, kv_heads)],
+        torch.arange(tokens),
     )
 
     def peer() -> torch.Tensor:
-        q, *written = reference.rotated(qkv, turns, _HEADS, 1e-5)
+        q, *written = reference.rotated(qkv, turns, heads, 1e-5)
         for cache, x in zip(caches, written, strict=True):
             cache[:, 0].index_copy_(0, slots, x)
         return q
 
     moved = qkv.nbytes + turns.nbytes + 2 * caches[0].nbytes + caches[1].nbytes
-    return Work(lambda: ops.rotate_qkv(qkv, turns, *caches, slots, 1e-5), peer, 0, moved)
+    return Work(lambda: ops.rotate_qkv(qkv, turns, *caches, slots, 1e-5), {"torch ops": peer}, 0, moved)
 
 
 # Of the KV cache, only the new tokens are written.
-@register(Timed("1029x16x128", "torch ops", _rotate), cost=lambda qkv, **_: Cost(bytes=2 * qkv.nbytes))
+@register(
+    Timed(_rotate, "1029x16x128,kv_heads=8"),
+    like=lambda turns, v_cache, **_: shape(*turns.shape, kv_heads=v_cache.shape[2]),
+    cost=lambda qkv, **_: Cost(bytes=2 * qkv.nbytes),
+)
 def rotate_qkv(draw: Draw) -> Samples:
     for dim in 128, 132:
         caches = draw(2, 3, 4, dim), draw(2, 3, 2, dim)

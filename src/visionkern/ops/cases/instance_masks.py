@@ -1,6 +1,6 @@
 """Instance masks, and their non-maximum suppression."""
 
-from functools import partial
+import math
 
 import torch
 import torch.nn.functional as F
@@ -8,22 +8,24 @@ from torch import Tensor
 
 from ... import ops
 from . import Draw, Samples, Timed, Work, register
+from .axes import shape
 
 
-def _logits(instances: int, side: int, channels: int, dtype: torch.dtype) -> Work:
+def _logits(dtype: torch.dtype, instances: int, height: int, width: int, channels: int) -> Work:
     tokens = torch.randn(instances, channels).to(dtype)
-    features = torch.rand(side, side, channels).to(dtype)
+    features = torch.rand(height, width, channels).to(dtype)
     return Work(
         lambda: ops.mask_logits(tokens, features),
-        lambda: (tokens @ features.flatten(0, 1).T).view(-1, side, side),
+        {"matmul": lambda: (tokens @ features.flatten(0, 1).T).view(-1, height, width)},
         2 * instances * features.numel(),
-        features.nbytes + instances * side * side * features.element_size(),
+        features.nbytes + instances * height * width * features.element_size(),
     )
 
 
 @register(
-    Timed("4x256x256x256", "matmul", partial(_logits, 4, 256, 256)),
-    Timed("96x256x256x256", "matmul", partial(_logits, 96, 256, 256)),
+    Timed(_logits, "4x256x256x256"),
+    Timed(_logits, "96x256x256x256"),
+    like=lambda seg_tokens, features: shape(len(seg_tokens), *features.shape),
 )
 def mask_logits(draw: Draw) -> Samples:
     for instances, width, channels in (5, 4, 72), (35, 5, 40), (3, 5, 36), (3, 4, 7):
@@ -38,7 +40,8 @@ def _discs(count: int, width: int, height: int) -> Tensor:
 
 
 def _resized(logits: Tensor, scale: int) -> Tensor:
-    return F.interpolate(logits[:, None].float(), scale_factor=scale, mode="bilinear")[:, 0].sigmoid() > 0.3
+    resized = F.interpolate(logits[:, None].float(), scale_factor=scale, mode="bilinear")[:, 0]
+    return resized > math.log(0.3 / 0.7)  # no sigmoid is needed
 
 
 def _whole(draw: Draw, *shape: int) -> Tensor:
@@ -46,43 +49,62 @@ def _whole(draw: Draw, *shape: int) -> Tensor:
     return draw(*shape).round()
 
 
-def _binarize(count: int, width: int, height: int, scale: int, dtype: torch.dtype) -> Work:
-    logits, size = _discs(count, width, height).to(dtype), (scale * width, scale * height)
+def _binarize(dtype: torch.dtype, instances: int, height: int, width: int, *, scale: int = 4) -> Work:
+    logits, size = _discs(instances, width, height).to(dtype), (scale * width, scale * height)
     return Work(
         lambda: ops.binarize_masks(logits, size, threshold=0.3),
-        lambda: _resized(logits, scale),
+        {"interpolate": lambda: _resized(logits, scale)},
         0,
         logits.nbytes + logits.numel() * scale**2,
     )
 
 
-@register(Timed("4x192x256 to 1536x2048", "interpolate + sigmoid", partial(_binarize, 4, 256, 192, 8)))
+def _scale(pixels: int, cells: int) -> int:
+    return max(1, round((pixels / cells) ** 0.5))
+
+
+@register(
+    Timed(_binarize, "4x192x256,scale=8"),
+    like=lambda logits, width, height, **_: shape(
+        *logits.shape, scale=_scale(width * height, math.prod(logits.shape[1:]))
+    ),
+)
 def binarize_masks(draw: Draw) -> Samples:
     for width, packed in (15, True), (15, False), (24, False):
         yield _whole(draw, 2, 5, 6), width, 10, 0.3, packed
 
 
-def _decode(count: int, side: int, channels: int, scale: int, dtype: torch.dtype) -> Work:
-    tokens = torch.eye(count, channels).to(dtype)
-    features = F.pad(_discs(count, side, side).movedim(0, 2), (0, channels - count)).to(dtype).contiguous()
+def _decode(
+    dtype: torch.dtype, instances: int, height: int, width: int, channels: int, *, scale: int = 4
+) -> Work:
+    tokens = F.one_hot(torch.arange(instances) % channels, channels).to(dtype)
+    discs = _discs(min(instances, channels), width, height)
+    features = F.pad(discs.movedim(0, 2), (0, channels - len(discs))).to(dtype).contiguous()
+
+    def peer() -> Tensor:
+        return _resized((tokens @ features.flatten(0, 1).T).view(-1, height, width), scale)
+
     return Work(
-        lambda: ops.decode_masks(tokens, features, (scale * side, scale * side), threshold=0.3),
-        lambda: _resized((tokens @ features.flatten(0, 1).T).view(-1, side, side), scale),
-        2 * count * features.numel(),
-        features.nbytes + count * (scale * side) ** 2,
+        lambda: ops.decode_masks(tokens, features, (scale * width, scale * height), threshold=0.3),
+        {"matmul + interpolate": peer},
+        2 * instances * features.numel(),
+        features.nbytes + instances * height * width * scale**2,
     )
 
 
 @register(
-    Timed("8x256x256x256 to 1024x1024", "matmul + interpolate + sigmoid", partial(_decode, 8, 256, 256, 4))
+    Timed(_decode, "8x256x256x256"),
+    like=lambda seg_tokens, features, width, height, **_: shape(
+        len(seg_tokens), *features.shape, scale=_scale(width * height, math.prod(features.shape[:2]))
+    ),
 )
 def decode_masks(draw: Draw) -> Samples:
     for instances, width, channels in (3, 6, 8), (33, 3, 8), (2, 6, 3):
         yield _whole(draw, instances, channels), _whole(draw, 2, width, channels), 15, 4, 0.3, True
 
 
-def _nms(count: int, side: int, dtype: torch.dtype) -> Work:
-    masks, scores = _discs(count, side, side) > 0, torch.rand(count).to(dtype)
+def _nms(dtype: torch.dtype, instances: int, height: int, width: int) -> Work:
+    masks, scores = _discs(instances, width, height) > 0, torch.rand(instances).to(dtype)
     order = scores.argsort(descending=True, stable=True)
 
     # Both stop short of listing the indices, whose count a GPU would have to wait for.
@@ -91,14 +113,20 @@ def _nms(count: int, side: int, dtype: torch.dtype) -> Work:
         shared, areas = pixels @ pixels.T, pixels.sum(1)
         spared = ~(3 * shared > areas[:, None] + areas).triu(1)
         kept = torch.ones_like(order, dtype=torch.bool)
-        for i in range(count):
+        for i in range(instances):
             kept &= spared[i] | ~kept[i]
         return kept
 
-    return Work(lambda: torch.ops.visionkern.mask_nms(masks, order, 0.5), peer, 0, masks.nbytes)
+    return Work(
+        lambda: torch.ops.visionkern.mask_nms(masks, order, 0.5), {"matmul + a loop": peer}, 0, masks.nbytes
+    )
 
 
-@register(Timed("100x256x256", "matmul + a loop", partial(_nms, 100, 256)), dtypes=[torch.bool, torch.uint8])
+@register(
+    Timed(_nms, "100x256x256"),
+    like=lambda masks, **_: shape(*masks.shape[:2], masks.shape[2] * (1 if masks.dtype == torch.bool else 8)),
+    dtypes=[torch.bool, torch.uint8],
+)
 def mask_nms(draw: Draw) -> Samples:
     for count, width in (35, 8), (4, 7):
         bits = (draw.float32(count, 2, width) * 1000).long()

@@ -1,25 +1,27 @@
 """The linear layer with int8 weights."""
 
-from functools import partial
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backend, int8
 from . import Cost, Draw, Samples, Timed, Work, register
-from .fused import few_row_linear
+from .axes import shape
+from .fused import few_row_linear, linear_peers
 
 
-def _int8_linear(rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> Work:
+def _int8_linear(dtype: torch.dtype, rows: int, inputs: int, outputs: int) -> Work:
     x, weight = (
         torch.randn(rows, inputs).to(dtype),
         torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8),
     )
     scale, whole = torch.full((outputs,), 2.0**-11), (weight * 2.0**-11).to(dtype)
+    peers = {f"{name}, unquantised": call for name, call in linear_peers(x, whole, None).items()}
+    if x.is_cpu and inputs % 64 == 0:  # it reads whole vectors
+        scales = scale.to(dtype)
+        peers["torch's int8 matmul"] = lambda: torch._weight_int8pack_mm(x, weight, scales)
     return Work(
-        lambda: int8.int8_linear(x, weight, scale, None, None, "none", False),
-        lambda: F.linear(x, whole),
+        lambda: int8.linear(x, weight, scale, None, None, "none"),
+        peers,
         2 * rows * weight.numel(),
         weight.nbytes,
     )
@@ -35,7 +37,9 @@ def _cost(x: Tensor, weight: Tensor, round_inputs: bool, **_: object) -> Cost:
     return Cost(flops / 4, torch.float32, part="GEMM")
 
 
-@register(Timed("3x768x51289", "linear, unquantised", partial(_int8_linear, 3, 768, 51289)), cost=_cost)
+@register(
+    Timed(_int8_linear, "3x768x51289"), cost=_cost, like=lambda x, weight, **_: shape(*x.shape, len(weight))
+)
 def int8_linear(draw: Draw) -> Samples:
     for x, weight, bias, activation in few_row_linear(draw):
         steps = (weight * 40).clamp(-127, 127).to(torch.int8)
