@@ -52,6 +52,7 @@ nav:
       - guides/evaluation.md
       - guides/accelerate.md
       - guides/ops.md
+      - guides/benchmarking.md
   - Models:
       - models/florence2.md
       - models/falcon.md

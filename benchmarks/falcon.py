@@ -176,6 +176,8 @@ class Bench:
 
     def crowd(self):
         """Memory is what it adds to the loaded model (Linux)."""
+        from visionkern.bench.timer import elapsed
+
         photo, options, times = self.photo.resize((4000, 3000)), answer_of(600), []
 
         def predict(model=self.model):

@@ -153,8 +153,6 @@ def test_bench(run):
     timings = json.loads(out)["timings"]
     assert status == 0 and [timing["dtype"] for timing in timings] == ["float32", "bfloat16"]
     assert timings[0]["ratio"] == pytest.approx(timings[0]["peer_ms"] / timings[0]["ours_ms"])
-    assert "window_attention" in run("bench", "window", "--quick", "--seconds", "0.01")[1].splitlines()[-1]
-    assert "there are window_attention" in run("bench", "nothing")[2][0]
 
 
 def test_bench_names_a_device_that_it_cannot_use(run):

@@ -1,5 +1,7 @@
 """On a GPU, no kernel's fault hides another's verdict."""
 
+import getpass
+import json
 import os
 import subprocess
 import sys
@@ -69,3 +71,31 @@ def test_a_wrong_cpu_kernel_and_a_gpu_that_cannot_be_used_are_named(monkeypatch,
     _, cpu, gpu, total = capsys.readouterr().out.split("\n\n")
     assert [line.split()[0] for line in cpu.splitlines() if "FAILED" in line] == ["append_kv"]
     assert (gpu, total) == ("cuda:0: the kernels cannot run: the driver is too old", "problems: 2\n")
+
+
+def crashing(device, backend_name, op):
+    """Runs in the child."""
+    return os._exit(9) if op == "add_norm" else ""
+
+
+def test_json_outlives_every_failure_and_names_nobody(monkeypatch, capsys):
+    for name, value in {
+        "HOME": "/home/Ann Lee",
+        "HF_TOKEN": "hf_secret",
+        "OMP_WAIT_POLICY": "passive",
+    }.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(getpass, "getuser", lambda: "alee")
+    monkeypatch.setattr(doctor, "names_on", lambda kind: ["append_kv", "add_norm"])
+    monkeypatch.setattr(doctor, "_faults", crashing)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    said = r"ALEE cannot open /home/Ann Lee/lib/x.so, C:\Users\al\y.dll or https://al:pass@example.org/z"
+    monkeypatch.setattr(doctor, "read_device", mock.Mock(side_effect=[torch.device("cpu"), OSError(said)]))
+    assert main(["doctor", "--json"]) == 1
+    found = json.loads(out := capsys.readouterr().out)
+    cpu, gpu = found["devices"]
+    assert cpu["kernels"] == {"append_kv": "ok", "add_norm": "its process ended with status 9"}
+    assert gpu == {"device": "cuda:0", "error": "<name> cannot open .../x.so, .../y.dll or <address>"}
+    assert (found["problems"], found["versions"]["torch"]) == (2, torch.__version__)
+    assert found["environment"]["OMP_WAIT_POLICY"] == "passive"
+    assert "secret" not in out and os.path.dirname(os.path.dirname(doctor.__file__)) not in out

@@ -23,6 +23,7 @@ from .options import add_overwrite, add_request, add_source, given, image_size, 
 from .report import report
 
 _RETRIES = 2  # of a row that seems slower
+_BLURRED = 1.5  # a limit that is this far above the tolerance is worth a warning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -161,6 +162,10 @@ def _has_regressed(
     for where, ours, others in (args.compare, old, run), (args.load or "this run", run, old):
         for name in unmatched(ours.timings, others.timings):
             say(f"only in {where}: {name}")
+    if blurred := sum(change.limit > _BLURRED + tolerance for change in changes):
+        report(
+            f"warning: noise would hide a large slowdown in {blurred} of the rows; more --seconds may help"
+        )
     verdicts = [change.verdict for change in changes]
     say(", ".join(f"{verdicts.count(each)} {each}" for each in ("slower", "faster", "same")))
     return "slower" in verdicts

@@ -52,4 +52,4 @@ def untimed(calls: Sequence[Called]) -> str:
 
 
 def shapes(cases: Iterable[Timed]) -> str:
-    return "\n".join(f"{x.op:<28}{x.axes}\n{'':<28}for example {x.shape}" for x in cases)
+    return "\n".join(f"{x.op:<27} {x.axes}\n{'':<27} for example {x.shape}" for x in cases)

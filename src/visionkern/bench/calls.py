@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median
 from typing import Any
 
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..ops.cases import Timed, all_cases
+from ..runtime.recorder import leaves
 from .machine import DTYPES
 from .timer import elapsed
 
@@ -43,19 +45,19 @@ def shapes_called(call: Callable[[], object]) -> list[Called]:
     """
     with _Watcher() as watcher:
         call()
-    total = sum(watcher.seconds.values())
-    found = [
-        Called(op, shape, dtype, calls, watcher.seconds[op, shape, dtype] / total)
-        for (op, shape, dtype), calls in watcher.calls.items()
-    ]
+    calls, seconds = Counter[_Key](), defaultdict[_Key, float](float)
+    for (key, _), taken in watcher.taken.items():
+        calls[key] += len(taken)
+        seconds[key] += len(taken) * median(taken)  # a call that was interrupted does not swell its share
+    total = sum(seconds.values())
+    found = [Called(key[0], key[1], key[2], calls[key], seconds[key] / total) for key in calls]
     return sorted(found, key=lambda each: -each.share)
 
 
 class _Watcher(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls = Counter[_Key]()
-        self.seconds: dict[_Key, float] = defaultdict(float)
+        self.taken: dict[tuple[_Key, object], list[float]] = defaultdict(list)  # and by the inputs' sizes
         self._likes = {
             name: (like, x.timed[0]) for x in all_cases().values() for name, like in x.like.items()
         }
@@ -71,8 +73,7 @@ class _Watcher(TorchDispatchMode):
         spent = elapsed(lambda: results.append(op(*args, **kwargs)))
         case, dtype = self._case_of(op, args, kwargs), _dtype_of(args)
         key = (case.op, case.shape, dtype) if case and dtype else (op._schema.name, None, None)
-        self.calls[key] += 1
-        self.seconds[key] += spent
+        self.taken[key, tuple(x.numel() for x in leaves(args) if isinstance(x, Tensor))].append(spent)
         return results[0]
 
     def _case_of(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Timed | None:

@@ -34,19 +34,22 @@ def compare(old: Sequence[Timing], new: Sequence[Timing], tolerance: float = TOL
     peers = [_peer_turns(*pair) for pair in pairs]
     drifts = [math.log(median(turns[1]) / median(turns[0])) for turns in peers if turns]
     # A few rows say little of how unevenly the machine drifts, so then a part of its drift is noise.
-    uneven = _deviation(drifts) if len(drifts) >= 5 else max(map(abs, drifts), default=0) / 4
+    many = len(drifts) >= 5
+    uneven = _deviation(drifts) if many else max(map(abs, drifts), default=0) / 4
+    general, least = median(drifts) if many else 0, math.log1p(tolerance)
     sigmas = NormalDist().inv_cdf(1 - _FALSE_ALARMS / max(len(pairs), 1))
     changes = []
     for (first, second), turns in zip(pairs, peers, strict=True):
         ours = first.turns_ms, second.turns_ms
         drift = math.log(median(turns[1]) / median(turns[0])) if turns else median(drifts or [0])
         errors = [_error(mine, theirs) for mine, theirs in zip(ours, turns or ((), ()), strict=True)]
-        limit = math.log1p(tolerance) + sigmas * math.hypot(uneven, *errors)
+        limit = least + sigmas * math.hypot(uneven, *errors)
         # Noise only adds time, so the best turn must have changed as well as the median.
         low, high = sorted(math.log(pick(ours[1]) / pick(ours[0])) for pick in (median, min))
-        verdict = (
-            "slower" if low - max(drift, 0) > limit else "faster" if min(drift, 0) - high > limit else "same"
-        )
+        # A peer that alone got faster says nothing against ours.
+        slower = low > least and low - max(drift, min(general, 0)) > limit
+        faster = -high > least and min(drift, max(general, 0)) - high > limit
+        verdict = "slower" if slower else "faster" if faster else "same"
         changes.append(Change(first, second, math.exp(drift), math.exp(min(limit, 99)), verdict))
     return changes
 

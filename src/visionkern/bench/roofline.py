@@ -10,7 +10,7 @@ from .saved import Run
 
 SUFFIXES = ".png", ".svg", ".pdf"
 _COLOURS = {"float32": "#2563eb", "bfloat16": "#d97706", "float16": "#059669"}
-_MOST_LISTED = 45  # rows in the key
+_MOST_LISTED, _KEY_POINTS = 90, 380  # the key's rows, and their font sizes in all
 
 
 def new_figure() -> Any:
@@ -31,7 +31,8 @@ def drawn(run: Run, suffix: str) -> bytes:
         _panel(axes, group, names, machine)
     listed = [f"{number:>2} {name}" for number, name in enumerate(names[:_MOST_LISTED], 1)]
     listed += ["   and so on, in the table's order"] * (len(names) > _MOST_LISTED)
-    key.text(0.02, 0.98, "\n".join(listed), va="top", family="monospace", size=8, linespacing=1.4)
+    size = min(10, _KEY_POINTS / len(listed))
+    key.text(0.02, 0.98, "\n".join(listed), va="top", family="monospace", size=size, parse_math=False)
     where = f"{machine.processor}, {machine.threads} threads, " if machine.device == "cpu" else ""
     figure.suptitle(f"{where}{machine.backend}. Filled: visionkern. Hollow: the fastest peer")
     figure.savefig(file := io.BytesIO(), format=suffix[1:].lower(), dpi=120)

@@ -1,5 +1,6 @@
 """Whether a case fits in memory, found by running it on tensors that hold no data."""
 
+import logging
 import re
 import weakref
 from collections.abc import Callable
@@ -38,13 +39,16 @@ class _Tally(TorchDispatchMode):
 
     def run(self, call: Callable[[], Any]) -> Any:
         """It stops at the first step that needs values. ValueError is an op's refusal of the shape."""
-        self._ops = 0
+        log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints what it then raises
+        self._ops, was_disabled, log.disabled = 0, log.disabled, True
         try:
             return call()
         except (InterruptedError, RuntimeError, TypeError) as error:
             if "overflow" in str(error).lower():
                 self.peak = 2**63
             return None
+        finally:
+            log.disabled = was_disabled
 
 
 def bytes_needed(case: Timed, dtype: torch.dtype, device: torch.device) -> int:

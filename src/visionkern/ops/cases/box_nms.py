@@ -29,7 +29,7 @@ def scene(count: int, classes: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _greedy(boxes: Tensor, labels: Tensor, steps: int) -> Tensor:
-    """The first places that are kept of sorted boxes [batch, n, 4]. It never waits for a GPU."""
+    """The first places that are kept of sorted boxes [batch, n, 4], and then zeros. No step waits."""
     low, high = boxes[..., :2], boxes[..., 2:]
     areas, waiting = (high - low).prod(2), torch.ones_like(labels, dtype=torch.bool)
     images, kept = torch.arange(len(boxes), device=boxes.device)[:, None], []
@@ -131,7 +131,8 @@ def _detection(
 
     def loop() -> Tensor:
         chosen, best, labels = ranked()
-        return best.gather(1, _greedy(chosen, labels, most))
+        kept = _greedy(chosen, labels, most)
+        return best.gather(1, kept) * ((kept > 0) | (torch.arange(most, device=kept.device) == 0))
 
     def by_image() -> Tensor:
         out = scores.new_zeros(batch, most, dtype=torch.float32)

@@ -254,6 +254,7 @@ def epilogue(draw: Draw) -> Samples:
 
 
 def _top_tokens(dtype: torch.dtype, rows: int, vocabulary: int, *, count: int = 6) -> Work:
+    need(count <= vocabulary, "count cannot be more than the vocabulary")
     logits, banned = torch.randn(rows, vocabulary).to(dtype), torch.randint(vocabulary, (rows, 2))
 
     def peer() -> Tensor:
