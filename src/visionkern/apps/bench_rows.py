@@ -96,11 +96,11 @@ def _of_model(args: argparse.Namespace, device: torch.device) -> tuple[list[Row]
     image = args.image or Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8))
 
     def predict() -> None:
+        model.clear_cache()
         model.predict(image, args.prompt, task=args.task, **given(args, "image_size", "max_new_tokens"))
 
     predict()  # so that no op's share holds its first use
-    model.clear_cache()
-    found = shapes_called(predict)
+    found = shapes_called(predict, runs=3)
     rows = [
         Row(examples[x.op].at(x.shape), x.dtype, x.calls, x.share)
         for x in found

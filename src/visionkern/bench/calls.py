@@ -37,20 +37,24 @@ class Called:
     share: float
 
 
-def shapes_called(call: Callable[[], object]) -> list[Called]:
-    """Runs a callable once, and gives the ops that it called on this thread, by falling share of the time.
+def shapes_called(call: Callable[[], object], *, runs: int = 1) -> list[Called]:
+    """Runs a callable, and gives the ops that it called on this thread, by falling share of the time.
 
     torch's linear layers, convolutions and unmasked attention count as `gemm`, `convolve` and
     `hybrid_attention`, so it serves any PyTorch model. Run the model once before, to warm it up.
+    More `runs` steady the shares. The counts are those of one run.
     """
+    if runs < 1:
+        raise ValueError(f"runs must be at least 1, not {runs}")
     with _Watcher() as watcher:
-        call()
+        for _ in range(runs):
+            call()
     calls, seconds = Counter[_Key](), defaultdict[_Key, float](float)
     for (key, _), taken in watcher.taken.items():
         calls[key] += len(taken)
         seconds[key] += len(taken) * median(taken)  # a call that was interrupted does not swell its share
     total = sum(seconds.values())
-    found = [Called(key[0], key[1], key[2], calls[key], seconds[key] / total) for key in calls]
+    found = [Called(key[0], key[1], key[2], -(-calls[key] // runs), seconds[key] / total) for key in calls]
     return sorted(found, key=lambda each: -each.share)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,7 +43,9 @@ class _Tally(TorchDispatchMode):
         log = logging.getLogger("torch._subclasses.fake_tensor")  # it prints what it then raises
         self._ops, was_disabled, log.disabled = 0, log.disabled, True
         try:
-            return call()
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # of peers' shape functions
+                return call()
         except (InterruptedError, RuntimeError, TypeError) as error:
             if "overflow" in str(error).lower():
                 self.peak = 2**63

@@ -121,7 +121,14 @@ _CHANNELS = (
 )
 
 
-@register(*_CHANNELS, like=lambda q, **_: shape(len(q), 1, *q.shape[1:]))
+def _like_channel(q: Tensor, **_: object) -> str:
+    """Only the number of tokens is known, and only that matters."""
+    batch, tokens, *heads = q.shape
+    height = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)
+    return shape(batch, height, tokens // height, *heads)
+
+
+@register(*_CHANNELS, like=_like_channel)
 def channel_attention(draw: Draw) -> Samples:
     for dim in HEAD_SIZES:
         yield *draw(3, 1, 530, 1, dim), None

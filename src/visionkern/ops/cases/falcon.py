@@ -65,7 +65,7 @@ def _rotate(dtype: torch.dtype, tokens: int, heads: int, dim: int, *, kv_heads: 
 # Of the KV cache, only the new tokens are written.
 @register(
     Timed(_rotate, "1029x16x128,kv_heads=8"),
-    like=lambda turns, v_cache, **_: shape(*turns.shape, kv_heads=v_cache.shape[2]),
+    like=lambda qkv, k_cache, v_cache, **_: shape(len(qkv), *k_cache.shape[2:], kv_heads=v_cache.shape[2]),
     cost=lambda qkv, **_: Cost(bytes=2 * qkv.nbytes),
 )
 def rotate_qkv(draw: Draw) -> Samples:
