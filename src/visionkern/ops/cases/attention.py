@@ -18,7 +18,7 @@ from .axes import need, shape
 HEAD_SIZES = 32, 64, 128, 20  # those that are tuned, and one that is not
 
 
-def _with_backward(cases: Sequence[Timed], backward_flops: float) -> Iterator[Timed]:
+def with_backward(cases: Sequence[Timed], backward_flops: float) -> Iterator[Timed]:
     """Both passes of each. The second takes `backward_flops` times the FLOPs of the first.
 
     That is 2.5 where the logits must be computed again, and 2 where they are small enough to keep.
@@ -46,36 +46,66 @@ def _with_backward(cases: Sequence[Timed], backward_flops: float) -> Iterator[Ti
 
 
 def _window(
-    dtype: torch.dtype, batch: int, height: int, width: int, heads: int, dim: int, *, window: int = 12
+    dtype: torch.dtype,
+    batch: int,
+    height: int,
+    width: int,
+    heads: int,
+    dim: int,
+    *,
+    window: int = 12,
+    shift: int = 0,
+    bias: bool = False,
 ) -> Work:
+    need(shift < window, "shift must be below window")
     qkv = torch.randn(batch, height, width, 3, heads, dim).to(dtype).requires_grad_()
+    table = torch.randn(heads, window**2, window**2).requires_grad_() if bias else None
     below, right = -height % window, -width % window
     across = (width + right) // window
 
     def partition(x: Tensor) -> Tensor:
         x = F.pad(x, (0, 0, 0, right, 0, below)) if below or right else x
+        x = x.roll((-shift, -shift), (1, 2)) if shift else x
         return (
             x.view(-1, window, across, window, x.shape[3]).transpose(1, 2).reshape(-1, window**2, x.shape[3])
         )
 
-    mask = partition(torch.ones(batch, height, width, 1)).mT[:, None] > 0 if below or right else None
+    # Tokens see those of their own part: what the roll wraps round is apart, and the padding is part 0.
+    parts = 1 + 2 * (torch.arange(height) < shift)[:, None] + (torch.arange(width) < shift)
+    parts = partition(parts[None, :, :, None])[:, None]
+    sees = parts == parts.mT if shift else parts.mT > 0
+    hidden = torch.where(sees, 0.0, -100.0).to(dtype) if shift or below or right else None
 
     def peer() -> Tensor:
         wq, wk, wv = partition(qkv.flatten(3)).unflatten(2, (3, heads, dim)).permute(2, 0, 3, 1, 4)
+        mask = None if table is None else table[None].to(dtype)
+        if hidden is not None:
+            mask = (hidden if mask is None else mask + hidden).expand(batch, -1, -1, -1, -1).flatten(0, 1)
         out = F.scaled_dot_product_attention(wq, wk, wv, mask).transpose(1, 2)
         out = out.reshape(-1, across, window, window, heads, dim).transpose(1, 2)
-        return out.reshape(batch, height + below, width + right, heads, dim)[:, :height, :width]
+        out = out.reshape(batch, height + below, width + right, heads, dim)
+        return (out.roll((shift, shift), (1, 2)) if shift else out)[:, :height, :width]
 
     def ours() -> Tensor:
-        return ops.window_attention(*ops.split_qkv(qkv), window)
+        return ops.window_attention(*ops.split_qkv(qkv), window, shift=shift, bias=table)
 
-    pairs = math.prod(side // window * window**2 + (side % window) ** 2 for side in (height, width))
-    flops = 4 * batch * pairs * heads * dim
-    return Work(ours, {"partition + SDPA": peer}, flops, 4 * qkv.nbytes // 3, ((qkv,), (qkv,)))
+    def pairs(side: int) -> int:
+        """Along one side, of those that are not masked."""
+        whole, rest = divmod(max(side - shift, 0), window)
+        return min(shift, side) ** 2 + whole * window**2 + rest**2
+
+    flops = 4 * batch * pairs(height) * pairs(width) * heads * dim
+    leaves = (qkv,) if table is None else (qkv, table)
+    name = "roll + partition + SDPA" if shift else "partition + SDPA"
+    return Work(ours, {name: peer}, flops, 4 * qkv.nbytes // 3, (leaves, leaves))
 
 
 def _window_cost(q: Tensor, window_size: int, **_: object) -> Cost:
     return Cost(4 * q.numel() * window_size**2, q.dtype, part="attention")
+
+
+def _like_window(q: Tensor, window_size: int, shift: int, bias: Tensor | None, **_: object) -> str:
+    return shape(*q.shape, window=window_size, shift=shift, bias=bias is not None)
 
 
 _WINDOWS = (
@@ -83,16 +113,23 @@ _WINDOWS = (
     Timed(_window, "48x48x16x32", quick=True),
     Timed(_window, "16x192x192x4x32", quick=True, gpu_only=True),
     Timed(_window, "16x48x48x16x32", gpu_only=True),
+    # Swin's
+    Timed(_window, "8x56x56x3x32,window=7,shift=3,bias=true"),
+    Timed(_window, "96x96x4x32,shift=6,bias=true"),
+    Timed(_window, "128x56x56x3x32,window=7,shift=3,bias=true", gpu_only=True),
 )
 
 
-@register(*_WINDOWS, cost=_window_cost, like=lambda q, window_size, **_: shape(*q.shape, window=window_size))
+@register(*_WINDOWS, cost=_window_cost, like=_like_window)
 def window_attention(draw: Draw) -> Samples:
     for dim, window in (32, 12), *((dim, 5) for dim in HEAD_SIZES):
-        yield *draw(3, 1, window + 1, window, 1, dim), window, None, *draw(2, 1, dim)
+        yield *draw(3, 1, window + 1, window, 1, dim), window, None, *draw(2, 1, dim), 0, None
+    for dim, window, shift in (32, 9, 1), (32, 5, 3), (20, 3, 2):
+        qkv, bias = draw(3, 1, window + 1, window, 1, dim), draw.float32(1, window**2, window**2)
+        yield *qkv, window, None, *draw(2, 1, dim), shift, bias
 
 
-@register(*_with_backward(_WINDOWS, 2.5))
+@register(*with_backward(_WINDOWS, 2.5))
 def window_attention_backward(draw: Draw) -> Samples:
     for q, *rest in islice(window_attention(draw), 1, None):
         yield draw(*q.shape), q, *rest
@@ -134,7 +171,7 @@ def channel_attention(draw: Draw) -> Samples:
         yield *draw(3, 1, 530, 1, dim), None
 
 
-@register(*_with_backward(_CHANNELS, 2))
+@register(*with_backward(_CHANNELS, 2))
 def channel_attention_backward(draw: Draw) -> Samples:
     for q, *rest in channel_attention(draw):
         yield draw(*q.shape), q, *rest
@@ -250,7 +287,7 @@ def hybrid_attention(draw: Draw) -> Samples:
         yield *qkv, ranges, None, draw.float32(2), draw.float32(41, 3) > 0
 
 
-@register(*_with_backward(_HYBRIDS, 2.5))
+@register(*with_backward(_HYBRIDS, 2.5))
 def hybrid_attention_backward(draw: Draw) -> Samples:
     for q, k, v, *rest in islice(hybrid_attention(draw), len(HEAD_SIZES)):
         yield draw(*q.shape[:2], v.shape[2]), draw.float32(*q.shape[:2]), q, k, v, *rest
