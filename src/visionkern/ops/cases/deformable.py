@@ -1,7 +1,6 @@
 """Multi-scale deformable attention, and its backward pass."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from torch import Tensor
 from ... import ops
 from . import Draw, Samples, Timed, Work, ints, register
 from .attention import with_backward
+from .axes import need, shape
 
 
 def by_grid_sample(
@@ -20,23 +20,35 @@ def by_grid_sample(
     maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([height * width for height, width in shapes], 2)
     grids, factors = (x.to(value.dtype).transpose(1, 2).flatten(0, 1) for x in (2 * locations - 1, weights))
     parts = (
-        F.grid_sample(x.unflatten(2, shape), grids[:, :, i], align_corners=False) * factors[:, None, :, i]
-        for i, (x, shape) in enumerate(zip(maps, shapes, strict=True))
+        F.grid_sample(x.unflatten(2, sides), grids[:, :, i], align_corners=False) * factors[:, None, :, i]
+        for i, (x, sides) in enumerate(zip(maps, shapes, strict=True))
     )
     total = sum((part.sum(3) for part in parts), value.new_zeros(()))
     return total.view(batch, -1, queries).transpose(1, 2).contiguous()
 
 
 def _deformable(
-    finest: tuple[int, int], levels: int, queries: int | None, dtype: torch.dtype, batch: int = 1
+    dtype: torch.dtype,
+    batch: int,
+    height: int,
+    width: int,
+    heads: int,
+    dim: int,
+    *,
+    levels: int = 4,
+    points: int = 4,
+    queries: int = 0,
 ) -> Work:
-    """In an encoder, each key is a query and samples around itself. A decoder's lie anywhere."""
-    heads, dim, points = 8, 32, 4
-    shapes = [(-(-finest[0] >> i), -(-finest[1] >> i)) for i in range(levels)]
-    pixels = [torch.cartesian_prod(*((torch.arange(n) + 0.5) / n for n in shape)).flip(1) for shape in shapes]
+    """Each level halves the one before.
+
+    In an encoder (0 `queries`), each key is a query and samples around itself. A decoder's lie anywhere.
+    """
+    need(levels <= 32, "levels must be at most 32")
+    shapes = [(-(-height >> i), -(-width >> i)) for i in range(levels)]
+    pixels = [torch.cartesian_prod(*((torch.arange(n) + 0.5) / n for n in level)).flip(1) for level in shapes]
     centres, sides = torch.cat(pixels), torch.tensor(shapes)
     value = torch.randn(batch, len(centres), heads, dim).to(dtype)
-    centres = centres if queries is None else torch.rand(queries, 2)
+    centres = torch.rand(queries, 2) if queries else centres
     # Sixteenths of a pixel, off the centres, where a location's gradient jumps.
     places = centres[:, None, None, None] * sides.flip(1)[:, None]
     places = places + 2 * torch.randn(batch, len(centres), heads, levels, points, 2)
@@ -48,22 +60,27 @@ def _deformable(
     read = min(value.nbytes, 4 * weights.numel() * dim * value.itemsize)
     return Work(
         lambda: ops.deformable_attention(value, sides, locations, weights),
-        lambda: by_grid_sample(value, shapes, locations, weights),
+        {"grid_sample": lambda: by_grid_sample(value, shapes, locations, weights)},
         8 * weights.numel() * dim,
         read + 3 * weights.nbytes + batch * len(centres) * heads * dim * value.itemsize,
         (leaves, leaves),
     )
 
 
-_ENCODER = partial(_deformable, (100, 100), 4, None)  # Grounding DINO's, on 800 x 800
+def _like(value: Tensor, spatial_shapes: Tensor, weights: Tensor, **_: object) -> str:
+    (batch, keys, heads, dim), levels, queries = value.shape, len(spatial_shapes), weights.shape[1]
+    options = {"levels": levels, "points": weights.shape[3] // levels, "queries": queries * (queries != keys)}
+    return shape(batch, *max(spatial_shapes.tolist()), heads, dim, **options)
+
+
 _TIMED = (
-    Timed("13294x8x32", "grid_sample", _ENCODER),
-    Timed("300 queries, 8400x8x32", "grid_sample", partial(_deformable, (80, 80), 3, 300)),  # RT-DETR's
-    Timed("8x13294x8x32", "grid_sample", partial(_ENCODER, batch=8), gpu_only=True),
+    Timed(_deformable, "100x100x8x32"),  # Grounding DINO's encoder, on 800 x 800
+    Timed(_deformable, "80x80x8x32,levels=3,queries=300"),  # RT-DETR's decoder
+    Timed(_deformable, "8x100x100x8x32", gpu_only=True),
 )
 
 
-@register(*_TIMED)
+@register(*_TIMED, like=_like)
 def deformable_attention(draw: Draw) -> Samples:
     for dim in 32, 5:
         locations, weights = 0.5 + 0.4 * draw.float32(2, 5, 2, 20), draw(2, 5, 2, 10)
