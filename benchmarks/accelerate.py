@@ -3,8 +3,8 @@
     python -m benchmarks.accelerate swin resnet --compile
     python -m benchmarks.accelerate swin --train
 
-Inference is one new image at each call, without gradients. Training is a forward and a backward pass. The host
-runs as it comes, with channels-last weights and images, and with its other attention; the fastest counts.
+Inference is one new image at each call, without gradients. Training is a forward and a backward pass.
+The host runs as it comes, channels-last, and with its other attention; the fastest counts.
 """
 
 import copy
@@ -14,7 +14,8 @@ import torch
 
 import visionkern as vk
 from benchmarks.hosts import HOSTS
-from benchmarks.timing import Turns, emit, parser_for, seconds
+from benchmarks.timing import Turns, emit, parser_for
+from visionkern.bench.timer import elapsed
 
 
 def eager_settings(model):
@@ -56,8 +57,7 @@ def measure(host, args):
     calls = eager | {"ours": call(vk.accelerate(copy.deepcopy(model)), torch.contiguous_format)}
     if args.compile:
         calls["compiled"] = call(torch.compile(copy.deepcopy(model)), torch.contiguous_format)
-    repeats = max(1, min(5, int(0.3 / seconds(lambda: [eager["default"]() for _ in images[:1]]))))
-    calls["default"] = call(model, torch.contiguous_format)
+    repeats = max(1, min(5, int(0.3 / elapsed(call(model, torch.contiguous_format)))))
     turns = Turns(calls, args.rounds, repeats, warm_up=2)
     best = min(eager, key=turns.ms)
     wanted = turns.answers["default"].float()

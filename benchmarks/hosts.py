@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from benchmarks import checkpoints
+from python_tests.peers.random_weights import randomise
 
 
 @dataclass
@@ -26,10 +27,17 @@ def _features(model, images):
     return model(images).last_hidden_state
 
 
+def _boxes(out):
+    """Queries whose scores nearly tie may come in either order."""
+    return out.pred_boxes.sort(1).values
+
+
 def _released(repository, kind, run, size, training_batch=0):
     import transformers
 
-    return Host(repository, getattr(transformers, kind).from_pretrained(repository), run, size, training_batch)
+    return Host(
+        repository, getattr(transformers, kind).from_pretrained(repository), run, size, training_batch
+    )
 
 
 def _timm(name):
@@ -49,16 +57,16 @@ def _florence2():
 def _grounding_dino():
     import transformers
 
-    model = transformers.GroundingDinoForObjectDetection(transformers.GroundingDinoConfig())
+    model = randomise(transformers.GroundingDinoForObjectDetection(transformers.GroundingDinoConfig()))
     text = torch.tensor([[101, 1037, 4937, 1012, 1037, 6556, 2491, 1012, 102]])  # a cat. a remote control.
-    return Host("Grounding DINO tiny", model, lambda model, x: model(x, text).pred_boxes, (800, 1066))
+    return Host("Grounding DINO tiny", model, lambda model, x: _boxes(model(x, text)), (800, 1066))
 
 
 def _rt_detr():
     import transformers
 
-    model = transformers.RTDetrForObjectDetection(transformers.RTDetrConfig(num_labels=80))
-    return Host("RT-DETR-R50", model, _logits, (640, 640))
+    model = randomise(transformers.RTDetrForObjectDetection(transformers.RTDetrConfig(num_labels=80)))
+    return Host("RT-DETR-R50", model, lambda model, x: _boxes(model(x)), (640, 640))
 
 
 def _yolo_world():

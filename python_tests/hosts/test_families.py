@@ -17,7 +17,13 @@ pytestmark = pytest.mark.usefixtures("at_any_size")
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SWIN = {"embed_dim": 16, "depths": [2, 2], "num_heads": [1, 2], "window_size": 4, "drop_path_rate": 0.3}
 _RESNET = {"embedding_size": 16, "hidden_sizes": [64, 128], "depths": [2, 1]}
-_DETR = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+_DETR = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "decoder_layers": 1,
+    "encoder_ffn_dim": 64,
+    "decoder_ffn_dim": 64,
+}
 
 
 def _deformable_detr():
@@ -99,7 +105,9 @@ def test_random_edits(family):
 @pytest.mark.parametrize("family", ["swin", "timm's swin"], indirect=True)
 def test_a_hook_on_any_layer_and_lora_still_act(family):
     host, ours = hosts.pair(family[0])
-    names = [name for name, layer in host.named_modules() if "0.blocks.1." in name and name[-9:] != "attention"]
+    names = [
+        name for name, layer in host.named_modules() if "0.blocks.1." in name and name[-9:] != "attention"
+    ]
     hosts.assert_hooks_fire(host, ours, running(1), names)
     for model in host, ours:
         torch.manual_seed(2)

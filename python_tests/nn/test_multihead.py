@@ -6,15 +6,12 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import visionkern as vk
 from python_tests.backends import attention_at_any_size
-from visionkern.nn.multihead import try_multi_head_attention
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
@@ -27,20 +24,10 @@ def pair(*args, **options):
     return theirs, ours
 
 
-class Redirecting(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is not F.multi_head_attention_forward:
-            return function(*args, **(kwargs or {}))
-        out = try_multi_head_attention(*args, **kwargs)
-        assert out[0].is_contiguous()
-        return out
-
-
 def test_the_signatures_are_torchs():
     def described(function):
         return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
 
-    assert described(try_multi_head_attention) == described(F.multi_head_attention_forward)
     assert described(vk.nn.MultiheadAttention.forward) == described(nn.MultiheadAttention.forward)
 
 
@@ -83,8 +70,7 @@ def test_any_call_gives_torchs_result_and_gradients(random, seed):
     wanted = run(theirs)
     with attention_at_any_size() as launches:
         torch.testing.assert_close(run(ours), wanted, **CLOSE)
-        with Redirecting():
-            torch.testing.assert_close(run(theirs), wanted, **CLOSE)
+        torch.testing.assert_close(run(vk.accelerate(theirs)), wanted, **CLOSE)
     assert launches.call_count == 4
 
 

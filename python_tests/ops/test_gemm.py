@@ -47,7 +47,8 @@ def test_conv(taps, stride, side):
 def test_a_weight_as_torch_stores_it_gives_the_same(cpu_backend, dtype, taps, stride, inputs):
     x, weight = torch.randn(1, 11, 12, inputs).to(dtype), torch.randn(35, inputs, taps, taps).to(dtype)
     planar, dense = (
-        gemm.conv(x, w, None, None, stride, 1) for w in (weight.movedim(1, 3), weight.movedim(1, 3).contiguous())
+        gemm.conv(x, w, None, None, stride, 1)
+        for w in (weight.movedim(1, 3), weight.movedim(1, 3).contiguous())
     )
     torch.testing.assert_close(planar, dense, rtol=1e-2 if dtype == torch.bfloat16 else 1e-5, atol=1e-4)
 

@@ -35,16 +35,16 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        extra = self.bias_k is not None or self.bias_v is not None or self.add_zero_attn
-        out = _unsupported(need_weights, self.training and self.dropout != 0, extra) or _attend(
-            (query, key, value),
-            (self.in_proj_weight,) if self._qkv_same_embed_dim else apart,
-            self.in_proj_bias,
-            (self.out_proj.weight, self.out_proj.bias),
-            (self.embed_dim, self.num_heads),
-            (key_padding_mask, attn_mask, is_causal),
-            self.batch_first,
+        out = try_attending(
+            self,
+            query,
+            key,
+            value,
+            key_padding_mask,
+            need_weights,
+            attn_mask,
+            average_attn_weights,
+            is_causal,
         )
         if not isinstance(out, str):
             return out, None
@@ -60,51 +60,34 @@ class MultiheadAttention(nn.MultiheadAttention):
         return plain
 
 
-def try_multi_head_attention(
+def try_attending(
+    layer: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    embed_dim_to_check: int,
-    num_heads: int,
-    in_proj_weight: Tensor | None,
-    in_proj_bias: Tensor | None,
-    bias_k: Tensor | None,
-    bias_v: Tensor | None,
-    add_zero_attn: bool,
-    dropout_p: float,
-    out_proj_weight: Tensor,
-    out_proj_bias: Tensor | None,
-    training: bool = True,
     key_padding_mask: Tensor | None = None,
     need_weights: bool = True,
     attn_mask: Tensor | None = None,
-    use_separate_proj_weight: bool = False,
-    q_proj_weight: Tensor | None = None,
-    k_proj_weight: Tensor | None = None,
-    v_proj_weight: Tensor | None = None,
-    static_k: Tensor | None = None,
-    static_v: Tensor | None = None,
     average_attn_weights: bool = True,
     is_causal: bool = False,
-) -> tuple[Tensor, None] | str:
-    """The result of `F.multi_head_attention_forward` by our kernels, or why torch's path is to be taken."""
-    extra = add_zero_attn or any(x is not None for x in (bias_k, bias_v, static_k, static_v))
-    out = _unsupported(need_weights, training and dropout_p != 0, extra) or _attend(
-        (query, key, value),
-        (q_proj_weight, k_proj_weight, v_proj_weight) if use_separate_proj_weight else (in_proj_weight,),
-        in_proj_bias,
-        (out_proj_weight, out_proj_bias),
-        (embed_dim_to_check, num_heads),
-        (key_padding_mask, attn_mask, is_causal),
-        batch_first=False,
-    )
-    return out if isinstance(out, str) else (out, None)
-
-
-def _unsupported(need_weights: bool, drops: bool, extra_keys: bool) -> str | None:
+) -> Tensor | str:
+    """The output of torch's layer by our kernels, or why torch's path is the one to take."""
     if need_weights:
         return "the attention weights are returned"
-    return "dropout" if drops else "added or static keys" if extra_keys else None
+    if layer.training and layer.dropout != 0:
+        return "dropout"
+    if layer.bias_k is not None or layer.bias_v is not None or layer.add_zero_attn:
+        return "added keys"
+    apart = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
+    return _attend(
+        (query, key, value),
+        (layer.in_proj_weight,) if layer._qkv_same_embed_dim else apart,
+        layer.in_proj_bias,
+        (layer.out_proj.weight, layer.out_proj.bias),
+        (layer.embed_dim, layer.num_heads),
+        (key_padding_mask, attn_mask, is_causal),
+        layer.batch_first,
+    )
 
 
 def _attend(

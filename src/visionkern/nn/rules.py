@@ -1,7 +1,6 @@
 """All the torch functions that a `Scope` replaces. Those here stand alone, and `runs.py` has the others."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from ..ops.sdpa import try_attention
 from ..runtime import gate
 from ..runtime.scope import Rule, Scope, note
 from . import fusion, runs
-from .multihead import try_multi_head_attention
 
 _LEAST_ELEMENTS = 100_000  # below which a pass of ours costs more Python than it saves
 
@@ -38,7 +36,9 @@ def _layer_norm(
     ):
         reason = "it lacks a weight or a bias, or covers several axes"
     note(weight, "layer norm", reason)
-    return reason or fused.add_norm(x.reshape(-1, x.shape[-1]), None, weight, bias, eps).view(x.shape).detach()
+    return (
+        reason or fused.add_norm(x.reshape(-1, x.shape[-1]), None, weight, bias, eps).view(x.shape).detach()
+    )
 
 
 def _max_pool(
@@ -62,11 +62,11 @@ def _max_pool(
     return fusion.max_pool(x.movedim(1, 3), size, step).movedim(3, 1).detach()  # type: ignore[arg-type]
 
 
-def _attend(attempt: Callable[..., Any], work: str, scope: Scope, *args: Any, **named: Any) -> Any:
+def _attend(scope: Scope, *args: Any, **named: Any) -> Any:
     scope.settle(*args, *named.values())
     trains = torch.is_grad_enabled() and runs.is_checkpointing()
-    result = runs.CHECKPOINTED if trains else attempt(*args, **named)
-    note(None, work, result if isinstance(result, str) else "")
+    result = runs.CHECKPOINTED if trains else try_attention(*args, **named)
+    note(None, "attention", result if isinstance(result, str) else "")
     return result
 
 
@@ -86,7 +86,6 @@ def _view(scope: Scope, x: Tensor, *shape: Any, **named: Any) -> Tensor | str:
 RULES: dict[Any, Rule] = runs.RULES | {
     F.layer_norm: _layer_norm,
     F.max_pool2d: _max_pool,
-    F.scaled_dot_product_attention: partial(_attend, try_attention, "attention"),
-    F.multi_head_attention_forward: partial(_attend, try_multi_head_attention, "multi-head attention"),
+    F.scaled_dot_product_attention: _attend,
     Tensor.view: _view,
 }

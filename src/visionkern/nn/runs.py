@@ -1,7 +1,7 @@
 """Finds runs of torch's functions that one GEMM or convolution can do: the rules of a `Scope`.
 
-A run is a linear layer or a convolution, and then any of these in order: scales and shifts by channel, such as
-a batch norm; a residual; an activation; a shortcut.
+A run is a linear layer or a convolution, and then any of these in order: scales and shifts by channel, such
+as a batch norm; a residual; an activation; a shortcut.
 """
 
 from collections.abc import Iterable
@@ -190,6 +190,9 @@ def _combine(
         x, y = y, x
     if rest or named or x is y or (run := scope.work_of(x)) is None or run.shortcut is not None:
         return _ENDED
+    if type(y) is float and operation == "mul" and run.is_affine():
+        factors = torch.full(run.weight.shape[:1], y, dtype=torch.float32)
+        return scope.defer(_scaled(run, factors), x, x if in_place else None)
     scope.settle(y)
     if not (gate.allows(y, cpu=True) and y.dtype == x.dtype):
         return _ENDED
@@ -218,7 +221,12 @@ def _is_laid_alike(run: Run, y: Tensor) -> bool:
 
 
 def _activate(
-    activation: str, scope: Scope, input: Tensor, inplace: bool = False, approximate: str = "none", **named: Any
+    activation: str,
+    scope: Scope,
+    input: Tensor,
+    inplace: bool = False,
+    approximate: str = "none",
+    **named: Any,
 ) -> Tensor | str:
     run = scope.work_of(input)
     if run is None or run.activation != "none" or run.shortcut is not None or approximate != "none" or named:
@@ -241,6 +249,10 @@ RULES: dict[Any, Rule] = {
     F.silu: partial(_activate, "silu"),
     **dict.fromkeys((F.relu, torch.relu, Tensor.relu), partial(_activate, "relu")),
     **dict.fromkeys((torch.relu_, Tensor.relu_), partial(_activate, "relu", inplace=True)),
-    **{getattr(home, name): partial(_combine, name, False) for home in (torch, Tensor) for name in ("add", "mul")},
+    **{
+        getattr(home, name): partial(_combine, name, False)
+        for home in (torch, Tensor)
+        for name in ("add", "mul")
+    },
     **{getattr(Tensor, f"{name}_"): partial(_combine, name, True) for name in ("add", "mul")},
 }

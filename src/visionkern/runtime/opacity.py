@@ -24,7 +24,8 @@ _UNSEEN = {"FloatTensor", "Parameter", "Variable", "compile", "fork", "func", "n
 
 def has_opaque_code(module: nn.Module) -> bool:
     """In its `forward`, or in the methods and functions that this names."""
-    return isinstance(module, torch.jit.ScriptModule) or _is_opaque(type(module), type(module).forward)
+    cls: Any = type(module)
+    return isinstance(module, torch.jit.ScriptModule) or _is_opaque(cls, cls.forward)
 
 
 def has_opaque_parts(module: nn.Module) -> bool:
@@ -52,7 +53,9 @@ def _is_opaque(cls: type, forward: Any) -> bool:
             if not callable(method) or _home(method).startswith(("torch.nn.modules.", "visionkern.")):
                 continue
             inner = inspect.unwrap(method)
-            if _reaches(method, visited) or (isinstance(inner, FunctionType) and _uses_opaque(inner, visited)):
+            if _reaches(method, visited) or (
+                isinstance(inner, FunctionType) and _uses_opaque(inner, visited)
+            ):
                 return True
             pending += (found := _names(getattr(inner, "__code__", None)) - named)
             named |= found
@@ -101,8 +104,8 @@ def _uses_opaque(function: FunctionType, visited: set[int]) -> bool:
     return any(_reaches(x, visited, names) for x in held)
 
 
-def _is_filled(cell: CellType) -> bool:
-    return cell > CellType()  # an empty cell is the least, and no contents are compared
+def _is_filled(cell: Any) -> bool:
+    return bool(cell > CellType())  # an empty cell is the least, and no contents are compared
 
 
 @functools.lru_cache(4096)

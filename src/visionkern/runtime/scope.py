@@ -99,7 +99,7 @@ class Scope(TorchFunctionMode):
                 same = not torch.is_grad_enabled() and x.is_inference() == torch.is_inference_mode_enabled()
                 compute = entry[1].compute
                 result = compute() if same else in_inference_mode(compute, x.is_inference())
-                torch._C._swap_tensor_impl(x, result)  # type: ignore[attr-defined]
+                torch._C._swap_tensor_impl(x, result)
                 del self._waiting[id(x)]
 
     def settle_all(self) -> None:
@@ -136,21 +136,26 @@ class Scope(TorchFunctionMode):
         return pytree.tree_map(lambda x: x.contiguous() if _is_channels_last(x) else x, value)
 
 
-def bare(function: Callable[..., T], *args: Any) -> T:
+def bare(function: Callable[..., T], /, *args: Any, **named: Any) -> T:
     """Calls code of ours that uses only its arguments, without a scope's cost for each call in it."""
     if (scope := current.scope) is None:
-        return function(*args)
+        return function(*args, **named)
 
     def call() -> T:
-        scope.settle(*args)
-        return function(*args)
+        scope.settle(*args, *named.values())
+        return function(*args, **named)
 
     return _with_scope(None, call)
 
 
 def _with_scope(scope: Scope | None, work: Callable[[], T]) -> T:
     before = current.scope
-    return finishing(lambda: (_enter(scope), work())[1], partial(_enter, before))
+
+    def entered() -> T:
+        _enter(scope)
+        return work()
+
+    return finishing(entered, partial(_enter, before))
 
 
 def _enter(scope: Scope | None) -> None:
