@@ -18,6 +18,8 @@ VK_INLINE int64_t row_offset(const Tensor& x, int64_t image, int64_t query, int6
   return image * x.strides[0] + query * x.strides[1] + head * x.strides[2];
 }
 
+VK_INLINE Bits integers(Vec x) { return (Bits) __builtin_convertvector(x, Ints); }
+
 template <int Parity>
 struct Alternate {
   static constexpr int from(int i) { return 2 * i + Parity; }
@@ -52,8 +54,6 @@ struct Corners {
   VK_INLINE Vec weight(int c) const { return (c % 2 ? right : 1.0f - right) * (c / 2 ? down : 1.0f - down); }
 
  private:
-  static VK_INLINE Bits integers(Vec x) { return (Bits) __builtin_convertvector(x, Ints); }
-
   // Whatever lies far outside, or is NaN, is moved to just outside.
   static VK_INLINE Vec first_pixel(Vec location, Vec side, Vec& fraction) {
     const Vec place = maximum(splat(-2.0f), minimum(side, location * side - 0.5f));

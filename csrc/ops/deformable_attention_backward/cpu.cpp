@@ -1,4 +1,5 @@
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "ops/deformable_attention/cpu_corners.h"
 #include "ops/deformable_attention_backward/params.h"
 
@@ -55,88 +56,87 @@ void differentiate_samples(const Params& p, const Sampler& sampler, int64_t imag
   sampler.for_each(image, query, head, differentiate);
 }
 
-// Sums the gradient of some of one level's keys, for one head. It meets the level's samples in order, so a
-// key's sum is the same however the keys are shared out.
-template <class T>
-class KeySums {
- public:
-  KeySums(const Params& p, float* sums, int64_t image, int64_t head, int64_t begin, int64_t end)
-      : p_(p),
-        sums_(sums),
-        image_(image),
-        head_(head),
-        begin_(begin),
-        count_(end - begin),
-        dim_(p.grad.shape[3]),
-        stride_(round_up(dim_, kLanes)) {}
+// One of 2^bits equal runs of each level's keys.
+struct Band {
+  uint32_t index, bits;
 
-  void run(int64_t level) {
-    const Sampling& s = p_.sampling;
-    const int64_t points = s.weights.shape[3] / s.level_count;
-    const Level& map = s.levels[level];
-    const Maps maps{splat(map.height), splat(map.width), Bits{} + static_cast<uint32_t>(map.start)};
-    memset(sums_, 0, count_ * stride_ * sizeof(float));
-    int held = 0;
-    for (int64_t query = 0; query < p_.grad.shape[1]; ++query) {
-      const int64_t locations = row_offset(s.locations, image_, query, head_) + 2 * level * points;
-      const int64_t weights = row_offset(s.weights, image_, query, head_) + level * points;
-      for (int64_t first = 0; first < points; first += kLanes / 2) {
-        const int count = min(kLanes / 2, points - first);
-        store(locations_ + 2 * held, load_any(s.locations, locations + 2 * first, 2 * count));
-        store(weights_ + held, load_any(s.weights, weights + first, count));
-        for (int i = 0; i < kLanes / 2; ++i) grads_[held + i] = p_.grad.at<T>(image_, query, head_);
-        if ((held += count) + kLanes > kHeld) add(maps, held), held = 0;
-      }
-    }
-    add(maps, held);
-    for (int64_t key = 0; key < count_; ++key) {
-      T* const row = p_.dvalue.at<T>(image_, begin_ + key, head_);
-      for_vectors(dim_, [&](int64_t d, auto left) { store(row + d, load(sums_ + key * stride_ + d), left); });
-    }
+  template <class Keys>
+  VK_INLINE Keys length(Keys area) const {
+    return (area + ((1u << bits) - 1)) >> bits;
   }
-
- private:
-  static constexpr int kHeld = 256;
-
-  void add(const Maps& maps, int held) {
-    const uint32_t count = count_;
-    const int64_t dim = dim_, stride = stride_;
-    float* const sums = sums_;
-    for (int first = 0; first < held; first += kLanes) {
-      const Corners corners(load(locations_ + 2 * first), load(locations_ + 2 * first + kLanes), maps);
-      alignas(64) uint32_t keys[4][kLanes];
-      alignas(64) float weights[4][kLanes];
-      Vec owned{};
-      VK_UNROLL
-      for (int c = 0; c < 4; ++c) {
-        const Bits own = corners.keys[c] - static_cast<uint32_t>(begin_);
-        owned = own < count ? splat(1.0f) : owned;
-        memcpy(keys[c], &own, sizeof own);
-        store(weights[c], corners.weight(c) * load(weights_ + first));
-      }
-      if (!any_greater(owned, Vec{})) continue;
-      for (int i = 0; i < min(kLanes, held - first); ++i) {
-        const T* const row = grads_[first + i];
-        for (int64_t d = 0; d < dim; d += kLanes) {
-          const Vec grad = load(row + d, dim - d);
-          VK_UNROLL
-          for (int c = 0; c < 4; ++c) {
-            if (keys[c][i] >= count) continue;
-            float* const to = sums + keys[c][i] * stride + d;
-            store(to, fma(splat(weights[c][i]), grad, load(to)));
-          }
-        }
-      }
-    }
-  }
-
-  const Params& p_;
-  float* const sums_;
-  const int64_t image_, head_, begin_, count_, dim_, stride_;
-  // The samples of several queries, which fill the lanes together.
-  float locations_[2 * kHeld] = {}, weights_[kHeld] = {};
-  const T* grads_[kHeld];
 };
+
+int64_t sum_stride(const Params& p) { return round_up(p.grad.shape[3], 2 * kLanes); }
+
+// Adds what one query gives to the keys of a band, in sums[key][channel].
+template <class T>
+VK_INLINE void add_query(float* sums, const Params& p, const Sampler& sampler, int64_t image, int64_t query,
+                         int64_t head, Band band) {
+  const T* const grad = p.grad.at<T>(image, query, head);
+  const int64_t dim = p.grad.shape[3], stride = sum_stride(p);
+  const auto add = [&](int64_t, int, const Maps& maps, const Corners& corners, Vec weight) {
+    const Bits length = band.length(integers(maps.height) * integers(maps.width));
+    const Bits begin = maps.start + band.index * length;
+    alignas(64) uint32_t keys[4 * kLanes], owned[4 * kLanes];
+    alignas(64) float weights[4 * kLanes];
+    Bits any{};
+    VK_UNROLL
+    for (int c = 0; c < 4; ++c) {
+      const Bits own = (Bits)(corners.keys[c] - begin < length) & 1;
+      any |= own;
+      memcpy(keys + c * kLanes, corners.keys + c, sizeof own);
+      memcpy(owned + c * kLanes, &own, sizeof own);
+      store(weights + c * kLanes, corners.weight(c) * weight);
+    }
+    if (!any_greater(to_floats((Ints)any), Vec{})) return;
+    uint8_t listed[4 * kLanes];  // a branch for each corner would often be mispredicted
+    int count = 0;
+    for (int i = 0; i < 4 * kLanes; ++i) listed[count] = i, count += owned[i];
+    for (int64_t d = 0; d < dim; d += 2 * kLanes) {
+      const Vec low = load(grad + d, dim - d);
+      const Vec high = d + kLanes < dim ? load(grad + d + kLanes, dim - d - kLanes) : Vec{};
+      for (int i = 0; i < count; ++i) {
+        float* const to = sums + keys[listed[i]] * stride + d;
+        const Vec factor = splat(weights[listed[i]]);
+        store(to, fma(factor, low, load(to)));
+        store(to + kLanes, fma(factor, high, load(to + kLanes)));
+      }
+    }
+  };
+  sampler.for_each(image, query, head, add);
+}
+
+// The gradient of a band of one head's values. The queries come in order, so the bands change no sum.
+template <class T>
+void differentiate_values(float* sums, const Params& p, const Sampler& sampler, int64_t image, int64_t head,
+                          Band band) {
+  constexpr int kAhead = 8;  // a head's rows lie too far apart for the hardware's prefetcher
+  const Sampling& s = p.sampling;
+  const int64_t queries = p.grad.shape[1], stride = sum_stride(p);
+  const auto for_keys = [&](auto body) {
+    for (const Level* level = s.levels; level < s.levels + s.level_count; ++level) {
+      const int64_t area = level->height * level->width, length = band.length(area);
+      for (int64_t i = band.index * length; i < min(area, (band.index + 1) * length); ++i)
+        body(level->start + i, sums + (level->start + i) * stride);
+    }
+  };
+  for_keys([=](int64_t, float* sum) {
+    for (int64_t d = 0; d < stride; d += kLanes) store(sum + d, Vec{});
+  });
+  for (int64_t query = 0; query < queries; ++query) {
+    const auto fetch = [&](const Tensor& x) {
+      const int64_t row = row_offset(x, image, min(query + kAhead, queries - 1), head),
+                    size = x.element_size();
+      prefetch(x.at<char>() + row * size, x.shape[3] * size);
+    };
+    fetch(s.locations), fetch(s.weights), fetch(p.grad);
+    add_query<T>(sums, p, sampler, image, query, head, band);
+  }
+  for_keys([&](int64_t key, const float* sum) {
+    T* const row = p.dvalue.at<T>(image, key, head);
+    for_vectors(p.grad.shape[3], [=](int64_t d, auto left) { store(row + d, load(sum + d), left); });
+  });
+}
 
 }  // namespace
 
@@ -144,28 +144,23 @@ void deformable_attention_backward(const Params& p) {
   const Sampling& s = p.sampling;
   const Sampler sampler(s);
   const int64_t batch = p.grad.shape[0], queries = p.grad.shape[1], heads = p.grad.shape[2];
-  const int64_t dim = p.grad.shape[3], maps = batch * heads * s.level_count;
-  // Each part of a level reads all its locations, so there are only as many as the threads need.
-  const int64_t parts = min(16, ceil_div(4 * p.threads, maps));
-  int64_t largest = 0;
-  for (int64_t i = 0; i < s.level_count; ++i) largest = max(largest, s.levels[i].height * s.levels[i].width);
-  const cpu::Buffer sums(ceil_div(largest, parts) * round_up(dim, kLanes), p.threads);
+  // Each band looks at all its head's locations, so there are only as many as the threads need.
+  uint32_t bits = 0;
+  while (bits < 5 && (batch * heads << bits) < 2 * p.threads) ++bits;
+  const cpu::Buffer sums(s.value.shape[1] * sum_stride(p), bits ? batch * heads : p.threads);
   dispatch_float(s.value.dtype, [&](auto type) {
     using T = decltype(type);
-    const int64_t grain = grain_for(heads * s.weights.shape[3] * dim);
+    const int64_t grain = grain_for(heads * s.weights.shape[3] * p.grad.shape[3]);
     parallel_for(p.threads, batch * queries, grain, [&](int64_t begin, int64_t end, int) {
       for (int64_t item = begin; item < end; ++item)
         for (int64_t head = 0; head < heads; ++head)
           differentiate_samples<T>(p, sampler, item / queries, item % queries, head);
     });
-    parallel_for(p.threads, maps * parts, 1, [&](int64_t begin, int64_t end, int thread) {
+    parallel_for(p.threads, batch * heads << bits, 1, [&](int64_t begin, int64_t end, int thread) {
       for (int64_t task = begin; task < end; ++task) {
-        const int64_t part = task % parts, level = task / parts % s.level_count;
-        const int64_t head = task / parts / s.level_count, start = s.levels[level].start;
-        const int64_t keys = s.levels[level].height * s.levels[level].width;
-        KeySums<T>(p, sums.part(thread), head / heads, head % heads, start + keys * part / parts,
-                   start + keys * (part + 1) / parts)
-            .run(level);
+        const int64_t map = task >> bits;
+        const Band band{static_cast<uint32_t>(task - (map << bits)), bits};
+        differentiate_values<T>(sums.part(bits ? map : thread), p, sampler, map / heads, map % heads, band);
       }
     });
   });

@@ -78,7 +78,9 @@ VK_KERNEL(kSampleThreads, 4) samples_kernel(const Params p) {
   }
   const float bound = float_of(warp_reduce<Max>(largest, s.lanes())) * warp_reduce<Sum>(mass, s.lanes());
   uint32_t* const peak = p.fixed.peaks + group.image * s.heads.value() + group.head;
-  if (!group.lane) atomic_max(peak, size_bits(group.spoiled ? kNan : bound));
+  // A stale peak is only lower, and looking first spares nearly all the atomics.
+  if (const uint32_t bits = size_bits(group.spoiled ? kNan : bound); !group.lane && bits > load(peak))
+    atomic_max(peak, bits);
 }
 
 // A lane takes one channel at a time, so that a warp's additions are neighbours.

@@ -1,4 +1,5 @@
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,7 +30,7 @@ def window_attention(
     return cut.undo(einsum("byxhij,byxjhd->byxihd", weights, cut(v, pad_value))).to(q.dtype)
 
 
-def padded_side(side: int, size: int, shift: int) -> int:
+def padded_side(side: int, size: int, shift: int) -> Any:
     """With the padding up to whole windows, as far as it shares a shifted window with a real token."""
     return side + (torch.sym_min(-side % size, (shift - side) % size) if shift else -side % size)
 
