@@ -120,6 +120,13 @@ def test_gradients_of_any_size_keep_their_precision(kernels, size):
     torch.testing.assert_close(got / size, wanted)
 
 
+def test_every_query_may_sample_one_key(kernels):
+    """The largest sum that a GPU's fixed point must hold."""
+    locations, weights = torch.full((1, 64, 1, 1, 2, 2), 0.5), torch.full((1, 64, 1, 1, 2), 0.5)
+    args, grad = (torch.ones(1, 1, 1, 2), [(1, 1)], locations, weights), torch.tensor([[[1.99, -1.99]] * 64])
+    torch.testing.assert_close(with_gradients(ops.deformable_attention, *args, grad)[1][0, 0], grad.sum(1))
+
+
 def test_an_infinite_gradient_reaches_the_values_of_its_own_head(kernels):
     args, grad = inputs(), torch.randn(2, 6, 16)
     grad[1, :, 3] = torch.inf
@@ -128,10 +135,10 @@ def test_an_infinite_gradient_reaches_the_values_of_its_own_head(kernels):
 
 
 def test_results_depend_on_neither_the_threads_nor_the_batch(dtype):
-    args = value, shapes, *samples = inputs([(20, 30), (9, 9)], 700, dim=32, dtypes=(dtype, *FLOATS[:1] * 2))
+    args = value, shapes, *samples = inputs([(20, 30), (3, 3)], 700, dim=32, dtypes=(dtype, *FLOATS[:1] * 2))
     grad = torch.randn(2, 700, 64).to(dtype)
     first, *others = (
-        with_threads(n, lambda: with_gradients(ops.deformable_attention, *args, grad)) for n in (1, 3, 7)
+        with_threads(n, lambda: with_gradients(ops.deformable_attention, *args, grad)) for n in (1, 3, 40)
     )
     torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
     alone = with_gradients(ops.deformable_attention, value[1:], shapes, *(x[1:] for x in samples), grad[1:])

@@ -1,5 +1,4 @@
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,9 +29,11 @@ def window_attention(
     return cut.undo(einsum("byxhij,byxjhd->byxihd", weights, cut(v, pad_value))).to(q.dtype)
 
 
-def padded_side(side: int, size: int, shift: int) -> Any:
+def padded_side(side: int, size: int, shift: int) -> int:
     """With the padding up to whole windows, as far as it shares a shifted window with a real token."""
-    return side + (torch.sym_min(-side % size, (shift - side) % size) if shift else -side % size)
+    padding = -side % size
+    # The lesser of that and `(shift - side) % size`, with no comparison, since a traced side is a tensor.
+    return side + padding - (padding + shift) // size * (size - shift)
 
 
 class Windows:
