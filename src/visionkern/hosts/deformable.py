@@ -19,7 +19,7 @@ _MODELS = (
 class _Deformable(Adapter):
     def forward(self, *inputs: Any, **named: Any) -> Tensor:
         if not named and len(inputs) == 7 and not torch.compiler.is_compiling():
-            value, _, shapes, _, locations, weights, _ = inputs
+            value, shapes, _, _, locations, weights, _ = inputs
             plain = all(gate.allows(x, differentiable=True) for x in (value, locations, weights))
             if plain and gate.has_own_forward(self.host):
                 note(self, "deformable attention")
