@@ -76,7 +76,7 @@ def _residual_block(m, x):
     [
         (_residual_block, False, "convolution + scale or norm + residual + relu"),
         (lambda m, x: F.silu(m.a(x) * m.gain + m.gain), False, "convolution + scale or norm + silu"),
-        (lambda m, x: m.c(x).relu() + m.b(x), False, "convolution + shortcut + relu"),
+        (lambda m, x: m.c(x).relu() + m.b(x), False, "convolution + relu + shortcut"),
         (lambda m, x: m.b(F.gelu(m.a(x))), True, "linear + gelu"),
         (
             lambda m, x: m.norm(x + F.dropout(m.a(x), 0.5, False) * m.gain),

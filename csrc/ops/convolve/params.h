@@ -18,6 +18,12 @@ struct ConvolveParams {
   int residual_shift = 0;  // 1 if the residual has half the height and width
 };
 
+// As torch stores a weight by default: the taps of a channel follow each other.
+VK_INLINE bool is_planar(const Tensor& weight) {
+  const int64_t across = weight.shape[2], taps = weight.shape[1] * across;
+  return taps > 1 && weight.strides[1] == across && weight.strides[2] == 1 && weight.strides[3] == taps;
+}
+
 VK_CPU_KERNEL(convolve, ConvolveParams)
 
 }  // namespace vk

@@ -67,6 +67,12 @@ class Product {
          first += plan_.width, panel += plan_.panel_size()) {
       const int64_t width = min(plan_.width, item.end_vector - first);
       for (int64_t v = 0; v < width; ++v) {
+        if constexpr (kPack < 4) {
+          if (plan_.windows.planar()) {
+            load_planar(panel + v, width, (first + v) * kLanes, slice);
+            continue;
+          }
+        }
         const W* rows[kLanes];
         for (int i = 0; i < kLanes; ++i)
           rows[i] = weight_row(item.spare + i * plan_.spare_stride(), (first + v) * kLanes + i, slice);
@@ -89,6 +95,31 @@ class Product {
         if constexpr (kPack == 4) panel[round_up(words, Strips::kStep) * width + v] = to_floats((Ints)total);
       }
     }
+  }
+
+  // A vector of outputs. The weights come by channel and then tap, and a panel has them the other way round.
+  VK_INLINE void load_planar(Vec* column, int64_t width, int64_t output, const Slice& slice) const {
+    const Tensor& w = plan_.p.weight;
+    const int64_t taps = plan_.windows.taps(), words = slice.count / taps / kPack;
+    const W* rows[kLanes];
+    for (int i = 0; i < kLanes; ++i) rows[i] = w.at<W>(min(output + i, w.shape[0] - 1)) + slice.first;
+    for (int64_t k = 0, tap = 0, channel = 0; k < slice.count; k += kLanes) {
+      Vec tile[kLanes];
+      VK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        prefetch(rows[i] + k + kLanes * w.strides[0], kCacheLine);
+        tile[i] = load(rows[i] + k);
+      }
+      transpose(tile);
+      VK_UNROLL
+      for (int i = 0; i < kLanes; ++i) {
+        Vec& word = column[(tap * words + channel / kPack) * width];
+        word = kPack == 1 ? tile[i] : (Vec)(channel % 2 ? (Bits)word | (Bits)tile[i] : (Bits)tile[i] >> 16);
+        if (++tap == taps) tap = 0, ++channel;
+      }
+    }
+    // The matrix unit reads whole steps.
+    for (int64_t k = taps * words; k % kLanes; ++k) column[k * width] = Vec{};
   }
 
   // Past the last output, it repeats.

@@ -23,23 +23,32 @@ class Windows {
       : p_(p),
         inputs_(p.x.shape[3]),
         depth_(p.weight.shape[1] * p.weight.shape[2] * inputs_),
-        step_(round_up(ceil_div(depth_, ceil_div(depth_, deepest)), kCacheLine)),
-        runs_((depth_ / inputs_ + slices()) * sizeof(Run) / sizeof(float)),
+        taps_(depth_ / inputs_),
+        planar_(is_planar(p.weight) && inputs_ % kLanes == 0 && taps_ * kGroup <= deepest),
+        step_(planar_ ? even_step(depth_, deepest / (taps_ * kGroup) * taps_ * kGroup, taps_ * kGroup)
+                      : even_step(depth_, deepest, kCacheLine)),
+        runs_((taps_ + 1) * slices() * sizeof(Run) / sizeof(float)),
         slices_(slices() * sizeof(Slice) / sizeof(float)) {
-    const int64_t line = p.weight.shape[2] * inputs_;
+    const int64_t across = p.weight.shape[2], line = across * inputs_;
     Run* run = reinterpret_cast<Run*>(runs_.part());
     for (int64_t s = 0, at = 0; s < slices(); ++s) {
-      const int64_t first = at, end = min(depth_, at + step_);
+      const int64_t first = at, end = min(depth_, at + step_), channels = (end - first) / taps_;
       const Run* const runs = run;
       for (; at < end; at += run++->count) {
-        const int64_t y = at / line, x = at % line / inputs_, channel = at % inputs_;
-        const int64_t left = p.x.strides[2] == inputs_ ? line - at % line : inputs_ - channel;
+        const int64_t tap = planar_ ? run - runs : at / inputs_, y = tap / across, x = tap % across;
+        const int64_t channel = planar_ ? first / taps_ : at % inputs_;
+        const int64_t left = planar_                     ? channels
+                             : p.x.strides[2] == inputs_ ? line - at % line
+                                                         : inputs_ - channel;
         *run = {y * p.x.strides[1] + x * p.x.strides[2] + channel, min(left, end - at), y, x, channel};
       }
       reinterpret_cast<Slice*>(slices_.part())[s] = {first, end - first, runs, run};
     }
   }
 
+  // Then a slice is all the taps of some channels, which is one piece of each output's weights.
+  bool planar() const { return planar_; }
+  int64_t taps() const { return taps_; }
   int64_t slices() const { return ceil_div(depth_, step_); }
   int64_t deepest() const { return min(step_, depth_); }
   const Slice& slice(int64_t index) const { return reinterpret_cast<const Slice*>(slices_.part())[index]; }
@@ -71,6 +80,12 @@ class Windows {
   }
 
  private:
+  static constexpr int kGroup = 32;  // channels that fill a line in any dtype
+
+  static int64_t even_step(int64_t total, int64_t most, int64_t multiple) {
+    return round_up(ceil_div(total, ceil_div(total, most)), multiple);
+  }
+
   template <class Dot, class X>
   static VK_INLINE char* copy(char* to, const X* from, int64_t count) {
     constexpr int kBytes = sizeof(float) / Dot::kPack;
@@ -98,7 +113,9 @@ class Windows {
   }
 
   const ConvolveParams& p_;
-  const int64_t inputs_, depth_, step_;
+  const int64_t inputs_, depth_, taps_;
+  const bool planar_;
+  const int64_t step_;
   const cpu::Buffer runs_, slices_;
 };
 

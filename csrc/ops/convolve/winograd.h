@@ -104,11 +104,6 @@ VK_INLINE void transpose_weights(Vec (&tile)[kLanes], const Tensor& weight, int6
   transpose(tile);
 }
 
-// As torch stores a weight by default: the nine taps of a channel follow each other.
-VK_INLINE bool is_planar(const Tensor& weight) {
-  return weight.strides[1] == 3 && weight.strides[2] == 1 && weight.strides[3] == 9;
-}
-
 }  // namespace winograd
 
 template <class T>
@@ -118,7 +113,7 @@ class WinogradConvolution {
   static bool suits(const ConvolveParams& p) {
     return p.weight.shape[1] == 3 && p.weight.shape[2] == 3 && p.stride == 1 && p.x.shape[3] >= 16 &&
            p.out.shape[3] >= 16 && p.out.shape[1] * p.out.shape[2] >= 100 &&
- (p.weight.strides[3] == 1 || winograd::is_planar(p.weight));
+ (p.weight.strides[3] == 1 || is_planar(p.weight));
   }
 
   explicit WinogradConvolution(const ConvolveParams& p)
@@ -189,7 +184,7 @@ class WinogradConvolution {
   // As [term][channel][output in the panel].
   __attribute__((noinline)) void load_weights(float* to, int64_t panel) const {
     const Tensor& weight = p_.weight;
-    const bool planar = winograd::is_planar(weight);
+    const bool planar = is_planar(weight);
     const int64_t plane = weight_plane_, per_tap = planar ? 1 : kLanes, per_channel = planar ? 9 : 1;
     for (int64_t channel = 0; channel < depth_; channel += kLanes) {
       const int64_t left = weight.shape[3] - channel;

@@ -50,7 +50,7 @@ class Adapter(nn.Module):
     def exemption(self, /, *inputs: Any, **named: Any) -> str:
         """Why this call must run outside any scope, if it must."""
         hides = opacity.has_opaque_code(self) or any(map(_is_opaque, self._modules.values()))
-        if hides or opacity.has_opaque_parts(self):
+        if hides or (current.scope is None and opacity.has_opaque_parts(self)):  # or else its caller looked
             return "it, a hook or a sublayer may call compiled code"
         return ""
 
@@ -114,7 +114,7 @@ def _is_opaque(layer: nn.Module | None) -> bool:
     if layer is None or opacity.has_opaque_parts(layer):
         return layer is not None
     return not isinstance(layer, Adapter) and (
-        opacity.has_opaque_code(layer) or any(map(_is_opaque, layer._modules.values()))
+        opacity.has_opaque_code(layer) or bool(layer._modules and any(map(_is_opaque, layer._modules.values())))
     )
 
 

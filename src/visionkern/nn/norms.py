@@ -39,7 +39,7 @@ def affine(norm: Any) -> tuple[Tensor, Tensor]:
 
 def affine_of(mean: Any, variance: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, Tensor]:
     scale = widen(weight) * (widen(variance) + eps).rsqrt()
-    return scale, bias - mean * scale
+    return scale, torch.addcmul(bias, mean, scale, value=-1)
 
 
 def folded(conv: nn.Conv2d, norm: nn.Module | None) -> tuple[Tensor | None, Tensor | None]:

@@ -31,7 +31,7 @@ def _layer_norm(
     elif x.numel() < _LEAST_ELEMENTS:
         reason = "it is too small to gain"
     elif not all(
-        gate.allows(y, cpu=True) and y.dtype == x.dtype and y.shape == x.shape[-1:] == normalized_shape
+        runs.is_like(y, x) and y.shape == x.shape[-1:] == normalized_shape
         for y in (weight, bias)
     ):
         reason = "it lacks a weight or a bias, or covers several axes"

@@ -5,9 +5,8 @@ as a batch norm; a residual; an activation; a shortcut.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,29 +17,29 @@ from ..ops import fused, gemm, trained_linear
 from ..ops.checks import as_float32
 from ..ops.memory import empty
 from ..runtime import gate
-from ..runtime.scope import Rule, Scope, note
+from ..runtime.scope import Rule, Scope, listener, note
 from . import norms
 
 # Multiply-adds, below which a call of ours costs more Python than it saves.
 _LEAST_WORK = 4_000_000
+_STREAMED_ROWS = 4  # fewer take as long, waiting for the weight
 _ENDED = "it does not continue a run"
 CHECKPOINTED = "a checkpoint must compute it again in the same way"
 # Weights of the layers whose output was wanted both alone and in a run, which computes it twice.
 _shared: Any = WeakIdKeyDictionary()
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
+class Run(NamedTuple):
     x: Tensor
     weight: Tensor
     shape: tuple[int, ...]  # of the result, as torch has it
     geometry: tuple[int, int] | None  # a convolution's stride and padding
+    computed: list[None]  # one list for all the stages of a run
     bias: Tensor | None
     scale: Tensor | None = None
     residual: Tensor | None = None
     activation: str = "none"
     shortcut: Tensor | None = None
-    computed: list[None] = field(default_factory=list)  # one list for all the stages of a run
 
     def reads(self) -> Iterable[Tensor | None]:
         return self.x, self.weight, self.bias, self.scale, self.residual, self.shortcut
@@ -52,32 +51,44 @@ class Run:
         if self.computed:
             _shared[self.weight] = True
         self.computed.append(None)
-        parts = {"scale or norm": self.scale, "residual": self.residual, "shortcut": self.shortcut}
-        joined = [name for name, x in parts.items() if x is not None] + [self.activation]
-        kind = "convolution" if self.geometry else "linear"
-        note(self.weight, " + ".join(name for name in (kind, *joined) if name != "none"))
-        x, weight, residual, shortcut = map(self._as_map, (self.x, self.weight, self.residual, self.shortcut))
+        if listener.get():
+            note(self.weight, self._described())
         if self.geometry:
-            batch, channels, height, width = self.shape
-            out = empty((batch, height, width, channels), x.dtype, x.device).movedim(3, 1)
+            (batch, outputs, height, width), laid = self.shape, _as_map
+            rows = empty((batch, height, width, outputs), self.x.dtype, self.x.device)
+            out, weight = rows.permute(0, 3, 1, 2), _as_map(self.weight)
         else:
-            out, weight = empty(self.shape, x.dtype, x.device), self.weight[:, None, None]
-        settings = *(self.geometry or (1, 0)), self.activation
-        gemm.conv(x, weight, self.scale, self.bias, *settings, residual, shortcut, self._as_map(out))
+            out, laid = empty(self.shape, self.x.dtype, self.x.device), _as_line
+            rows, weight = laid(out), self.weight[:, None, None]
+        terms = self.scale, as_float32(self.bias), laid(self.residual), laid(self.shortcut)
+        fused.convolve(rows, laid(self.x), weight, *terms, *(self.geometry or (1, 0)), self.activation)
         return out.detach()
 
-    def _as_map(self, x: Any) -> Any:
-        if x is None:
-            return None
-        return x.movedim(1, 3) if self.geometry else x.reshape(1, 1, -1, x.shape[-1])
+    def _described(self) -> str:
+        terms = {"scale or norm": self.scale, "residual": self.residual}
+        stages = [name for name, x in terms.items() if x is not None]
+        stages += [self.activation] * (self.activation != "none") + ["shortcut"] * (self.shortcut is not None)
+        return " + ".join(("convolution" if self.geometry else "linear", *stages))
+
+
+def _as_map(x: Any) -> Any:
+    return None if x is None else x.permute(0, 2, 3, 1)
+
+
+def _as_line(x: Any) -> Any:
+    return None if x is None else x.reshape(1, 1, -1, x.shape[-1])
+
+
+def is_like(y: Any, x: Tensor) -> bool:
+    """Whether y may go to a kernel with x, which the gate has allowed."""
+    return gate.is_plain_tensor(y) and y.dtype == x.dtype and y.is_cpu
 
 
 def _refusal(x: Any, weight: Any, bias: Any, *, differentiable: bool = False) -> str:
     if not gate.allows(x, differentiable=differentiable, cpu=True):
         return "gradients are on" if torch.is_grad_enabled() else "its input is not a plain float tensor"
-    for each in weight, bias:
-        if each is not None and not (gate.is_plain_tensor(each) and each.dtype == x.dtype and each.is_cpu):
-            return "its weights are not plain tensors of the input's dtype"
+    if not (is_like(weight, x) and (bias is None or is_like(bias, x))):
+        return "its weights are not plain tensors of the input's dtype"
     fits = weight.ndim > 1 and weight.numel() and (bias is None or bias.shape == weight.shape[:1])
     return "" if fits else "its weights have an unusual shape"
 
@@ -99,7 +110,7 @@ def _linear(scope: Scope, input: Tensor, weight: Tensor, bias: Tensor | None = N
         return _left(weight, "linear", reason)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         return _left(weight, "linear", "its weights have an unusual shape")
-    if x.numel() * len(weight) < _LEAST_WORK:
+    if max(x.numel(), _STREAMED_ROWS * x.shape[-1]) * len(weight) < _LEAST_WORK:
         return _left(weight, "linear", "it is too small to gain")
     if trains and not trained_linear.suits(x, weight):
         return _left(weight, "linear", "torch trains it as fast at this size and precision")
@@ -108,7 +119,7 @@ def _linear(scope: Scope, input: Tensor, weight: Tensor, bias: Tensor | None = N
     if trains or x.numel() <= fused.FEW_ROWS * x.shape[-1]:
         note(weight, "linear")
         return (trained_linear.linear if trains else gemm.linear)(x, weight, bias)
-    return _start(scope, Run(x, weight, (*x.shape[:-1], len(weight)), None, bias))
+    return _start(scope, Run(x, weight, (*x.shape[:-1], len(weight)), None, [], bias))
 
 
 def is_checkpointing() -> bool:
@@ -138,22 +149,27 @@ def _conv(
         return _left(weight, "convolution", "it is grouped, dilated or not square")
     if not (x.ndim == weight.ndim == 4 and x.shape[1] == weight.shape[1]):
         return _left(weight, "convolution", "its input has an unusual shape")
-    try:
-        batch, height, width, outputs = fused.convolved_shape(
-            x.movedim(1, 3), weight.movedim(1, 3), stride, padding
-        )
-    except ValueError:
+    (batch, _, height, width), (outputs, _, down, across) = x.shape, weight.shape
+    height, width = (height + 2 * padding - down) // stride + 1, (width + 2 * padding - across) // stride + 1
+    if min(height, width) < 1 or padding >= min(down, across) or stride >= 2**16:
         return _left(weight, "convolution", "its padding or its input has an unusual size")
     if batch * height * width * weight.numel() < _LEAST_WORK:
         return _left(weight, "convolution", "it is too small to gain")
     scope.relaid |= x.stride(1) != 1 or x.shape[1] == 1
-    return _start(scope, Run(x, weight, (batch, outputs, height, width), (stride, padding), bias))
+    return _start(scope, Run(x, weight, (batch, outputs, height, width), (stride, padding), [], bias))
 
 
 def square(setting: Any) -> int | None:
     """The one value of a setting for both axes."""
-    values = setting if isinstance(setting, list | tuple) and 0 < len(setting) <= 2 else (setting,)
-    return values[0] if all(type(x) is int and x == values[0] >= 0 for x in values) else None
+    if isinstance(setting, (tuple, list)) and 0 < len(setting) <= 2 and setting[0] == setting[-1]:
+        setting = setting[0]
+    return setting if type(setting) is int and setting >= 0 else None
+
+
+def _open_run(scope: Scope, x: Any) -> Run | None:
+    """The run that x stands for, if more may join it."""
+    run = scope.work_of(x)
+    return None if run is None or run.shortcut is not None or torch.is_grad_enabled() else run
 
 
 def _batch_norm(
@@ -167,19 +183,20 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | str:
-    run, given = scope.work_of(input), (running_mean, running_var, weight, bias)
+    run, given = _open_run(scope, input), (running_mean, running_var, weight, bias)
     if not (run and run.geometry and run.is_affine()) or training:
         return _ENDED
     scope.settle(*given)
-    if not all(gate.allows(x, cpu=True) and x.shape == run.shape[1:2] for x in given):  # type: ignore[arg-type, union-attr]
-        return _ENDED
+    for x in given:
+        if not (is_like(x, input) and x.shape == run.shape[1:2]):  # type: ignore[union-attr]
+            return _ENDED
     return scope.defer(_scaled(run, *norms.affine_of(*given, eps)), input)
 
 
 def _scaled(run: Run, scale: Tensor, shift: Tensor | None = None) -> Run:
     if run.bias is not None:
         shift = run.bias * scale if shift is None else torch.addcmul(shift, run.bias, scale)
-    return replace(run, scale=scale if run.scale is None else run.scale * scale, bias=shift)
+    return run._replace(scale=scale if run.scale is None else run.scale * scale, bias=shift)
 
 
 def _combine(
@@ -188,21 +205,21 @@ def _combine(
     """An addition or a multiplication, of which either side may be the run."""
     if not in_place and scope.work_of(x) is None:
         x, y = y, x
-    if rest or named or x is y or (run := scope.work_of(x)) is None or run.shortcut is not None:
+    if rest or named or x is y or (run := _open_run(scope, x)) is None:
         return _ENDED
     if type(y) is float and operation == "mul" and run.is_affine():
         factors = torch.full(run.weight.shape[:1], y, dtype=torch.float32)
         return scope.defer(_scaled(run, factors), x, x if in_place else None)
     scope.settle(y)
-    if not (gate.allows(y, cpu=True) and y.dtype == x.dtype):
+    if not is_like(y, x):
         return _ENDED
     vector = _by_channel(run, y) if run.is_affine() else None
     if vector is not None and operation == "mul":
         run = _scaled(run, vector)
     elif vector is not None:
-        run = replace(run, bias=vector if run.bias is None else run.bias + vector)
+        run = run._replace(bias=vector if run.bias is None else run.bias + vector)
     elif operation == "add" and y.shape == run.shape and _is_laid_alike(run, y):
-        run = replace(run, residual=y) if run.is_affine() else replace(run, shortcut=y)
+        run = run._replace(residual=y) if run.is_affine() else run._replace(shortcut=y)
     else:
         return _ENDED
     return scope.defer(run, x, x if in_place else None)
@@ -228,10 +245,10 @@ def _activate(
     approximate: str = "none",
     **named: Any,
 ) -> Tensor | str:
-    run = scope.work_of(input)
-    if run is None or run.activation != "none" or run.shortcut is not None or approximate != "none" or named:
+    run = _open_run(scope, input)
+    if run is None or run.activation != "none" or approximate != "none" or named:
         return _ENDED
-    return scope.defer(replace(run, activation=activation), input, input if inplace else None)
+    return scope.defer(run._replace(activation=activation), input, input if inplace else None)
 
 
 def _dropout(

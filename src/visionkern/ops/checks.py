@@ -22,6 +22,8 @@ def expect(name: str, x: Tensor | None, shape: Sequence[int | str], dtypes: Sequ
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
     given = x.shape
+    if given == shape:
+        return
     if len(given) == len(shape):
         for length, wanted in zip(given, shape):  # noqa: B905 (lengths were just compared)
             if not isinstance(wanted, str) and length != wanted:

@@ -20,6 +20,7 @@ _PACKAGES = {"torch", "torchvision", "timm", "transformers", "numpy", "visionker
 _PACKAGES -= {"_thread", "_ctypes", "concurrent", "ctypes", "multiprocessing", "queue", "threading"}
 # These take a tensor without telling torch's modes. So does `Tensor(x)`.
 _UNSEEN = {"FloatTensor", "Parameter", "Variable", "compile", "fork", "func", "nested", "script", "to_dlpack"}
+_GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
 
 
 def has_opaque_code(module: nn.Module) -> bool:
@@ -30,14 +31,11 @@ def has_opaque_code(module: nn.Module) -> bool:
 
 def has_opaque_parts(module: nn.Module) -> bool:
     """Among its hooks, and the functions that it holds."""
-    held = (
-        *module._forward_hooks.values(),
-        *module._forward_pre_hooks.values(),
-        *every_module._global_forward_hooks.values(),
-        *every_module._global_forward_pre_hooks.values(),
-        *filter(callable, vars(module).values()),
-    )
-    return bool(held) and any(_reaches(function, set()) for function in held)
+    hooks = module._forward_hooks, module._forward_pre_hooks, *_GLOBAL_HOOKS
+    if any(hooks) and any(_reaches(hook, set()) for table in hooks for hook in table.values()):
+        return True
+    own = vars(module).values()
+    return any(map(callable, own)) and any(_reaches(x, set()) for x in own if callable(x))
 
 
 @functools.lru_cache(4096)

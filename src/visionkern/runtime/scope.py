@@ -19,7 +19,6 @@ from torch.utils import _pytree as pytree
 
 from ..guard import finishing
 from .modes import in_inference_mode
-from .recorder import leaves
 
 T = TypeVar("T")
 
@@ -93,7 +92,7 @@ class Scope(TorchFunctionMode):
 
     def settle(self, *values: Any) -> None:
         """Those that are placeholders become their results."""
-        for x in values:
+        for x in values if self._waiting else ():
             if entry := self._waiting.get(id(x)):
                 # The host may have switched modes since.
                 same = not torch.is_grad_enabled() and x.is_inference() == torch.is_inference_mode_enabled()
@@ -118,7 +117,7 @@ class Scope(TorchFunctionMode):
             if weights and not isinstance(args[0], torch.nn.Parameter):
                 note(weights[0], function.__name__, reason)
         if self._waiting:
-            self._prepare(function, [x for x in leaves([args, *kwargs.values()]) if isinstance(x, Tensor)])
+            self._prepare(function, _tensors_in((*args, *kwargs.values())))
         return function(*args, **kwargs)
 
     def _prepare(self, function: Any, tensors: list[Tensor]) -> None:
@@ -166,6 +165,16 @@ def _enter(scope: Scope | None) -> None:
     current.scope = scope
     if scope is not None:
         torch._C._push_on_torch_function_stack(scope)
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for x in values:
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif isinstance(x, (list, tuple)):
+            found += _tensors_in(x)
+    return found
 
 
 def _memory(x: Tensor) -> int | None:
