@@ -65,8 +65,9 @@ def measure(host, args):
         "host": host.name,
         "images": f"{batch} × {host.size[0]}×{host.size[1]}",
         "ours, ms": turns.ms("ours"),
+        "as it comes ×": turns.ratio("default"),
         "best eager setting": best,
-        "eager ×": turns.ratio(best),
+        "at its best ×": turns.ratio(best),
         **({"`torch.compile` ×": turns.ratio("compiled")} if args.compile else {}),
         "relative error": f"{(turns.answers['ours'] - wanted).norm() / wanted.norm():.0e}",
     }

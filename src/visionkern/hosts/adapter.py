@@ -12,14 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.rules import RULES
-from ..ops import backend, gemm
-from ..ops.checks import autocasting
+from ..ops import backend
+from ..ops.checks import FLOATS, autocasting
+from ..reference.capture import eager
 from ..runtime import gate, opacity
 from ..runtime.graph import is_watched
 from ..runtime.scope import Scope, current, note
 
 # An input's elements times its width, which a layer's GEMMs are a multiple of. Less would not repay a scope.
 _LEAST_WORK = 3_000_000
+_BFLOAT16_FACTOR = 30  # torch multiplies those as fast as we do, so only the fusion gains
 
 
 class Adapter(nn.Module):
@@ -96,17 +98,24 @@ class Replacement(Adapter):
 
 def _unsuited(*inputs: Any) -> str:
     """Why no scope is opened for these inputs, if none is."""
-    tensors = [x for x in inputs if isinstance(x, Tensor) and x.is_floating_point()]
-    if not tensors or not all(gate.allows(x, differentiable=True) or not x.numel() for x in tensors):
+    tensors = [x for x in inputs if type(x) is Tensor and x.dtype in FLOATS and gate.is_plain_tensor(x)]
+    if not (tensors and eager()):
         return "it is given no plain float tensor, or it is being traced or transformed"
-    if backend.on_gpu(tensors[0].device):
+    if not (first := tensors[0]).is_cpu or backend.on_gpu(first.device):
         return "on a GPU, the vendors' kernels are the fastest"
-    if gemm.provider(backend.current(), tensors[0].dtype) != "ours" or autocasting(tensors[0]):
-        return "our GEMM needs AVX2, and autocast to be off"
-    if is_watched() or torch._C._len_torch_function_stack():
-        return "another mode of torch's expects to see every call"
-    widths = (x.numel() * max(x.shape[-1:] + (x.shape[1:2] if x.ndim == 4 else (1,))) for x in tensors)
-    return "" if max(widths) >= _LEAST_WORK else "it is too small to gain"
+    if max(map(_work_in, tensors)) < _LEAST_WORK * (_BFLOAT16_FACTOR if first.dtype == torch.bfloat16 else 1):
+        return "it is too small to gain"
+    if autocasting(first):
+        return "autocast is on"
+    if not backend.current().startswith(("avx", "amx")):
+        return "our GEMM needs AVX2"
+    watched = is_watched() or torch._C._len_torch_function_stack()
+    return "another mode of torch's expects to see every call" if watched else ""
+
+
+def _work_in(x: Tensor) -> int:
+    shape = x.shape
+    return x.numel() * (max(shape[1], shape[3]) if len(shape) == 4 else shape[-1] if shape else 1)
 
 
 def _is_opaque(layer: nn.Module | None) -> bool:

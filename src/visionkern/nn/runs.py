@@ -53,16 +53,17 @@ class Run(NamedTuple):
         self.computed.append(None)
         if listener.get():
             note(self.weight, self._described())
+        x, shape = self.x, self.shape
         if self.geometry:
-            (batch, outputs, height, width), laid = self.shape, _as_map
-            rows = empty((batch, height, width, outputs), self.x.dtype, self.x.device)
-            out, weight = rows.permute(0, 3, 1, 2), _as_map(self.weight)
+            laid, weight = _as_map, _as_map(self.weight)
+            rows = empty((shape[0], shape[2], shape[3], shape[1]), x.dtype, x.device)
+            out = rows.permute(0, 3, 1, 2).detach()  # a view could not be changed under autograd
         else:
-            out, laid = empty(self.shape, self.x.dtype, self.x.device), _as_line
-            rows, weight = laid(out), self.weight[:, None, None]
-        terms = self.scale, as_float32(self.bias), laid(self.residual), laid(self.shortcut)
-        fused.convolve(rows, laid(self.x), weight, *terms, *(self.geometry or (1, 0)), self.activation)
-        return out.detach()
+            laid, weight = _as_line, self.weight.view(shape[-1], 1, 1, -1)
+            rows = laid(out := empty(shape, x.dtype, x.device))
+        terms = self.scale, self.bias, laid(self.residual), laid(self.shortcut)
+        fused.convolve_checked(rows, laid(x), weight, *terms, *(self.geometry or (1, 0)), self.activation)
+        return out
 
     def _described(self) -> str:
         terms = {"scale or norm": self.scale, "residual": self.residual}
@@ -110,7 +111,7 @@ def _linear(scope: Scope, input: Tensor, weight: Tensor, bias: Tensor | None = N
         return _left(weight, "linear", reason)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         return _left(weight, "linear", "its weights have an unusual shape")
-    if max(x.numel(), _STREAMED_ROWS * x.shape[-1]) * len(weight) < _LEAST_WORK:
+    if max(x.numel(), _STREAMED_ROWS * x.shape[-1]) * weight.shape[0] < _LEAST_WORK:
         return _left(weight, "linear", "it is too small to gain")
     if trains and not trained_linear.suits(x, weight):
         return _left(weight, "linear", "torch trains it as fast at this size and precision")
@@ -119,7 +120,7 @@ def _linear(scope: Scope, input: Tensor, weight: Tensor, bias: Tensor | None = N
     if trains or x.numel() <= fused.FEW_ROWS * x.shape[-1]:
         note(weight, "linear")
         return (trained_linear.linear if trains else gemm.linear)(x, weight, bias)
-    return _start(scope, Run(x, weight, (*x.shape[:-1], len(weight)), None, [], bias))
+    return _start(scope, Run(x, weight, (*x.shape[:-1], weight.shape[0]), None, [], bias))
 
 
 def is_checkpointing() -> bool:

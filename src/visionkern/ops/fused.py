@@ -1,11 +1,14 @@
 """Private ops: GEMMs with their epilogues, and fused ops between them. Tensors of one call share a dtype."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..reference import fused as reference
-from .checks import FLOATS, INDICES, expect, expect_writable
-from .registry import define, recomputed
+from .checks import FLOATS, INDICES, as_float32, expect, expect_writable
+from .processors import Cpu
+from .registry import KERNELS, define, recomputed
 
 ACTIVATIONS = ("none", "relu", "gelu", "silu")
 FEW_ROWS = 32  # up to here, streaming the weight beats a blocked GEMM
@@ -148,6 +151,14 @@ convolve = define(
     devices=["cpu"],
     strided=["weight"],
 )
+
+
+def convolve_checked(*args: Any) -> None:
+    """`convolve` on a CPU, for a caller that has checked all that it would. Its bias may have x's dtype."""
+    if torch.autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack():
+        convolve(*args[:4], as_float32(args[4]), *args[5:])
+    else:
+        KERNELS["convolve"].launch(Cpu(), args, ())
 
 
 def _top_tokens_outputs(logits: Tensor, banned: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -64,7 +64,7 @@ class Kernel:
 
 
 def _has_dense_rows(x: Tensor) -> bool:
-    return x.stride(-1) == 1 or x.shape[-1] == 1
+    return x.stride()[-1] == 1 or x.shape[-1] == 1
 
 
 def as_tuple(results: Any) -> tuple[Tensor, ...]:

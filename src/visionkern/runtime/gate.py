@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from ..ops import backend
-from ..ops.checks import FLOATS, autocasting, transforming
+from ..ops.checks import FLOATS, autocasting
+from ..reference.capture import eager
 
 _TENSORS = Tensor, nn.Parameter
 
@@ -69,7 +70,7 @@ def allows(x: Tensor, *layers: tuple[Any, Kind], differentiable: bool = False, c
 
     A `differentiable` kernel also has rules for gradients and autocast. With `cpu`, a GPU is refused.
     """
-    if torch.compiler.is_compiling() or torch._C._get_tracing_state() or transforming():
+    if not eager():
         return False
     if not is_plain_tensor(x) or x.dtype not in FLOATS or not x.numel():
         return False
