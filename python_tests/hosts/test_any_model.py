@@ -328,6 +328,15 @@ def test_threads_have_scopes_of_their_own():
         torch.testing.assert_close(torch.stack(found[index]), host(x).expand(20, *x.shape), atol=1e-4, rtol=0)
 
 
+def test_a_model_that_would_not_gain_is_left_to_torch_from_its_second_call(monkeypatch):
+    monkeypatch.undo()
+    host, ours = hosts.pair(nn.Sequential(nn.Linear(256, 256), nn.Sequential(nn.Linear(256, 256), nn.Tanh())))
+    few, many = (torch.randn(rows * torch.get_num_threads(), 256) for rows in (32, 256))
+    assert [len(swapped(ours, x)) for x in (few, many, few, many)] == [1, 1, 0, 1]
+    with torch.no_grad():
+        assert torch.equal(ours(few), host(few)) and "too small" in str(vk.accelerate.report(ours, few))
+
+
 def test_the_report_names_layers_and_reasons():
     model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.GroupNorm(2, 8))
     with pytest.raises(ValueError, match=r"has been through visionkern\.accelerate"):
@@ -339,4 +348,4 @@ def test_the_report_names_layers_and_reasons():
         wide = vk.accelerate.report(copy.deepcopy(model).double(), maps().double())
     assert [(row.work, row.layers) for row in report.swapped] == [("convolution + relu", ("0",))]
     assert "convolution (2): it is grouped" in str(report) and "group_norm (3): no kernel" in str(report)
-    assert not wide.swapped and "plain float tensor" in wide.left[0].reason
+    assert not wide.swapped and "not float32" in wide.left[0].reason

@@ -43,14 +43,18 @@ def test_conv(taps, stride, side):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("taps", "stride", "inputs"), [(3, 1, 19), (3, 1, 32), (3, 2, 130), (3, 2, 272), (2, 2, 48), (7, 2, 3)])
+@pytest.mark.parametrize(
+    ("taps", "stride", "inputs"), [(3, 1, 19), (3, 1, 32), (3, 2, 130), (3, 2, 272), (2, 2, 48), (7, 2, 3)]
+)
 def test_a_weight_as_torch_stores_it_gives_the_same(cpu_backend, dtype, taps, stride, inputs):
     x, weight = torch.randn(1, 11, 12, inputs).to(dtype), torch.randn(35, inputs, taps, taps).to(dtype)
     planar, dense = (
         gemm.conv(x, w, None, None, stride, 1)
         for w in (weight.movedim(1, 3), weight.movedim(1, 3).contiguous())
     )
-    torch.testing.assert_close(planar, dense, rtol=1e-2 if dtype == torch.bfloat16 else 1e-5, atol=1e-5 * taps * inputs**0.5)
+    torch.testing.assert_close(
+        planar, dense, rtol=1e-2 if dtype == torch.bfloat16 else 1e-5, atol=1e-5 * taps * inputs**0.5
+    )
 
 
 def test_a_coarse_residual_is_upsampled():

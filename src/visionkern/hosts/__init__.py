@@ -11,6 +11,7 @@ from ..runtime import opacity
 from . import deformable, swin, timm_davit, torch_layers, transformers_florence2, ultralytics_yolo
 from .adapter import Adapter, adopt, can_adopt
 from .report import report
+from .scoping import repaid
 
 _HOSTS = deformable, swin, timm_davit, torch_layers, transformers_florence2, ultralytics_yolo
 _ADAPTERS = {name: adapter for host in _HOSTS for name, adapter in host.ADAPTERS.items()}
@@ -31,6 +32,7 @@ def accelerate(module: Model) -> Model:
     # Once it has predicted, ultralytics' YOLO does so with a copy of its model.
     copied = getattr(getattr(vars(module).get("predictor"), "model", None), "model", None)
     for layer in *module.modules(), *(copied.modules() if isinstance(copied, nn.Module) else ()):
+        repaid.pop(layer, None)  # it may have been edited since
         if can_adopt(layer) and (adapter := _adapter_for(layer, layer is module)):
             adopt(layer, adapter)
             swapped[type(layer).__name__] += 1

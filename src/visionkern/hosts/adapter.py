@@ -4,24 +4,17 @@ import copy
 import copyreg
 import functools
 import inspect
+import math
 import types
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..nn.rules import RULES
-from ..ops import backend
-from ..ops.checks import FLOATS, autocasting
-from ..reference.capture import eager
 from ..runtime import gate, opacity
-from ..runtime.graph import is_watched
-from ..runtime.scope import Scope, current, note
-
-# An input's elements times its width, which a layer's GEMMs are a multiple of. Less would not repay a scope.
-_LEAST_WORK = 3_000_000
-_BFLOAT16_FACTOR = 30  # torch multiplies those as fast as we do, so only the fusion gains
+from ..runtime.scope import current, note
+from .scoping import in_new_scope
 
 
 class Adapter(nn.Module):
@@ -29,8 +22,9 @@ class Adapter(nn.Module):
 
     host: ClassVar[Any]
 
-    def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(name)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         # A trace, an export or a compiler gets the host's code, which any runtime can take.
@@ -39,15 +33,17 @@ class Adapter(nn.Module):
         return self.scoped(self.host.forward, *inputs, **named)
 
     def scoped(self, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
-        scope = current.scope
-        reason = "" if scope else _unsuited(*inputs, *named.values())
-        if reason := reason or self.exemption(*inputs, **named):
+        if current.idle:
+            return forward(self, *inputs, **named)
+        scope, reason = current.scope, self.exemption(*inputs, **named)
+        if reason:
             note(self, "all its own work", reason)
-            if scope:
-                return scope.leave_for(functools.partial(forward, self), inputs, named, foreign=True)
-        elif not scope:
-            return Scope(RULES).run(lambda: forward(self, *inputs, **named))
-        return forward(self, *inputs, **named)
+        if scope and reason:
+            scope.work = math.inf  # scopes further in must stay free to open
+            return scope.leave_for(functools.partial(forward, self), inputs, named, foreign=True)
+        if scope or reason:
+            return forward(self, *inputs, **named)
+        return in_new_scope(self, lambda: forward(self, *inputs, **named), (*inputs, *named.values()))
 
     def exemption(self, /, *inputs: Any, **named: Any) -> str:
         """Why this call must run outside any scope, if it must."""
@@ -96,34 +92,13 @@ class Replacement(Adapter):
         return scope.leave_for(self.run, inputs, {}, foreign=False) if scope else self.run(*inputs)
 
 
-def _unsuited(*inputs: Any) -> str:
-    """Why no scope is opened for these inputs, if none is."""
-    tensors = [x for x in inputs if type(x) is Tensor and x.dtype in FLOATS and gate.is_plain_tensor(x)]
-    if not (tensors and eager()):
-        return "it is given no plain float tensor, or it is being traced or transformed"
-    if not (first := tensors[0]).is_cpu or backend.on_gpu(first.device):
-        return "on a GPU, the vendors' kernels are the fastest"
-    if max(map(_work_in, tensors)) < _LEAST_WORK * (_BFLOAT16_FACTOR if first.dtype == torch.bfloat16 else 1):
-        return "it is too small to gain"
-    if autocasting(first):
-        return "autocast is on"
-    if not backend.current().startswith(("avx", "amx")):
-        return "our GEMM needs AVX2"
-    watched = is_watched() or torch._C._len_torch_function_stack()
-    return "another mode of torch's expects to see every call" if watched else ""
-
-
-def _work_in(x: Tensor) -> int:
-    shape = x.shape
-    return x.numel() * (max(shape[1], shape[3]) if len(shape) == 4 else shape[-1] if shape else 1)
-
-
 def _is_opaque(layer: nn.Module | None) -> bool:
     """Whether its caller must give it no placeholder. An adapter looks after its own insides."""
     if layer is None or opacity.has_opaque_parts(layer):
         return layer is not None
     return not isinstance(layer, Adapter) and (
-        opacity.has_opaque_code(layer) or bool(layer._modules and any(map(_is_opaque, layer._modules.values())))
+        opacity.has_opaque_code(layer)
+        or bool(layer._modules and any(map(_is_opaque, layer._modules.values())))
     )
 
 
@@ -154,6 +129,8 @@ def _joined(adapter: Any, host: Any) -> type:
         # transformers also finds a model's source by its module, and its inputs by the signature.
         @functools.wraps(host.forward)
         def forward(self: Adapter, /, *inputs: Any, **named: Any) -> Any:
+            if adapter is Adapter and not torch.compiler.is_compiling() and current.idle:
+                return host.forward(self, *inputs, **named)  # small layers notice every frame
             return adapter.forward(self, *inputs, **named)
 
         members |= {"__module__": host.__module__, "__doc__": host.__doc__, "forward": forward}

@@ -13,7 +13,7 @@ from ..runtime import gate
 from ..runtime.scope import Rule, Scope, note
 from . import fusion, runs
 
-_LEAST_ELEMENTS = 100_000  # below which a pass of ours costs more Python than it saves
+_PASS = 40  # the multiply-adds that take as long as torch's pass over an element
 
 
 def _layer_norm(
@@ -28,12 +28,9 @@ def _layer_norm(
     reason = ""
     if not gate.allows(x, cpu=True):
         reason = "gradients are on" if torch.is_grad_enabled() else "its input is not a plain float tensor"
-    elif x.numel() < _LEAST_ELEMENTS:
+    elif runs.is_small(_PASS * x.numel()):
         reason = "it is too small to gain"
-    elif not all(
-        runs.is_like(y, x) and y.shape == x.shape[-1:] == normalized_shape
-        for y in (weight, bias)
-    ):
+    elif not all(runs.is_like(y, x) and y.shape == x.shape[-1:] == normalized_shape for y in (weight, bias)):
         reason = "it lacks a weight or a bias, or covers several axes"
     note(weight, "layer norm", reason)
     return (
@@ -56,7 +53,7 @@ def _max_pool(
     usual = size and step and runs.square(padding) == size // 2 and runs.square(dilation) == 1
     if not usual or ceil_mode or return_indices or not gate.allows(x, cpu=True):
         return "our kernel lacks its settings"
-    if x.ndim != 4 or x.stride(1) != 1 or x.numel() < _LEAST_ELEMENTS:
+    if x.ndim != 4 or x.stride(1) != 1 or runs.is_small(_PASS * x.numel()):
         return "it would not gain"
     note(None, "max pool")
     return fusion.max_pool(x.movedim(1, 3), size, step).movedim(3, 1).detach()  # type: ignore[arg-type]
@@ -67,6 +64,10 @@ def _attend(scope: Scope, *args: Any, **named: Any) -> Any:
     trains = torch.is_grad_enabled() and runs.is_checkpointing()
     result = runs.CHECKPOINTED if trains else try_attention(*args, **named)
     note(None, "attention", result if isinstance(result, str) else "")
+    if not isinstance(result, str):
+        runs.credit(
+            scope, 2 * result.numel() * (args[1] if len(args) > 1 else named["key"]).shape[-2], result
+        )
     return result
 
 

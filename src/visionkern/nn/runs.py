@@ -20,8 +20,10 @@ from ..runtime import gate
 from ..runtime.scope import Rule, Scope, listener, note
 from . import norms
 
-# Multiply-adds, below which a call of ours costs more Python than it saves.
-_LEAST_WORK = 4_000_000
+# Multiply-adds for each thread, below which a call of ours costs more Python than it saves.
+_LEAST_WORK = 2_000_000
+# What a multiply-add gains over torch's, where float32 gains 1.
+_GAINS = {torch.float32: 1.0, torch.bfloat16: 0.4, torch.float16: 4.0}
 _STREAMED_ROWS = 4  # fewer take as long, waiting for the weight
 _ENDED = "it does not continue a run"
 CHECKPOINTED = "a checkpoint must compute it again in the same way"
@@ -94,6 +96,14 @@ def _refusal(x: Any, weight: Any, bias: Any, *, differentiable: bool = False) ->
     return "" if fits else "its weights have an unusual shape"
 
 
+def is_small(work: int) -> bool:
+    return work < _LEAST_WORK * torch.get_num_threads()
+
+
+def credit(scope: Scope, work: int, x: Tensor) -> None:
+    scope.work += work * _GAINS[x.dtype]
+
+
 def _start(scope: Scope, run: Run) -> Tensor:
     waits = scope.may_defer() and not (_shared and run.weight in _shared)
     return scope.defer(run, run.x) if waits else run.compute()
@@ -111,12 +121,13 @@ def _linear(scope: Scope, input: Tensor, weight: Tensor, bias: Tensor | None = N
         return _left(weight, "linear", reason)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         return _left(weight, "linear", "its weights have an unusual shape")
-    if max(x.numel(), _STREAMED_ROWS * x.shape[-1]) * weight.shape[0] < _LEAST_WORK:
+    if is_small(work := max(x.numel(), _STREAMED_ROWS * x.shape[-1]) * weight.shape[0]):
         return _left(weight, "linear", "it is too small to gain")
     if trains and not trained_linear.suits(x, weight):
         return _left(weight, "linear", "torch trains it as fast at this size and precision")
     if trains and is_checkpointing():
         return _left(weight, "linear", CHECKPOINTED)
+    credit(scope, work, x)
     if trains or x.numel() <= fused.FEW_ROWS * x.shape[-1]:
         note(weight, "linear")
         return (trained_linear.linear if trains else gemm.linear)(x, weight, bias)
@@ -154,8 +165,9 @@ def _conv(
     height, width = (height + 2 * padding - down) // stride + 1, (width + 2 * padding - across) // stride + 1
     if min(height, width) < 1 or padding >= min(down, across) or stride >= 2**16:
         return _left(weight, "convolution", "its padding or its input has an unusual size")
-    if batch * height * width * weight.numel() < _LEAST_WORK:
+    if is_small(work := batch * height * width * weight.numel()):
         return _left(weight, "convolution", "it is too small to gain")
+    credit(scope, work, x)
     scope.relaid |= x.stride(1) != 1 or x.shape[1] == 1
     return _start(scope, Run(x, weight, (batch, outputs, height, width), (stride, padding), [], bias))
 

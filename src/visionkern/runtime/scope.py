@@ -43,6 +43,7 @@ def note(owner: Any, work: str, reason: str = "") -> None:
 
 class _Current(threading.local):
     scope: "Scope | None" = None
+    idle = False  # no scope is to be opened
 
 
 current = _Current()
@@ -58,6 +59,7 @@ class Scope(TorchFunctionMode):
         super().__init__()
         self._rules, self._hears = rules, listener.get() is not None
         self._waiting: dict[int, tuple[weakref.ref[Tensor], Work]] = {}
+        self.calls, self.work = 0, 0.0  # that it saw; that rules took over, in multiply-adds
         self.relaid = False  # some map is channels-last that the host would have had contiguous
 
     def run(self, work: Callable[[], T]) -> T:
@@ -106,6 +108,7 @@ class Scope(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.calls += 1
         if function in _TRAITS or current.scope is not self:
             return function(*args, **kwargs)
         reason = "no kernel of ours does it"
@@ -145,6 +148,16 @@ def bare(function: Callable[..., T], /, *args: Any, **named: Any) -> T:
         return function(*args, **named)
 
     return _with_scope(None, call)
+
+
+def idle(work: Callable[[], T]) -> T:
+    """No scope opens during `work`."""
+
+    def entered() -> T:
+        current.idle = True
+        return work()
+
+    return finishing(entered, partial(setattr, current, "idle", current.idle))
 
 
 def _with_scope(scope: Scope | None, work: Callable[[], T]) -> T:
