@@ -21,6 +21,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import publish
+from benchmarks.hosts import HOSTS
 from benchmarks.timing import parser_for
 from visionkern.bench.machine import measure_machine
 
@@ -60,7 +61,9 @@ TABLES = {
     "avx2-networks": [f"networks {network} --peers OpenVINO --rounds 3" for network in ("tower", "yolo")],
     "avx2-int8": ["precision speed --models Florence --variants float32 'float32 + int8'"],
     "nms": ["nms"],
-    "accelerate": [f"accelerate {host} --rounds 3" for host in ("florence2", "davit", "yolo_world")],
+    "accelerate": [f"accelerate {host} --compile --rounds 5" for host in HOSTS],
+    "accelerate-training": ["accelerate swin timm-swin davit --train --rounds 3"],
+    "accelerate-bfloat16": ["accelerate swin dinov2 vit resnet convnext detr --dtype bfloat16 --rounds 5"],
     "jobs": ["jobs"],
     "feed": ["feed"],
     "kernels": ["kernels"],
