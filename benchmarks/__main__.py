@@ -50,7 +50,7 @@ TABLES = {
     "prefill": ["falcon prefill", f"falcon prefill {BF16}"],
     "falcon": ["falcon queries upsampler ocr crowd --rounds 1"],
     "speed": ["precision speed"],
-    "quality": ["precision detr {labels}", "precision bart"],
+    "quality": ["precision detr {labels}", "precision bart", "precision smollm"],
     "floors": [
         *(f"floors florence2-base {weights}" for weights in ("", BF16, INT8)),
         *(f"floors falcon yolo-1203 {dtype}" for dtype in ("", BF16)),

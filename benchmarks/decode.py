@@ -64,7 +64,7 @@ def main():
     parser = parser_for(__doc__)
     parser.add_argument("family", choices=families)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--quantize", choices=["int8", "float16"])
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 3, 8])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

@@ -60,7 +60,7 @@ def main():
     parser = parser_for(__doc__)
     parser.add_argument("models", nargs="+", choices=[*MODELS, "falcon"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--quantize", choices=["int8"])
+    parser.add_argument("--quantize", choices=["int8", "float16"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     loading = {"device": "cpu", "dtype": args.dtype, "quantize": args.quantize}

@@ -3,15 +3,18 @@
     python -m benchmarks.precision speed
     python -m benchmarks.precision detr instances_val.json
     python -m benchmarks.precision bart
+    python -m benchmarks.precision smollm
 
-`detr` and `bart` use real weights. BART-large-CNN runs in Florence-2's language half and summarises passages
+All but `speed` use real weights. BART-large-CNN runs in Florence-2's language half and summarises passages
 of Python's own manual. Each variant is given float32's summary so far, and must name its next token.
+SmolLM2 runs in transformers under `vk.accelerate`, and names each next token of such passages.
 """
 
 import copy
 from pydoc_data.topics import topics
 
 import torch
+import torch.nn.functional as F
 
 import visionkern as vk
 from benchmarks import checkpoints
@@ -23,7 +26,7 @@ from python_tests.peers.florence2 import real_tokenizer
 from visionkern.engine.loop import Engine
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
-from visionkern.nn import int8
+from visionkern.nn import quantized
 
 VARIANTS = {
     "float32": {"dtype": "float32"},
@@ -31,7 +34,7 @@ VARIANTS = {
     "float32 + int8": {"dtype": "float32", "quantize": "int8"},
     "bfloat16 + int8": {"dtype": "bfloat16", "quantize": "int8"},
 }
-PASSAGES, PASSAGE_TOKENS, SUMMARY_TOKENS = 32, 200, 32  # so few rows take a decode step's path
+PASSAGES, PASSAGE_TOKENS, SUMMARY_TOKENS = 32, 200, 32
 
 
 def speed(args):
@@ -62,9 +65,7 @@ def detr(args):
 @torch.no_grad()
 def bart(_):
     exact, tokenizer = load_bart("facebook/bart-large-cnn"), real_tokenizer()
-    texts = (tokenizer.encode(" ".join(text.split())).ids for _, text in sorted(topics.items()))
-    passages = [ids[:PASSAGE_TOKENS] for ids in texts if len(ids) > PASSAGE_TOKENS]
-    prompts = [torch.tensor([*ids, 2]) for ids in passages[:PASSAGES]]
+    prompts = [torch.tensor([*ids, 2]) for ids in _passages(lambda text: tokenizer.encode(text).ids)]
     lengths = {"min_new_tokens": SUMMARY_TOKENS, "max_new_tokens": SUMMARY_TOKENS}
     search = SearchSettings(decoder_start_token_id=2, forced_bos_token_id=0, eos_token_id=2, **lengths)
     requests = [Request(Context((torch.zeros(0, 1024), ids.tolist()), len(ids)), search) for ids in prompts]
@@ -74,7 +75,7 @@ def bart(_):
     chosen = {}
     for variant, loading in VARIANTS.items():
         model = copy.deepcopy(exact).to(getattr(torch, loading["dtype"]))
-        model = int8.quantize(model) if "quantize" in loading else model
+        model = quantized.quantize(model, "int8") if "quantize" in loading else model
         pairs = zip(prompts, summaries, strict=True)
         chosen[variant] = torch.cat(
             [model([model.embed(a)], [model.embed(b[:-1])]).argmax(1) for a, b in pairs]
@@ -83,10 +84,39 @@ def bart(_):
     emit({"measure": f"BART's agreement, of {len(chosen['float32'])} tokens"} | shares)
 
 
+@torch.no_grad()
+def smollm(_):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    exact, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+        AutoTokenizer.from_pretrained(name),
+    )
+    passages = _passages(lambda text: tokenizer(text[:4000]).input_ids)
+    logits = {}
+    for variant, loading in VARIANTS.items():
+        model = copy.deepcopy(exact).to(getattr(torch, loading["dtype"]))
+        model = vk.accelerate(model, quantize=loading.get("quantize"))
+        logits[variant] = torch.cat([model(torch.tensor([ids])).logits[0] for ids in passages[::2]])
+    agreements, divergences, wanted = {}, {}, logits["float32"].log_softmax(1)
+    for variant, got in logits.items():
+        agreements[variant] = f"{(got.argmax(1) == wanted.argmax(1)).float().mean():.1%}"
+        divergence = F.kl_div(got.float().log_softmax(1), wanted, reduction="batchmean", log_target=True)
+        divergences[variant] = f"{divergence:.4f}"
+    emit({"measure": f"SmolLM2's agreement, of {len(wanted)} tokens"} | agreements)
+    emit({"measure": "SmolLM2's KL divergence"} | divergences)
+
+
+def _passages(encode):
+    texts = (encode(" ".join(text.split())) for _, text in sorted(topics.items()))
+    return [ids[:PASSAGE_TOKENS] for ids in texts if len(ids) > PASSAGE_TOKENS][:PASSAGES]
+
+
 def main():
     parser = parser_for(__doc__)
     parts = parser.add_subparsers(required=True)
-    for part in speed, detr, bart:
+    for part in speed, detr, bart, smollm:
         parts.add_parser(part.__name__).set_defaults(part=part)
     parts.choices["speed"].add_argument("--models", nargs="+", help="how their names start")
     parts.choices["speed"].add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))

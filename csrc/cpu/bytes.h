@@ -52,23 +52,4 @@ VK_INLINE void store_low_bytes(void* to, Ints x) {
   memcpy(to, &bytes, kLanes);
 }
 
-// The least and the greatest of a row and zero. Both are NaN if any value is not finite.
-struct Range {
-  float low, high;
-
-  template <class T>
-  static VK_INLINE Range of(const T* row, int64_t n) {
-    Vec low[2] = {}, high[2] = {}, poison[2] = {};
-    const auto take = [&](int chain, Vec x) {
-      low[chain] = minimum(low[chain], x), high[chain] = maximum(high[chain], x);
-      poison[chain] = (Vec)((Bits)poison[chain] | (Bits)(x * 0.0f));
-    };
-    int64_t i = 0;
-    for (; i + 2 * kLanes <= n; i += 2 * kLanes) take(0, load(row + i)), take(1, load(row + i + kLanes));
-    for (; i < n; i += kLanes) take(0, load(row + i, n - i));
-    const float nan = sum_all(poison[0] + poison[1])[0];
-    return {nan - max_all(-minimum(low[0], low[1]))[0], nan + max_all(maximum(high[0], high[1]))[0]};
-  }
-};
-
 }  // namespace vk::VK_ISA

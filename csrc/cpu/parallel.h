@@ -5,6 +5,7 @@
 #include <omp.h>
 #endif
 
+#include "cpu/runtime.h"
 #include "cpu/simd.h"
 
 namespace vk::VK_ISA {
@@ -29,6 +30,7 @@ void parallel_for(int threads, int64_t count, int64_t grain, Body body) {
     int64_t next, end;
   } shares[kMostShares];
   grain = max(grain, 1);
+  cpu::note_tasks(ceil_div(count, grain));
   const int64_t used = max(1, min(min(threads, kMostShares), count / grain));
   for (int64_t i = 0; i < used; ++i) shares[i] = {count * i / used, count * (i + 1) / used};
   const auto work = [&](int thread) {

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <utility>
 
 #include "core/errors.h"
 
@@ -106,5 +107,13 @@ int64_t cache_bytes() {
 #endif
   return 512 << 10;
 }
+
+static thread_local std::vector<int64_t> tasks_noted;
+
+void note_tasks(int64_t tasks) {
+  if (tasks_noted.size() < 16) tasks_noted.push_back(tasks);
+}
+
+std::vector<int64_t> recent_tasks() { return std::exchange(tasks_noted, {}); }
 
 }  // namespace vk::cpu

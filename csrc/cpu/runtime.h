@@ -26,6 +26,10 @@ bool has_byte_dot();
 // Of one core's second-level cache.
 int64_t cache_bytes();
 
+// For tests of scaling: into how many tasks each of this thread's parallel loops was cut, since the last ask.
+void note_tasks(int64_t tasks);
+std::vector<int64_t> recent_tasks();
+
 }  // namespace vk::cpu
 
 // Declares each instruction set's build of a kernel, and cpu::name(params), which runs the one in use.

@@ -1,5 +1,7 @@
 """Tiny copies of the models that people accelerate."""
 
+import copy
+
 import peft
 import pytest
 import timm
@@ -138,3 +140,28 @@ def test_a_language_model_generates_the_same():
     assert torch.equal(*(model.generate(tokens, **options, pad_token_id=0) for model in (host, ours)))
     with torch.no_grad():
         assert "linear + silu" in str(vk.accelerate.report(ours, tokens))
+
+
+@pytest.mark.parametrize("kind", ["int8", "float16"])
+def test_a_quantised_language_model_stays_near(kind):
+    sizes = _ENCODER | {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 200}
+    host = randomise(tf.LlamaForCausalLM(tf.LlamaConfig(**sizes, tie_word_embeddings=True)))
+    ours, tokens = vk.accelerate(copy.deepcopy(host), quantize=kind), torch.randint(200, (2, 40))
+    with torch.no_grad():
+        wanted, got = (model(tokens).logits for model in (host, ours))
+        assert 0 < (got - wanted).norm() < (0.06 if kind == "int8" else 0.003) * wanted.norm()
+        assert f"{kind} linear" in str(vk.accelerate.report(ours, tokens))
+        states = torch.randn(9, 64)
+        for mine, theirs in zip(*(model.lm_head(states).topk(4) for model in (ours, host)), strict=True):
+            torch.testing.assert_close(mine, theirs, rtol=1e-5 if kind == "int8" else 2e-3, atol=0)
+    with pytest.raises(RuntimeError, match="no gradient"):
+        ours(tokens)
+
+
+def test_a_quantised_layer_still_has_a_weight_for_a_host_that_reads_it():
+    layer = torch.nn.Linear(64, 64).requires_grad_(False)
+    model = vk.accelerate(torch.nn.Sequential(layer, layer, torch.nn.Linear(64, 4)), quantize="int8")
+    assert model[0] is model[1] is not layer and type(model[2]) is torch.nn.Linear
+    assert (model[0].weight - layer.weight).norm() < 0.01 * layer.weight.norm()
+    with pytest.raises(ValueError, match="not 'int4'"):
+        vk.accelerate(model, quantize="int4")

@@ -1,4 +1,4 @@
-"""`quantize="int8"`. Rounding the weights beforehand leaves the kernels nothing to lose."""
+"""`quantize`. Rounding the weights beforehand leaves the kernels nothing to lose."""
 
 import copy
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import visionkern as vk
-from visionkern.nn.int8 import Int8Linear
+from visionkern.models.load import build
+from visionkern.models.source import identify
+from visionkern.nn.quantized import Float16Linear, Int8Linear
 from visionkern.ops import int8
 
 
@@ -37,9 +39,10 @@ def case(request):
 def with_its_weights(source, quantised, **loading):
     plain = vk.load(source, **loading)
     for name, layer in quantised.module.named_modules():
-        if isinstance(layer, Int8Linear):
-            other, weight = plain.module.get_submodule(name), layer.weight * layer.scale[:, None]
-            assert (weight - other.weight.flatten(1)).abs().le(0.501 * layer.scale[:, None]).all()
+        if isinstance(layer, Int8Linear) and not name.endswith(".screen"):  # whose best outputs are exact
+            other, weight = plain.module.get_submodule(name), layer.weight
+            error = int8.rotate((weight - other.weight.flatten(1)).float())
+            assert error.abs().le(0.501 * layer.scale[:, None]).all()
             other.weight = torch.nn.Parameter(weight.view(other.weight.shape))
     return plain
 
@@ -83,7 +86,7 @@ def test_rounded_inputs_stay_near(florence_peer, dtype):
 
 
 def test_what_it_cannot_do_is_refused(florence_peer, yolo_files, tmp_path):
-    with pytest.raises(ValueError, match="must be 'int8' or None"):
+    with pytest.raises(ValueError, match="must be 'int8', 'float16' or None"):
         vk.load(florence_peer[0], quantize="int4")
     with pytest.raises(ValueError, match="is for Florence-2, Falcon and DETR"):
         vk.load(yolo_files[2], quantize="int8")
@@ -95,3 +98,19 @@ def test_what_it_cannot_do_is_refused(florence_peer, yolo_files, tmp_path):
         vk.cpt.tune(vk.cpt.CPT(vk.cpt.Florence2Scorer(model)), [])
     with pytest.raises(RuntimeError, match="no gradient"):
         model.module.image_tokens(torch.rand(1, 3, 64, 64))
+
+
+@pytest.mark.parametrize("case", ["florence2", "falcon"], indirect=True)
+def test_float16_weights_change_no_bit_and_an_owner_gets_them_unasked(case, photos, tmp_path):
+    (source, options), folder = case, str(tmp_path / "halved")
+    plain = vk.load(source)
+    plain.module.half().float()
+    plain.save(folder)
+    wanted = vk.load(folder).predict(photos[0], **options).to_dict()
+    for model in vk.load(folder, quantize="float16"), build(identify(folder), frozen=True):
+        assert any(isinstance(layer, Float16Linear) for layer in model.module.modules())
+        assert model.predict(photos[0], **options).to_dict() == wanted
+    inexact = build(identify(str(source)), frozen=True)
+    assert not any(isinstance(layer, Float16Linear) for layer in inexact.module.modules())
+    with pytest.raises(ValueError, match="pass dtype='float16'"):
+        vk.load(folder, quantize="float16", dtype="bfloat16")

@@ -57,6 +57,12 @@ def test_a_weight_as_torch_stores_it_gives_the_same(cpu_backend, dtype, taps, st
     )
 
 
+@pytest.mark.parametrize("rows", [1, 9, 50])
+def test_a_float16_weight_gives_float32s_bits(cpu_backend, rows):
+    x, weight, bias = torch.randn(rows, 1100), torch.randn(37, 1100).half(), torch.randn(37)
+    assert torch.equal(*(gemm.linear(x, w, bias, "gelu") for w in (weight, weight.float())))
+
+
 def test_a_coarse_residual_is_upsampled():
     x, weight, coarse = torch.randn(1, 4, 6, 5), torch.randn(7, 1, 1, 5), torch.randn(1, 2, 3, 7)
     wanted = x @ weight.flatten(1).T + F.interpolate(coarse.movedim(3, 1), scale_factor=2).movedim(1, 3)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from visionkern.nn.int8 import Int8Linear
+from visionkern.nn.quantized import Int8Linear
 from visionkern.ops import gemm
 from visionkern.reference import fused as reference
 from visionkern.runtime.recorder import record
@@ -77,9 +77,9 @@ def test_linear(gpu, rows, outputs, activation, names):
 @pytest.mark.parametrize(
     ("rows", "outputs", "names"),
     [
-        (40, 16, ["round_rows", "_int_mm", "int8_epilogue"]),
-        (40, 17, ["int8_linear"]),
-        (3, 16, ["int8_linear"]),
+        (40, 16, ["mm", "round_rows", "_int_mm", "int8_epilogue"]),
+        (40, 17, ["mm", "int8_linear"]),
+        (3, 16, ["mm", "int8_linear"]),
     ],
 )
 def test_int8(gpu, rows, outputs, names):

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from python_tests.accuracy import assert_accurate, randn
 from python_tests.backends import running_on
+from visionkern.nn.quantized import Int8Linear
 from visionkern.ops import backend, fused, int8
 from visionkern.reference import int8 as reference
 
@@ -42,10 +43,13 @@ def test_wide_and_many_rows(kernels, dtype, sizes):
 
 @settings(max_examples=20)
 @given(
-    st.sampled_from([1, 7, 100, 1300]), st.sampled_from([2, 67, 256, 4200]), st.integers(1, 150), activations
+    st.sampled_from([1, 7, 100, 1300]),
+    st.sampled_from([2, 67, 48, 192, 512, 4200]),
+    st.integers(1, 150),
+    activations,
 )
 def test_rounded_inputs(byte_kernels, dtype, rows, inputs, outputs, activation):
-    args = off_ties(rows, inputs, dtype), *layer(rows, inputs, outputs, dtype)
+    args = randn(rows, inputs, dtype=dtype), *layer(rows, inputs, outputs, dtype)
     assert_accurate(int8.int8_linear, reference.int8_linear, *args, activation, True)
 
 
@@ -59,26 +63,30 @@ def test_rounded_inputs(byte_kernels, dtype, rows, inputs, outputs, activation):
 )
 def test_a_gpu_rounds_many_rows_as_a_cpu_does(gpu, dtype, rows, inputs, outputs, extras, activation):
     def ours(*args):
-        return int8.linear(*(x if x is None else x.to(gpu).contiguous() for x in args), activation).cpu()
+        return int8.linear_of_rotated(
+            *(x if x is None else x.to(gpu).contiguous() for x in args), activation
+        ).cpu()
 
-    args = off_ties(rows, inputs, dtype), *layer(rows, inputs, outputs, dtype, extras)
-    assert_accurate(ours, lambda *args: reference.int8_linear(*args, activation, True), *args)
+    def wanted(x, *others):
+        return reference.int8_linear(reference.rounded_rows(x), *others, activation, False).to(x.dtype)
+
+    assert_accurate(ours, wanted, off_ties(rows, inputs, dtype), *layer(rows, inputs, outputs, dtype, extras))
 
 
 def test_a_gpu_keeps_rounded_rows_apart_and_its_longest_sum_does_not_overflow(gpu):
     x, weight = torch.zeros(33, int8.MOST_INPUTS), torch.tensor([[127], [-128]] * 4, dtype=torch.int8)
     x[0], x[2, 5], x[3, 99], x[4] = 1, torch.nan, -torch.inf, -2
     args = x, weight.repeat(1, x.shape[1]), torch.ones(8)
-    out = int8.linear(*(each.to(gpu) for each in args), None, None, "none").cpu()
+    out = int8.linear_of_rotated(*(each.to(gpu) for each in args), None, None, "none").cpu()
     assert not out[2:4].isfinite().any()
     torch.testing.assert_close(out[[0, 1, 4]], x[[0, 1, 4]].sum(1, keepdim=True) * weight.T)
 
 
 def off_ties(rows, inputs, dtype):
     """Each value is well inside a level, so that every precision rounds it the same way."""
-    x = randn(rows, inputs, dtype=dtype).copy_(torch.randint(-99, 155, (rows, inputs)))
+    x = randn(rows, inputs, dtype=dtype).copy_(torch.randint(-126, 127, (rows, inputs)))
     x = x.add_(torch.rand(x.shape).sub_(0.5).div_(2) * (x.abs() < 30))
-    x[:, 0], x[:, -1] = -100, 155
+    x[:, 0] = 127
     return x.mul_(2.0 ** torch.randint(-8, -5, (rows, 1)))
 
 
@@ -92,11 +100,34 @@ def test_rows_keep_apart_and_a_bad_one_shows(byte_kernels, dtype, rounded):
         assert torch.equal(out[row], int8.int8_linear(x[row : row + 1], *operands, "none", rounded)[0])
 
 
-@pytest.mark.parametrize("rounded", [False, True])
-def test_the_longest_sum_does_not_overflow(byte_kernels, rounded):
-    x, weight = torch.ones(4, int8.MOST_INPUTS), torch.tensor([[127], [-128]] * 8, dtype=torch.int8)
-    out = int8.int8_linear(x, weight.repeat(1, x.shape[1]), torch.ones(16), None, None, "none", rounded)
-    torch.testing.assert_close(out, weight.T.expand(4, 16) * float(x.shape[1]))
+@pytest.mark.parametrize("inputs", [100, 576, 4608])
+def test_a_row_has_the_same_bits_in_any_batch(byte_kernels, dtype, inputs):
+    x, (weight, scale, bias, residual) = torch.randn(70, inputs).to(dtype), layer(70, inputs, 83, dtype)
+    whole = int8.linear(x, weight, scale, bias, residual, "gelu")
+    for rows in 1, 5, 32, 33:
+        assert torch.equal(int8.linear(x[:rows], weight, scale, bias, residual[:rows], "gelu"), whole[:rows])
+
+
+@pytest.mark.parametrize("rows", [4, 40])
+def test_the_longest_sum_does_not_overflow(byte_kernels, rows):
+    x = int8.rotate(torch.ones(rows, int8.MOST_INPUTS), inverse=True)
+    weight = torch.tensor([[127], [-128]] * 8, dtype=torch.int8)
+    out = int8.linear(x, weight.repeat(1, x.shape[1]), torch.ones(16), None, None, "none")
+    torch.testing.assert_close(out, weight.T.expand(rows, 16) * float(x.shape[1]))
+
+
+@pytest.mark.parametrize("inputs", [7, 48, 192, 768])
+def test_the_rotation_keeps_dot_products(inputs):
+    x = torch.randn(5, inputs)
+    torch.testing.assert_close(turned := int8.rotate(x), reference.rotate(x))
+    torch.testing.assert_close(turned @ turned.T, x @ x.T, atol=1e-3, rtol=0)
+    torch.testing.assert_close(int8.rotate(turned, inverse=True), x)
+
+
+def test_an_outlier_does_not_drown_its_row(byte_kernels):
+    x, plain = torch.randn(40, 768), torch.nn.Linear(768, 64, bias=False).requires_grad_(False)
+    x[:, 5], plain.weight[:, 5] = 100, 0
+    assert (Int8Linear(plain)(x) - plain(x)).norm() < 0.04 * plain(x).norm()  # unrotated, it is 0.23
 
 
 def test_bad_arguments_are_named():

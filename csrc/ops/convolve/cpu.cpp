@@ -4,6 +4,7 @@
 namespace vk::VK_ISA {
 
 void convolve(const ConvolveParams& p) {
+  if (p.weight.dtype != p.x.dtype) return Product<Words<float>, float, Half, float>(p).run();
   dispatch_float(p.x.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (!kOnMatrixUnit<Words<T>>) {

@@ -124,17 +124,14 @@ class MatrixStrips {
   VK_INLINE void finish_group() {
     const int64_t group = pending_.done++, width = pending_.width, count = kGroupRows * width;
     Vec *const sums = sums_ + group * count, *const partial = pending_.partial + group * count;
-    if constexpr (kPack == 4) {
-      for (int r = 0; r < kGroupRows; ++r) {
-        const float* affine =
-            plan_.affine + 2 * min(pending_.row + group * kGroupRows + r, item_.end_row - 1);
-        for (int v = 0; v < width; ++v) {
-          Vec& sum = sums[r * width + v];
-          sum = fma(to_floats((Ints)sum), splat(affine[0]), pending_.totals[v] * affine[1]);
-        }
-      }
-    }
+    for (int r = 0; kPack == 4 && r < kGroupRows; ++r)
+      for (int v = 0; v < width; ++v)
+        sums[r * width + v] = to_floats((Ints)sums[r * width + v] - (Ints)pending_.totals[v]);
     for (int64_t i = 0; !first_ && i < count; ++i) sums[i] += partial[i];
+    for (int r = 0; kPack == 4 && last_ && r < kGroupRows; ++r) {
+      const float step = plan_.steps[min(pending_.row + group * kGroupRows + r, item_.end_row - 1)];
+      for (int v = 0; v < width; ++v) sums[r * width + v] *= step;
+    }
     if (last_) return pending_.epilogues[group].write(sums, width, pending_.vector * kLanes);
     for (int64_t i = 0; i < count; ++i) partial[i] = sums[i];
   }

@@ -12,11 +12,11 @@ struct Item {
   float* spare;  // rows, for a gathered strip or a vector of weights
 };
 
-// A panel is [word][vector of outputs]. One of bytes ends in a row of its sums.
+// A panel is [word][vector of outputs]. One of bytes ends in a row of its sums times 128.
 struct Plan {
-  Plan(const ConvolveParams& p, const float* affine, int pack, int deepest, int widest)
+  Plan(const ConvolveParams& p, const float* steps, int pack, int deepest, int widest)
       : p(p),
-        affine(affine),
+        steps(steps),
         grid{p.out.shape[0], p.out.shape[1], p.out.shape[2]},
         windows(p, deepest * pack),
         words(round_up(ceil_div(windows.deepest(), pack), kLanes)),
@@ -48,7 +48,7 @@ struct Plan {
   }
 
   const ConvolveParams& p;
-  const float* const affine;  // [rows, 2], for bytes: a row's values are its bytes * [0] + [1]
+  const float* const steps;  // for bytes: a row's values are (its bytes - 128) * its step
   const Grid grid;
   const Windows windows;
   const int64_t words, vectors, width;  // of a slice; of all outputs; of a panel

@@ -13,8 +13,8 @@ namespace vk::VK_ISA {
 template <class Dot, class X, class W, class T>
 class Product {
  public:
-  explicit Product(const ConvolveParams& p, const float* affine = nullptr)
-      : plan_(p, affine, kPack, Strips::kDeepest, Strips::kVectors) {}
+  explicit Product(const ConvolveParams& p, const float* steps = nullptr)
+      : plan_(p, steps, kPack, Strips::kDeepest, Strips::kVectors) {}
 
   void run() const {
     const int64_t rows = plan_.grid.rows(), panels = ceil_div(plan_.vectors, plan_.width),
@@ -26,6 +26,8 @@ class Product {
     const int64_t across = ceil_div(panels, most), block = ceil_div(panels, across);
     int64_t down = ceil_div(rows, tall && !sliced ? kShortest : kTallest);
     while (down * across % threads && down * across < 8 * threads && rows > kShortest * down) ++down;
+    // Many threads take shorter bands, each of which transposes its block again.
+    if (down * across < threads) down = max(down, min(threads / across, rows / Strips::kRows / 2));
     const int64_t height = round_up(ceil_div(rows, down), Strips::kRows), bands = ceil_div(rows, height);
     const int64_t weights = block * plan_.panel_size(), sums = sliced ? height * block * plan_.width : 0;
     const cpu::Buffer memory((1 + weights + sums) * kLanes + kSpareRows * plan_.spare_stride(), threads);
@@ -89,10 +91,10 @@ class Product {
           VK_UNROLL
           for (int i = 0; i < kLanes; ++i) {
             panel[(k + i) * width + v] = tile[i];
-            if constexpr (kPack == 4) total = Dot::multiply_add((Vec)(Bits{} + 0x01010101), tile[i], total);
+            if constexpr (kPack == 4) total = Dot::multiply_add((Vec)(Bits{} + 0x80808080), tile[i], total);
           }
         }
-        if constexpr (kPack == 4) panel[round_up(words, Strips::kStep) * width + v] = to_floats((Ints)total);
+        if constexpr (kPack == 4) panel[round_up(words, Strips::kStep) * width + v] = total;
       }
     }
   }

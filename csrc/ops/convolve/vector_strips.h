@@ -11,8 +11,8 @@ constexpr int kStripRows = 6, kPanelVectors = kRegisters / 8;  // a register til
 struct Strip {
   const char* rows[kStripRows];
   const Run *runs, *end;
-  int64_t ahead;  // bytes from a row to the same row of the next strip
-  const float* affine[kStripRows];
+  int64_t ahead;            // bytes from a row to the same row of the next strip
+  float steps[kStripRows];  // of bytes, and 1 before the last slice
 };
 
 // Starts sums [kStripRows][Vectors], or adds to them.
@@ -49,11 +49,9 @@ __attribute__((noinline)) void multiply_strip(Vec* to, const Strip& strip, const
   VK_UNROLL
   for (int i = 0; i < kStripRows * Vectors; ++i) {
     Vec sum = sums[i / Vectors][i % Vectors];
-    if constexpr (Dot::kPack == 4) {
-      const float* affine = strip.affine[i / Vectors];
-      sum = fma(to_floats((Ints)sum), splat(affine[0]), panel[i % Vectors] * affine[1]);
-    }
-    to[i] = first ? sum : sum + to[i];
+    if constexpr (Dot::kPack == 4) sum = to_floats((Ints)sum - (Ints)panel[i % Vectors]);
+    if (!first) sum += to[i];
+    to[i] = Dot::kPack == 4 ? sum * strip.steps[i / Vectors] : sum;
   }
 }
 
@@ -80,7 +78,7 @@ struct VectorStrips {
       VK_UNROLL
       for (int r = 0; r < kStripRows; ++r) {
         strip.rows[r] = reinterpret_cast<const char*>(corners[r]);
-        if constexpr (kPack == 4) strip.affine[r] = plan.affine + 2 * (r < count ? row + r : row);
+        if constexpr (kPack == 4) strip.steps[r] = last ? plan.steps[r < count ? row + r : row] : 1;
       }
       if (!(inside && in_place)) {
         for (int r = 0; r < kStripRows; ++r) {

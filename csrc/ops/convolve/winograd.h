@@ -113,7 +113,7 @@ class WinogradConvolution {
   static bool suits(const ConvolveParams& p) {
     return p.weight.shape[1] == 3 && p.weight.shape[2] == 3 && p.stride == 1 && p.x.shape[3] >= 16 &&
            p.out.shape[3] >= 16 && p.out.shape[1] * p.out.shape[2] >= 100 &&
- (p.weight.strides[3] == 1 || is_planar(p.weight));
+           (p.weight.strides[3] == 1 || is_planar(p.weight));
   }
 
   explicit WinogradConvolution(const ConvolveParams& p)
@@ -128,7 +128,13 @@ class WinogradConvolution {
 
   // The smaller operand is transformed first, for all threads. Each piece of the other is used while it is
   // hot.
-  void run() const { tiles_.rows() < p_.out.shape[3] ? share_inputs() : share_weights(); }
+  // Where that leaves threads idle, both are transformed first.
+  void run() const {
+    const bool wide = tiles_.rows() < p_.out.shape[3];
+    const int64_t tasks = wide ? panels_ : ceil_div(tiles_.rows(), kRows);
+    if (p_.threads > 2 && tasks < 2 * p_.threads) return share_both();
+    wide ? share_inputs() : share_weights();
+  }
 
  private:
   static constexpr int kRows = winograd::kRows, kVectors = winograd::kVectors, kPanel = winograd::kPanel;
@@ -152,9 +158,7 @@ class WinogradConvolution {
         min(max(2 * kRows, fitting), round_up(ceil_div(tiles_.rows(), 4 * p_.threads), kRows));
     const cpu::Buffer weights(kTerms * weight_plane_, panels_), inputs(kTerms * plane_for(size), p_.threads),
         sums(kTerms * sums_plane(size), p_.threads);
-    parallel_for(p_.threads, panels_, 1, [&](int64_t begin, int64_t end, int) {
-      for (int64_t panel = begin; panel < end; ++panel) load_weights(weights.part(panel), panel);
-    });
+    load_all_weights(weights);
     parallel_for(p_.threads, ceil_div(tiles_.rows(), size), 1, [&](int64_t begin, int64_t end, int thread) {
       for (int64_t first = begin * size; first < end * size; first += size) {
         const Block block{first, min(size, tiles_.rows() - first), plane_for(size), inputs.part(thread)};
@@ -175,18 +179,48 @@ class WinogradConvolution {
     });
     parallel_for(p_.threads, panels_, 1, [&](int64_t begin, int64_t end, int thread) {
       for (int64_t panel = begin; panel < end; ++panel) {
-        load_weights(weights.part(thread), panel);
+        load_weights(weights.part(thread), panel, 0, depth_);
         multiply(block, weights.part(thread), panel, sums.part(thread));
       }
     });
   }
 
-  // As [term][channel][output in the panel].
-  __attribute__((noinline)) void load_weights(float* to, int64_t panel) const {
+  void share_both() const {
+    const int64_t count = tiles_.rows(), plane = plane_for(count);
+    int64_t height = kRows;  // of a task, which stays inside one strip
+    while (height % 2 == 0 && ceil_div(count, height) * panels_ < 2 * p_.threads) height /= 2;
+    const cpu::Buffer inputs(kTerms * plane), weights(kTerms * weight_plane_, panels_),
+        sums(kTerms * sums_plane(height), p_.threads);
+    load_all_weights(weights);
+    parallel_for(p_.threads, count, 1, [&](int64_t begin, int64_t end, int) {
+      load_inputs({0, count, plane, inputs.part()}, begin, end);
+    });
+    const int64_t bands = ceil_div(count, height);
+    parallel_for(p_.threads, panels_ * bands, 1, [&](int64_t begin, int64_t end, int thread) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t first = i % bands * height;
+        float* const own = inputs.part() + first / kRows * kRows * depth_ + first % kRows * kLanes;
+        multiply({first, min(height, count - first), plane, own}, weights.part(i / bands), i / bands,
+                 sums.part(thread));
+      }
+    });
+  }
+
+  void load_all_weights(const cpu::Buffer& weights) const {
+    const int64_t pieces = depth_ / kLanes;
+    parallel_for(p_.threads, panels_ * pieces, 1, [&](int64_t begin, int64_t end, int) {
+      for (int64_t i = begin; i < end; ++i)
+        load_weights(weights.part(i / pieces), i / pieces, i % pieces * kLanes, (i % pieces + 1) * kLanes);
+    });
+  }
+
+  // Some of a panel's channels, as [term][channel][output in the panel].
+  __attribute__((noinline)) void load_weights(float* to, int64_t panel, int64_t begin, int64_t end) const {
     const Tensor& weight = p_.weight;
     const bool planar = is_planar(weight);
     const int64_t plane = weight_plane_, per_tap = planar ? 1 : kLanes, per_channel = planar ? 9 : 1;
-    for (int64_t channel = 0; channel < depth_; channel += kLanes) {
+    to += begin * kPanel;
+    for (int64_t channel = begin; channel < end; channel += kLanes) {
       const int64_t left = weight.shape[3] - channel;
       Vec taps[kVectors][9 * kLanes];
       for (int i = 0; i < kVectors * 9; ++i) {
@@ -204,7 +238,9 @@ class WinogradConvolution {
       for (int i = 0; i < kLanes * kVectors; ++i, to += kLanes)
         winograd::along_both<3, kSide>(
             [](auto get, auto put) { winograd::transform_taps(get, put); },
-            [&](int y, int x) { return taps[i % kVectors][(3 * y + x) * per_tap + i / kVectors * per_channel]; },
+            [&](int y, int x) {
+              return taps[i % kVectors][(3 * y + x) * per_tap + i / kVectors * per_channel];
+            },
             [=](int y, int x, Vec value) { store(to + (y * kSide + x) * plane, value); });
     }
   }

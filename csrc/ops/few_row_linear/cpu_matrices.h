@@ -7,8 +7,8 @@
 
 namespace vk::VK_ISA {
 
-// Each part of a row is a column. They are kept as [group of 16 columns][word][column].
-template <class Rows, class T, class W>
+// Each row is a column. They are kept as [group of 16 columns][word][column].
+template <class Rows, class X, class W, class T>
 class MatrixLinear {
  public:
   // It reads whole matrices of the weight. Up to three rows, vectors keep up with the memory and start
@@ -21,18 +21,17 @@ class MatrixLinear {
   explicit MatrixLinear(const FewRowLinearParams& p)
       : p_(p),
         steps_(p.x.shape[1] / (kMatrixSide * Rows::kPack)),
-        groups_(ceil_div(p.x.shape[0], kGroupRows)),
-        rows_((2 + steps_) * kParts * kLanes, p.x.shape[0]),
+        groups_(ceil_div(p.x.shape[0], kMatrixSide)),
+        rows_((1 + steps_) * kLanes, p.x.shape[0]),
         columns_(steps_ * kMatrixSide * kLanes, groups_) {
-    for (int64_t r = 0; r < p.x.shape[0]; ++r)
-      Rows::pack(row(r) + 2 * kParts, steps_, p.x.at<T>(r), p.x.shape[1]);
+    for (int64_t r = 0; r < p.x.shape[0]; ++r) Rows::pack(row(r) + 1, steps_, p.x.at<X>(r), p.x.shape[1]);
     for (int64_t group = 0; group < groups_; ++group) {
       for (int64_t step = 0; step < steps_; ++step) {
         Vec tile[kLanes];
         VK_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          const int64_t r = group * kGroupRows + i / kParts;
-          tile[i] = r < p.x.shape[0] ? row(r)[(2 + step) * kParts + i % kParts] : Vec{};
+          const int64_t r = group * kMatrixSide + i;
+          tile[i] = r < p.x.shape[0] ? row(r)[1 + step] : Vec{};
         }
         transpose(tile);
         memcpy(columns_.part(group) + step * kMatrixSide * kLanes, tile, sizeof tile);
@@ -53,7 +52,6 @@ class MatrixLinear {
   }
 
  private:
-  static constexpr int kParts = Rows::kParts, kGroupRows = kMatrixSide / kParts;
   static constexpr int kStreams = 4, kShare = kMatrixSide / kStreams;  // in which the next block is fetched
 
   VK_INLINE Vec* row(int64_t r) const { return reinterpret_cast<Vec*>(rows_.part(r)); }
@@ -74,8 +72,8 @@ class MatrixLinear {
     Vec sums[kLanes];
     Matrix<0>::store(sums, sizeof(Vec));
     transpose(sums);
-    for (int64_t i = 0, r = group * kGroupRows; i < kGroupRows && r < p_.x.shape[0]; ++i, ++r)
-      finish<T>(p_, r, first, Rows::join(sums + i * kParts, row(r) + kParts));
+    for (int64_t i = 0, r = group * kMatrixSide; i < kMatrixSide && r < p_.x.shape[0]; ++i, ++r)
+      finish<T>(p_, r, first, kLanes, Rows::finish(sums[i]));
   }
 
   const FewRowLinearParams& p_;
@@ -83,12 +81,12 @@ class MatrixLinear {
   const cpu::Buffer rows_, columns_;  // the first as StreamedLinear packs them
 };
 
-template <class Rows, class T, class W>
+template <class Rows, class X, class W, class T>
 void multiply_few_rows(const FewRowLinearParams& p) {
   if constexpr (kOnMatrixUnit<Rows>) {
-    if (MatrixLinear<Rows, T, W>::suits(p)) return MatrixLinear<Rows, T, W>(p).run();
+    if (MatrixLinear<Rows, X, W, T>::suits(p)) return MatrixLinear<Rows, X, W, T>(p).run();
   }
-  StreamedLinear<Rows, T, W>(p).run();
+  StreamedLinear<Rows, X, W, T>(p).run();
 }
 
 }  // namespace vk::VK_ISA

@@ -10,69 +10,76 @@
 
 namespace vk::VK_ISA {
 
-// The rows of x as Dot's words. Each is one part, whose sums start at zero and need no more work.
+// The rows of x as Dot's words, whose sums start at zero and need no more work.
 template <class Dot>
 struct WordRows : Dot {
-  static constexpr int kParts = 1;
-
   template <class T>
   static VK_INLINE void pack(Vec* to, int64_t vectors, const T* row, int64_t n) {
     for (int64_t i = 0; i < vectors; ++i)
       to[i] = Dot::along(row + i * kLanes * Dot::kPack, n - i * kLanes * Dot::kPack);
   }
   static VK_INLINE Vec start(const Vec*) { return Vec{}; }
-  static VK_INLINE Vec join(const Vec* sums, const Vec*) { return sums[0]; }
+  static VK_INLINE Vec finish(Vec sums) { return sums; }
 };
 
-// Writes a vector of a row's outputs.
+// Writes up to a vector of a row's outputs.
 template <class T>
-VK_INLINE void finish(const FewRowLinearParams& p, int64_t row, int64_t first, Vec sums) {
-  const int64_t left = p.weight.shape[0] - first;
+VK_INLINE void finish(const FewRowLinearParams& p, int64_t row, int64_t first, int64_t count, Vec sums) {
+  const int64_t left = min(count, p.weight.shape[0] - first);
+  if (p.steps) sums *= p.steps[row];
   const Vec scale = p.scale.data ? load(p.scale.at<float>(first), left) : splat(1.0f);
   Vec y = fma(sums, scale, p.bias.data ? load(p.bias.at<T>(first), left) : Vec{});
   if (p.residual.data) y += load(p.residual.at<T>(row, first), left);
   store(p.out.at<T>(row, first), activate<T>(y, p.activation), left);
 }
 
-// Packed x is [row][2 + vectors][part]: what `start` and `join` read, and then the words.
-template <class Rows, class T, class W>
+// Packed x is [row][1 + vectors]: what `start` reads, and then the words. The output's type is T.
+template <class Rows, class X, class W, class T>
 class StreamedLinear {
  public:
   explicit StreamedLinear(const FewRowLinearParams& p)
       : p_(p),
         n_(p.x.shape[1]),
         vectors_(ceil_div(n_, kStep)),
-        stride_((2 + vectors_) * kParts),
+        stride_(1 + vectors_),
+        lanes_(even_lanes(p)),
         x_(p.x.shape[0] * stride_ * kLanes) {
-    for (int64_t r = 0; r < p.x.shape[0]; ++r) Rows::pack(row(r) + 2 * kParts, vectors_, p.x.at<T>(r), n_);
+    for (int64_t r = 0; r < p.x.shape[0]; ++r) Rows::pack(row(r) + 1, vectors_, p.x.at<X>(r), n_);
   }
 
   void run() const {
     const cpu::Buffer products(p_.x.shape[0] * kStreams * kLanes * kLanes, p_.threads);
-    const int64_t items = ceil_div(p_.weight.shape[0], kStreams * kLanes);
-    parallel_for(p_.threads, items, grain_for(kStreams * kLanes * n_),
+    const int64_t items = ceil_div(p_.weight.shape[0], kStreams * lanes_);
+    parallel_for(p_.threads, items, p_.weight.shape[0] * n_ < kLeastShared ? items : 1,
                  [&](int64_t begin, int64_t end, int thread) {
                    for (int64_t item = begin; item < end; ++item)
-                     compute(reinterpret_cast<Vec*>(products.part(thread)), item * kLanes, items * kLanes);
+                     compute(reinterpret_cast<Vec*>(products.part(thread)), item * lanes_, items * lanes_);
                  });
   }
 
  private:
-  static constexpr int kParts = Rows::kParts, kStep = kLanes * Rows::kPack;
+  static constexpr int kStep = kLanes * Rows::kPack;
   // A register tile. Its outputs come from far-apart parts of the weight, since a core reads several streams
   // from memory a quarter faster than one.
-  static constexpr int kStreams = 4, kRows = (kRegisters == 32 ? 6 : 3) / kParts;
-  static constexpr int kLine = max(kStep, kCacheLine / sizeof(W)), kPrefetchBytes = 1536;
+  static constexpr int kStreams = 4, kRows = kRegisters == 32 ? 6 : 3;
+  static constexpr int kLine = max(kStep, kCacheLine / sizeof(W)), kPrefetchBytes = 1536,
+                       kLeastShared = 32768;
 
   VK_INLINE Vec* row(int64_t r) const { return reinterpret_cast<Vec*>(x_.part()) + r * stride_; }
 
-  // A vector of outputs of each stream, for every row. The streams are `apart` outputs apart.
+  // A stream's outputs in one task. They are fewer than a vector where that evens out the threads' shares.
+  static int64_t even_lanes(const FewRowLinearParams& p) {
+    const int64_t each = ceil_div(p.weight.shape[0], kStreams * p.threads);
+    return ceil_div(each, ceil_div(each, kLanes));
+  }
+
+  // A task's outputs of each stream, for every row. The streams are `apart` outputs apart.
   void compute(Vec* products, int64_t first, int64_t apart) const {
     const int64_t rows = p_.x.shape[0], outputs = p_.weight.shape[0];
     const int64_t passes = ceil_div(rows, kRows), height = ceil_div(rows, passes);
     const int64_t share = n_ * sizeof(W) / passes, pace = ceil_div(kLine * sizeof(W), passes);
     const int64_t lead = kPrefetchBytes + share * (passes - 1);
-    for (int lane = 0; lane < kLanes; ++lane) {
+    for (int lane = 0; lane < lanes_; ++lane) {
       const W* weights[kStreams];
       for (int s = 0; s < kStreams; ++s)
         weights[s] = p_.weight.at<W>(min(first + s * apart + lane, outputs - 1));
@@ -84,7 +91,7 @@ class StreamedLinear {
     }
     for (int64_t s = 0; s < kStreams && first < outputs; ++s, first += apart)
       for (int64_t r = 0; r < rows; ++r)
-        finish<T>(p_, r, first, sum_each(products + (r * kStreams + s) * kLanes));
+        finish<T>(p_, r, first, lanes_, sum_each(products + (r * kStreams + s) * kLanes));
   }
 
   // Unreduced dot products of some rows with a row of each stream, into products[row][stream][0].
@@ -92,26 +99,24 @@ class StreamedLinear {
   __attribute__((noinline)) void multiply(Vec* products, const Vec* x, const W* const (&weights)[kStreams],
                                           int64_t ahead, int64_t pace) const {
     const int64_t n = n_, stride = stride_;
-    Vec sums[Height][kStreams][kParts];
+    Vec sums[Height][kStreams];
     const auto each = [](auto body) {
       VK_UNROLL
-      for (int i = 0; i < kStreams * Height * kParts; ++i)
-        body(i / kParts % Height, i / kParts / Height, i % kParts);
+      for (int i = 0; i < kStreams * Height; ++i) body(i % Height, i / Height);
     };
-    each([&](int r, int s, int part) { sums[r][s][part] = Rows::start(x + r * stride + part); });
-    const Vec* words = x + 2 * kParts;
+    each([&](int r, int s) { sums[r][s] = Rows::start(x + r * stride); });
+    const Vec* words = x + 1;
     const auto step = [&](int64_t i, auto left) {
       Vec w[kStreams];
       VK_UNROLL
       for (int s = 0; s < kStreams; ++s) w[s] = Rows::along(weights[s] + i, left);
       VK_UNROLL
-      for (int j = 0; j < Height * kParts; ++j) {
-        const Vec word = words[j / kParts * stride + j % kParts];
+      for (int r = 0; r < Height; ++r) {
+        const Vec word = words[r * stride];
         VK_UNROLL
-        for (int s = 0; s < kStreams; ++s)
-          sums[j / kParts][s][j % kParts] = Rows::multiply_add(w[s], word, sums[j / kParts][s][j % kParts]);
+        for (int s = 0; s < kStreams; ++s) sums[r][s] = Rows::multiply_add(w[s], word, sums[r][s]);
       }
-      words += kParts;
+      ++words;
     };
     int64_t i = 0;
     for (; i + kLine <= n; i += kLine, ahead += pace) {
@@ -121,13 +126,11 @@ class StreamedLinear {
       for (int j = 0; j < kLine; j += kStep) step(i + j, Count<kStep>{});
     }
     for (; i < n; i += kStep) step(i, n - i);
-    each([&](int r, int s, int part) {
-      if (!part) products[(r * kStreams + s) * kLanes] = Rows::join(sums[r][s], x + r * stride + kParts);
-    });
+    each([&](int r, int s) { products[(r * kStreams + s) * kLanes] = Rows::finish(sums[r][s]); });
   }
 
   const FewRowLinearParams& p_;
-  const int64_t n_, vectors_, stride_;
+  const int64_t n_, vectors_, stride_, lanes_;
   const cpu::Buffer x_;
 };
 

@@ -5,6 +5,7 @@ namespace {
 
 void few_row_linear(Context& context, Tensor out, Tensor x, Tensor weight, Tensor bias,
                     std::string activation) {
+  if (weight.dtype != x.dtype) fail("a float16 weight under float32 rows needs a CPU");
   stream_weight<false>(context, {out, x, weight, {}, bias, {}, activation_named(activation), Divisor(1)});
 }
 

@@ -12,8 +12,9 @@ struct FewRowLinearParams {
   Tensor weight;  // [outputs, inputs]
   Tensor bias;    // [outputs], optional
   Activation activation;
-  Tensor scale = {};     // float32 [outputs], of the weight's rows; optional
-  Tensor residual = {};  // as out, and added before the activation; optional
+  Tensor scale = {};             // float32 [outputs], of the weight's rows; optional
+  Tensor residual = {};          // as out, and added before the activation; optional
+  const float* steps = nullptr;  // of the rows, if they are bytes
 };
 
 VK_CPU_KERNEL(few_row_linear, FewRowLinearParams)

@@ -14,7 +14,8 @@ from ..bench.choose import among, case_named, cases_by_op
 from ..bench.machine import DTYPES
 from ..bench.room import expect_room
 from ..bench.saved import Run
-from ..models.load import load
+from ..models.load import build
+from ..models.source import identify
 from ..ops.cases import Timed, timed_cases
 from .options import given, refuse, source_options
 from .report import report
@@ -88,11 +89,8 @@ def _of_model(args: argparse.Namespace, device: torch.device) -> tuple[list[Row]
     examples = {case.op: case for case in among(list(cases_by_op().values()), args.ops)}
     if args.dtype and len(args.dtype) > 1:
         raise ValueError("a model has one dtype; give --dtype once")
-    options = (
-        source_options(args) | given(args, "quantize") | ({"dtype": args.dtype[0]} if args.dtype else {})
-    )
-    model = load(args.model, device=device, **options)
-    model._frozen = True
+    options = given(args, "quantize") | ({"dtype": args.dtype[0]} if args.dtype else {})
+    model = build(identify(args.model, **source_options(args)), device=device, **options, frozen=True)
     image = args.image or Image.fromarray(np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8))
 
     def predict() -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.families import Purpose, in_words, option_names, own_options, short_names
-from ..models.load import DTYPES, QUANTIZE, build, load, read_devices
+from ..models.load import DTYPES, QUANTIZE, build, read_devices
 from ..models.predictor import Predictor
 from ..models.record import Option, flag_of
 from ..models.source import identify
@@ -64,7 +64,7 @@ def add_options(parser: argparse.ArgumentParser, several_devices: bool = False) 
     else:
         add("--device", help="default: cuda where there is one, else cpu")
     add("--dtype", choices=DTYPES, help="default: float32 on a CPU")
-    add("--quantize", choices=QUANTIZE, help="faster and smaller, and a little less exact")
+    add("--quantize", choices=QUANTIZE, help="of the weights: faster and smaller, and less exact")
     add("--memory", type=float, metavar="BYTES", help="for the KV cache and image features, as 2e9")
     add_family_options(parser, "load_options", "predict_options")
 
@@ -103,19 +103,14 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_model(args: argparse.Namespace) -> Predictor:
-    model = load(args.model, **load_options(args))
-    model._frozen = True
-    return model
+    return build(identify(args.model, **source_options(args)), **build_options(args), frozen=True)
 
 
 def load_replicas(args: argparse.Namespace) -> list[Predictor]:
     """The same files on each device."""
     devices, source = read_devices(args.device), identify(args.model, **source_options(args))
     options = {name: value for name, value in build_options(args).items() if name != "device"}
-    models = [build(source, device=device, **options) for device in devices]
-    for model in models:
-        model._frozen = True
-    return models
+    return [build(source, device=device, **options, frozen=True) for device in devices]
 
 
 def predict_options(args: argparse.Namespace) -> dict[str, Any]:

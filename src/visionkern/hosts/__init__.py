@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from ..nn import quantized
 from ..runtime import opacity
 from . import deformable, swin, timm_davit, torch_layers, transformers_florence2, ultralytics_yolo
 from .adapter import Adapter, adopt, can_adopt
@@ -20,14 +21,20 @@ _log = logging.getLogger("visionkern")
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(module: Model) -> Model:
+def accelerate(module: Model, *, quantize: str | None = None) -> Model:
     """Puts our kernels under any model, in place, wherever they are faster.
 
     Parameters, hooks and state-dict keys stay as they are. `accelerate.report(module, *inputs)` says what is
     swapped in a call, and why the rest is not. Returns `module`, with a warning if it has no layer to swap.
+
+    `quantize="int8"` or `"float16"` also replaces its wide linear layers by smaller ones, for inference only.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}")
+    if quantize not in (None, *quantized.QUANTIZE):
+        raise ValueError(f"quantize must be 'int8', 'float16' or None, not {quantize!r}")
+    if quantize and type(module) is nn.Linear:
+        raise ValueError("a layer cannot be replaced in place; put it in a torch.nn.Sequential")
     swapped = Counter[str]()
     # Once it has predicted, ultralytics' YOLO does so with a copy of its model.
     copied = getattr(getattr(vars(module).get("predictor"), "model", None), "model", None)
@@ -36,6 +43,8 @@ def accelerate(module: Model) -> Model:
         if can_adopt(layer) and (adapter := _adapter_for(layer, layer is module)):
             adopt(layer, adapter)
             swapped[type(layer).__name__] += 1
+    if quantize:
+        quantized.quantize(module, quantize, _is_wide)
     name = type(module).__name__
     if swapped:
         _log.info("accelerated %s: %s", name, ", ".join(f"{n} {kind}" for kind, n in swapped.items()))
@@ -46,6 +55,11 @@ def accelerate(module: Model) -> Model:
             stacklevel=2,
         )
     return module
+
+
+def _is_wide(layer: nn.Module) -> bool:
+    """A narrow one would gain nothing, and is often a gate or a head for coordinates."""
+    return isinstance(layer, nn.Linear) and min(layer.weight.shape) >= 64
 
 
 def _adapter_for(layer: nn.Module, is_root: bool) -> type[Adapter] | None:

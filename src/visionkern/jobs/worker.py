@@ -32,8 +32,8 @@ class Worker:
         """Loads the models, and refuses a bad request."""
         self._job, self._models = job, []
         for source in job.sources():
-            self._models.append(model := (build_any_family if job.rules else build)(source, **job.loading))
-            model._frozen = True
+            model = (build_any_family if job.rules else build)(source, **job.loading, frozen=True)
+            self._models.append(model)
             if job.of_first_release:
                 model._continue_first_release()
             if job.rules:

@@ -9,7 +9,8 @@ import torch
 from ..checks import expect_number
 from ..data.checkpoint import Checkpoint
 from ..data.errors import CheckpointError, first_line
-from ..nn import int8
+from ..nn import quantized
+from ..nn.quantized import QUANTIZE
 from ..ops.checks import FLOATS
 from ..runtime.modes import defaulting_to_cpu
 from .families import families, in_words, option_names
@@ -19,7 +20,6 @@ from .source import Source, folder_or_id, identify
 
 DEFAULT_MODEL = "florence-2-base"
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
-QUANTIZE = ("int8",)
 
 
 def load(
@@ -41,7 +41,8 @@ def load(
     names. The default device is "cuda" where there is one, and otherwise the CPU. The default dtype is
     float32 on the CPU; elsewhere it is bfloat16 for Falcon and float16 for the others. `memory` is the
     budget, in bytes, for the KV cache and image features. `quantize="int8"` trades a little accuracy for
-    speed and memory, in Florence-2, Falcon and DETR.
+    speed and memory, in Florence-2, Falcon and DETR. `quantize="float16"` halves the bytes that a CPU reads
+    for each token, and still computes in float32.
 
     Other keywords are a family's own. YOLO-World has `text_encoder`, the folder or hub id of the CLIP that it
     embeds names with.
@@ -62,23 +63,29 @@ def build(
     dtype: str | torch.dtype | None = None,
     memory: int | None = None,
     quantize: str | None = None,
+    frozen: bool = False,
     **own: Any,
 ) -> Predictor:
-    """Only now is the family's code imported, so one that cannot be does not stop the others."""
+    """Only now is the family's code imported, so one that cannot be does not stop the others.
+
+    A `frozen` model's owner will only predict with it.
+    """
     place, name, kind, family = read_device(device), source.name, source.kind, source.family
     if memory is not None:
         expect_number("memory, in bytes,", memory, 1, 2**50)
     if dtype not in (None, *DTYPES, *FLOATS):
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     if quantize not in (None, *QUANTIZE):
-        raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}")
-    if quantize and not family.quantizable:
-        others = in_words(x.name for x in families() if x.quantizable)
-        raise ValueError(f"quantize is for {others}, and {name} is a {kind} model")
+        raise ValueError(f"quantize must be 'int8', 'float16' or None, not {quantize!r}")
+    if quantize and not family.quantizable.get(quantize):
+        others = in_words(x.name for x in families() if x.quantizable.get(quantize))
+        raise ValueError(f"quantize={quantize!r} is for {others}, and {name} is a {kind} model")
     for option in (x for x in own if own[x] is not None and not family.takes(x)):
         others = in_words(x.name for x in families() if x.takes(option))
         raise ValueError(f"{option} is for {others}, and {name} is a {kind} model")
     dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or _default_dtype(family, place)
+    if quantize == "float16" and (place.type, dtype) != ("cpu", torch.float32):
+        raise ValueError("quantize='float16' is for float32 on a CPU; otherwise pass dtype='float16'")
     loader, own = family.code(family.loader), taken_by(family, own)
     try:
         with defaulting_to_cpu():
@@ -92,8 +99,12 @@ def build(
     model.commits = source.commits
     if isinstance(source.files, Checkpoint) and dtype == torch.float32:  # a narrower one has lost bits
         model._loaded_from = source.files.own_files()
-    for part in family.quantizable if quantize else ():
-        setattr(model.module, part, int8.quantize(getattr(model.module, part)))
+    halved = [getattr(model.module, part) for part in family.quantizable.get("float16", ())] if frozen else []
+    if halved and not quantize and (place.type, dtype) == ("cpu", torch.float32):
+        quantize = "float16" if all(map(quantized.fits_float16, halved)) else None  # it changes no answer
+    for part in family.quantizable[quantize] if quantize else ():
+        setattr(model.module, part, quantized.quantize(getattr(model.module, part), str(quantize)))
+    model._frozen = frozen
     return model
 
 

@@ -54,7 +54,8 @@ class Family:
     # Loading and predicting.
     loader: str  # (files, device, dtype, **load options) -> Predictor
     gpu_dtype: torch.dtype = torch.float16  # the default there; a CPU's is float32
-    quantizable: tuple[str, ...] = ()  # the parts that may be int8; heads that regress coordinates never are
+    # The parts that each kind of `quantize` changes. Heads that regress coordinates are never among them.
+    quantizable: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     adaptable: bool = True  # whether its loader merges PEFT's adapters
     load_options: tuple[Option, ...] = ()
     predict_options: tuple[Option, ...] = ()  # beside the flags that all families share

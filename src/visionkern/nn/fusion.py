@@ -19,7 +19,7 @@ from ..runtime import gate
 from ..runtime.gate import Kind
 from . import kinds, norms
 from .concat import Concat
-from .int8 import Int8Linear, Int8Pointwise
+from .quantized import Int8Pointwise, QuantizedLinear
 
 
 class Fusing(nn.Module):
@@ -32,7 +32,7 @@ class Fusing(nn.Module):
 
 
 _FUSING = Kind(Fusing, any_dtype=True)
-_INT8, _INT8_POINTWISE = Kind(Int8Linear), Kind(Int8Pointwise)
+_QUANTIZED, _INT8_POINTWISE = Kind(QuantizedLinear, any_dtype=True), Kind(Int8Pointwise)
 _FROZEN_NORM = Kind(norms.FrozenNorm)
 
 is_plain = gate.is_plain
@@ -71,7 +71,7 @@ def linear(module: Any, x: Tensor, activation: str = "none", residual: Tensor | 
     if activation in fused.ACTIVATIONS:
         if gate.allows(x, (module, kinds.LINEAR)):
             return gemm.linear(x, module.weight, module.bias, activation, residual)
-        if gate.allows(x, (module, _INT8)):
+        if gate.allows(x, (module, _QUANTIZED)):
             return module.fused(x, activation, residual)
     trains = torch.is_grad_enabled() and gate.allows(x, (module, kinds.LINEAR), differentiable=True, cpu=True)
     if trains and trained_linear.suits(x, module.weight):

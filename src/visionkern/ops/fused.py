@@ -1,4 +1,4 @@
-"""Private ops: GEMMs with their epilogues, and fused ops between them. Tensors of one call share a dtype."""
+"""Private ops: GEMMs with their epilogues, and fused ops between them. A call's tensors share a dtype."""
 
 from typing import Any
 
@@ -61,11 +61,16 @@ conv_norm = define(
 )
 
 
+def _weight_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
+    """A CPU widens a float16 weight as it reads it."""
+    return (x.dtype, torch.float16) if x.dtype == torch.float32 and x.is_cpu else (x.dtype,)
+
+
 def _linear_outputs(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor]:
     expect("x", x, ("rows", "inputs"), FLOATS)
     rows, inputs = x.shape
     dtype = (x.dtype,)
-    expect("weight", weight, ("outputs", inputs), dtype)
+    expect("weight", weight, ("outputs", inputs), _weight_dtypes(x))
     outputs = weight.shape[0]
     expect("bias", bias, (outputs,), dtype)
     expect_activation(activation)
@@ -94,7 +99,7 @@ def _convolve_outputs(
     activation: str,
 ) -> tuple[()]:
     expect("x", x, ("batch", "height", "width", "inputs"), FLOATS)
-    expect("weight", weight, ("outputs", "height", "width", x.shape[3]), (x.dtype,))
+    expect("weight", weight, ("outputs", "height", "width", x.shape[3]), _weight_dtypes(x))
     expect("out", out, convolved_shape(x, weight, stride, padding), (x.dtype,))
     return _epilogue_outputs(out, out, scale, bias, residual, shortcut, activation)
 

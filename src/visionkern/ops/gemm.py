@@ -52,6 +52,8 @@ def linear(
 ) -> Tensor:
     """A linear layer, followed by either an activation or the addition of `residual`."""
     (*rows, inputs), outputs = x.shape, len(weight)
+    if weight.dtype != x.dtype and _provider_for(x) != "ours":  # only our kernels widen it as they go
+        weight = weight.to(x.dtype)
     if x.numel() <= fused.FEW_ROWS * inputs and not _is_plain_gemv(x, outputs, activation):
         y = fused.few_row_linear(x if x.ndim == 2 else x.reshape(-1, inputs), weight, bias, activation)
         y = y if x.ndim == 2 else y.view(*rows, -1)

@@ -1,14 +1,17 @@
 """The private ops under a quantised model's linear layers."""
 
+import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _C
 from ..reference import int8 as reference
 from . import backend
-from .checks import FLOATS, expect, expect_writable
+from .checks import FLOATS, autocasting, expect, expect_writable
 from .fused import FEW_ROWS, expect_activation
 from .processors import Gpu
 from .registry import define
@@ -19,15 +22,37 @@ MOST_INPUTS = 1 << 16  # a dot product of so many bytes still fits an int32
 def linear(
     x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
 ) -> Tensor:
-    """`int8_linear`, with its rows rounded where they are many and the device multiplies bytes."""
+    """Of a weight that was rounded after `rotate`."""
+    if can_round_inputs(x.device):
+        return int8_linear(x, weight, scale, bias, residual, activation, True)
+    return linear_of_rotated(rotate(x), weight, scale, bias, residual, activation)
+
+
+def linear_of_rotated(
+    x: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str
+) -> Tensor:
+    """A GPU rounds the rows where they are many."""
     many, (outputs, inputs) = len(x) > FEW_ROWS, weight.shape
     suits_cublas = outputs % 8 == inputs % 16 == 0
     if not (many and suits_cublas and isinstance(backend.processor_for(x.device), Gpu)):
-        return int8_linear(x, weight, scale, bias, residual, activation, many and can_round_inputs(x.device))
-    steps, affine = round_rows(x)
-    out, sums = x.new_empty(len(x), outputs), torch._int_mm(steps, weight.T)
-    int8_epilogue(out, sums, affine, scale, bias, residual, activation)
+        return int8_linear(x, weight, scale, bias, residual, activation, False)
+    levels, steps = round_rows(x)
+    out, sums = x.new_empty(len(x), outputs), torch._int_mm(levels, weight.T)
+    int8_epilogue(out, sums, steps, scale, bias, residual, activation)
     return out
+
+
+def rotate(x: Tensor, inverse: bool = False) -> Tensor:
+    """`reference.rotate` as one GEMM, in x's dtype."""
+    matrix = _rotation(reference.block_of(x.shape[-1]), x.dtype, x.device)
+    with torch.autocast(x.device.type, enabled=False) if autocasting(x) else nullcontext():
+        return (x.reshape(-1, len(matrix)) @ (matrix.T if inverse else matrix)).view(x.shape)
+
+
+@functools.cache
+def _rotation(block: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with _disable_current_modes(), torch.inference_mode(False):  # it outlives any recording
+        return reference.rotate(torch.eye(block, device="cpu")).to(device, dtype)
 
 
 def can_round_inputs(device: torch.device) -> bool:
@@ -66,7 +91,8 @@ def _expect_terms(
     expect_activation(activation)
 
 
-# activation(x @ weight.T * scale + bias + residual). With round_inputs, each row of x is first cut to 8 bits.
+# activation(x @ weight.T * scale + bias + residual). With round_inputs, each row of x is first rotated and cut
+# to 8 bits.
 int8_linear = define(
     "int8_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, Tensor? residual, str activation, "
     "bool round_inputs) -> Tensor",
@@ -78,29 +104,28 @@ int8_linear = define(
 def _round_rows_outputs(x: Tensor) -> tuple[Tensor, Tensor]:
     _expect_rows(x)
     rows, inputs = x.shape
-    steps = x.new_empty((reference.padded_rows(rows), inputs), dtype=torch.int8)
-    return steps, x.new_empty((rows, 2), dtype=torch.float32)
+    levels = x.new_empty((reference.padded_rows(rows), inputs), dtype=torch.int8)
+    return levels, x.new_empty(rows, dtype=torch.float32)
 
 
-# Each row's levels less 128, and its step and lowest level. Rows of ones follow the levels, so a GEMM with
-# them also gives the sum of each output's weights, which the lowest level multiplies.
+# Each row's levels, with rows of zeros after them, and its step.
 round_rows = define(
     "round_rows(Tensor x) -> (Tensor, Tensor)", _round_rows_outputs, reference.round_rows, devices=["cuda"]
 )
 
 
-def _int8_epilogue_outputs(out: Tensor, sums: Tensor, affine: Tensor, *terms: Any) -> tuple[()]:
+def _int8_epilogue_outputs(out: Tensor, sums: Tensor, steps: Tensor, *terms: Any) -> tuple[()]:
     expect("out", out, ("rows", "outputs"), FLOATS)
     expect_writable(out=out)
     expect("sums", sums, (reference.padded_rows(out.shape[0]), out.shape[1]), (torch.int32,))
-    expect("affine", affine, (out.shape[0], 2), (torch.float32,))
+    expect("steps", steps, out.shape[:1], (torch.float32,))
     _expect_terms(out, *terms)
     return ()
 
 
 # The rest of `int8_linear`, from the sums of that GEMM.
 int8_epilogue = define(
-    "int8_epilogue(Tensor(a!) out, Tensor sums, Tensor affine, Tensor scale, Tensor? bias, Tensor? residual, "
+    "int8_epilogue(Tensor(a!) out, Tensor sums, Tensor steps, Tensor scale, Tensor? bias, Tensor? residual, "
     "str activation) -> ()",
     _int8_epilogue_outputs,
     reference.int8_epilogue,

@@ -8,17 +8,35 @@ from .fused import activate
 from .precision import einsum, widen
 
 
-def _levels(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row on the nearest of 256 even levels, which span its values and zero; their step; the lowest."""
-    x = x.to(torch.promote_types(x.dtype, torch.float32))
-    low, high = x.amin(1, keepdim=True).clamp(max=0), x.amax(1, keepdim=True).clamp(min=0)
-    span = high - low
-    return ((x - low) * torch.where(span < 1e-30, 0, 255 / span)).round(), span / 255, low
+def block_of(inputs: int) -> int:
+    """A power of four, so that the rotation's factor is exact."""
+    return next(block for block in (256, 64, 16, 1) if inputs % block == 0)
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Each block of the last axis by a Hadamard matrix, after fixed flips of sign, in float32.
+
+    It spreads an outlier over its block, and keeps dot products as they are.
+    """
+    block = block_of(x.shape[-1])
+    signs = [-1.0 if i * i * 2654435761 >> 31 & 1 else 1.0 for i in range(block)]
+    y = x.float().unflatten(-1, (-1, block)) * torch.tensor(signs, dtype=torch.float32, device=x.device)
+    for size in (2**stage for stage in range(block.bit_length() - 1)):
+        a, b = y.unflatten(-1, (-1, 2, size)).unbind(-2)
+        y = torch.stack([a + b, a - b], -2).flatten(-3)
+    return y.flatten(-2) / block**0.5
+
+
+def _levels(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row on the nearest of the levels from -127 to 127, and their step."""
+    peak = (x := x.float()).abs().amax(1, keepdim=True)
+    peak = peak + peak * 0  # NaN, if any value is not finite
+    return (x * torch.where(peak < 1e-30, 0, torch.full_like(peak, 127) / peak)).round(), peak / 127
 
 
 def rounded_rows(x: Tensor) -> Tensor:
-    levels, step, low = _levels(x)
-    return levels * step + low
+    levels, step = _levels(x)
+    return levels.to(widen(x).dtype) * step
 
 
 def int8_linear(
@@ -30,7 +48,7 @@ def int8_linear(
     activation: str,
     round_inputs: bool,
 ) -> Tensor:
-    rows = rounded_rows(x) if round_inputs else widen(x)
+    rows = rounded_rows(rotate(x).to(widen(x).dtype)) if round_inputs else widen(x)
     sums = einsum("ri,oi->ro", rows, weight.to(rows.dtype))
     return _finished(sums * scale, bias, residual, activation).to(x.dtype)
 
@@ -42,25 +60,22 @@ def _finished(out: Tensor, bias: Tensor | None, residual: Tensor | None, activat
 
 
 def padded_rows(rows: int) -> int:
-    """At least one more, and a count that suits cuBLAS."""
-    return rows // 32 * 32 + 32
+    """A count that suits cuBLAS."""
+    return rows + -rows % 32
 
 
 def round_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    levels, *affine = _levels(x)
-    steps = F.pad(levels.nan_to_num(0) - 128, (0, 0, 0, padded_rows(len(x)) - len(x)), value=1)
-    return steps.to(torch.int8), torch.cat(affine, 1)
+    levels, step = _levels(x)
+    return F.pad(levels.nan_to_num(0), (0, 0, 0, padded_rows(len(x)) - len(x))).to(torch.int8), step[:, 0]
 
 
 def int8_epilogue(
     out: Tensor,
     sums: Tensor,
-    affine: Tensor,
+    steps: Tensor,
     scale: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
     activation: str,
 ) -> None:
-    (step, low), weights = affine.split(1, 1), sums[len(out)]
-    y = step * (sums[: len(out)] + 128 * weights) + low * weights
-    out.copy_(_finished(y * scale, bias, residual, activation))
+    out.copy_(_finished(sums[: len(out)] * widen(steps)[:, None] * scale, bias, residual, activation))

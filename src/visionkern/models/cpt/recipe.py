@@ -14,7 +14,7 @@ from torch import Tensor
 from ...checks import expect_number
 from ...data.dataset import Dataset, Sample
 from ...data.images import load_image
-from ...nn.int8 import Int8Linear
+from ...nn.quantized import QuantizedLinear
 from ..training import settings as training
 from ..training.recipe import Recipe
 from .examples import RIGHT_IOU, Example, read_examples
@@ -109,7 +109,7 @@ class CptRecipe(Recipe[Drawn]):
 
 
 def _expect_trainable(model: CPT) -> None:
-    if any(isinstance(layer, Int8Linear) for layer in model.module.modules()):
+    if any(isinstance(layer, QuantizedLinear) for layer in model.module.modules()):
         raise ValueError("a quantised scorer has lost its exact weights; load it without quantize to tune it")
     parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
     if not parameters:

@@ -11,7 +11,10 @@ FAMILY = Family(
         for size in ("base", "base-ft", "large", "large-ft")
     },
     loader="predictor:Florence2Predictor.from_checkpoint",
-    quantizable=("vision_tower", "multi_modal_projector", "language_model"),
+    quantizable={
+        "int8": ("vision_tower", "multi_modal_projector", "language_model"),
+        "float16": ("language_model",),
+    },
     recipes={"Florence-2": "recipe:Florence2Recipe"},
     train_options=(
         Option(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import backend, int8
+from ..fused import FEW_ROWS
 from . import Cost, Draw, Samples, Timed, Work, register
 from .axes import shape
 from .fused import few_row_linear, linear_peers
@@ -14,7 +15,7 @@ def _int8_linear(dtype: torch.dtype, rows: int, inputs: int, outputs: int) -> Wo
         torch.randn(rows, inputs).to(dtype),
         torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8),
     )
-    scale, whole = torch.full((outputs,), 2.0**-11), (weight * 2.0**-11).to(dtype)
+    scale, whole = torch.full((outputs,), 2.0**-11), int8.rotate(weight * 2.0**-11, inverse=True).to(dtype)
     peers = {f"{name}, unquantised": call for name, call in linear_peers(x, whole, None).items()}
     if x.is_cpu and inputs % 64 == 0:  # it reads whole vectors
         scales = scale.to(dtype)
@@ -30,7 +31,7 @@ def _int8_linear(dtype: torch.dtype, rows: int, inputs: int, outputs: int) -> Wo
 def _cost(x: Tensor, weight: Tensor, round_inputs: bool, **_: object) -> Cost:
     """An int8 GEMM has four times the peak of float32, or on AMX twice that of bfloat16."""
     flops = 2 * len(x) * weight.numel()
-    if not round_inputs:
+    if not round_inputs or len(x) <= FEW_ROWS:
         return Cost(flops, x.dtype, part="GEMV")
     if backend.current() == "amx":
         return Cost(flops / 2, torch.bfloat16, part="GEMM")
@@ -49,10 +50,8 @@ def int8_linear(draw: Draw) -> Samples:
 @register()
 def round_rows(draw: Draw) -> Samples:
     for inputs in 136, 7:
-        x = (
-            (draw(3, inputs) * 40).round().clamp(-100, 155)
-        )  # each on a level, so that no rounding is in doubt
-        x[:, 0], x[:, -1] = -100, 155
+        x = (draw(3, inputs) * 40).round().clamp(-127, 127)  # each on a level, so no rounding is in doubt
+        x[:, 0] = 127
         yield (x / 64,)
 
 
@@ -61,4 +60,4 @@ def int8_epilogue(draw: Draw) -> Samples:
     for outputs in 24, 7:
         sums = (draw.float32(32, outputs) * 100).int()
         terms = draw.float32(outputs), draw(outputs), draw(3, outputs)
-        yield draw(3, outputs), sums, draw.float32(3, 2) / 1e4, *terms, "gelu"
+        yield draw(3, outputs), sums, draw.float32(3) / 1e2, *terms, "gelu"
