@@ -282,6 +282,8 @@ def test_an_answer_ends_with_the_models_positions(model, photos):
         ("perception", "none of this model's 1024 positions", {"image_size": 1024, "min_image_size": 600}),
         ("perception", "not valid Unicode", {"prompt": "\ud800"}),
         ("perception-300m", "no task 'segment'; it has detect, ground", {"task": "segment"}),
+        ("perception", "no option 'loop_tokens'", {"loop_tokens": 64}),
+        ("ocr", "loop_tokens must be", {"prompt": None, "loop_tokens": 15}),
         ("ocr", "takes no prompt", {}),
         ("ocr", "kind must be one of text, formula", {"prompt": None, "kind": "poem"}),
         ("ocr", "leave out kind", {"prompt": None, "kind": "table", "layout": True}),

@@ -59,7 +59,8 @@ def main(args: argparse.Namespace) -> int:
             "no box was found that passes --threshold and --image-threshold; nothing was written"
         )
     if counts.get("truncated"):
-        report(f"warning: {counts['truncated']} answers were cut off, and are marked; raise --max-new-tokens")
+        advice = "raise --max-new-tokens" + " or --loop-tokens" * bool(getattr(args, "loop_tokens", None))
+        report(f"warning: {counts['truncated']} answers were cut off, and are marked; {advice}")
     root = f", for --images {out.image_root(inputs)}" if out.kind == "coco" else ""
     report(f"wrote {', '.join(map(str, reversed(written)))}{root}")
     print(json.dumps(counts | labels.commits))

@@ -88,4 +88,4 @@ class _Pictures:
 
 def _summary(result: Result) -> str:
     found = f"{len(result.text or '')} characters" if result.boxes is None else f"{len(result.boxes)} found"
-    return f"{found}, cut off at --max-new-tokens" if result.truncated else found
+    return f"{found}, cut off at --max-new-tokens or in a loop" if result.truncated else found

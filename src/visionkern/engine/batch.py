@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,11 +16,13 @@ from ..runtime.graph import clones
 from ..runtime.scratch import Scratch
 from .contexts import Contexts, Resident, graphs_for, packs
 from .pages import PAGE_SIZE, pages_for, slots_of
+from .repeats import MOST_DRAFTED, Drafter
 from .request import Answer, Decoder
 from .sampling import Sampler
+from .settings import SearchSettings
 from .state import Beam, Begun, Shape, State
 from .step import Step, Table, bucketed_table
-from .stepper import Stepper
+from .stepper import Stepper, is_recordable
 from .ticket import Ticket
 
 _POSITION_GRAIN = 64  # so that a slightly longer prompt needs no new state
@@ -45,12 +48,15 @@ class Batch:
         self._decoder, self._contexts, self._stride = decoder, contexts, stride
         self._layout = decoder.cache_layout()
         self._pages = 1  # the most that a context has had
+        # A hook sees one call a token, and no guess.
+        self._drafting = stride == 1 and is_recordable(decoder, self._layout.device)
         self._use(Shape(1, 1, 1))
 
     def _use(self, shape: Shape) -> None:
         self._state = State.vacant(shape, self._stride, self._layout.notes, self._layout.device)
         self._graphs, self._scratch = graphs_for(self._decoder), Scratch()
-        self._steppers = LRU[tuple[int, int, bool], Stepper](_KEPT_STEPPERS if self._stride > 1 else 1)
+        kept = _KEPT_STEPPERS if self._stride > 1 else 1 + MOST_DRAFTED
+        self._steppers = LRU[tuple[int, int, bool], Stepper](kept)
         self._seen: tuple[Stepper, list[Resident]] | None = None  # the contexts that a stepper was last given
         self._used = 0  # places from here on are vacant; a request that leaves does not vacate its own
 
@@ -75,6 +81,10 @@ class Batch:
             ticket, request, place = run.ticket, run.ticket.request, len(self.runs)
             if request.settings.do_sample and ticket.sampler is None:
                 ticket.sampler = Sampler(request.settings, self._layout.device)
+            if self._drafting and ticket.drafter is None and _can_draft(request.settings):
+                # Notes are not known ahead, and a ban on n-grams would refuse every repeat.
+                ngrams = not (self._layout.notes or request.settings.no_repeat_ngram_size)
+                ticket.drafter = Drafter(request.sequels, ngrams)
             paths = [(score, [*request.lead, *tokens]) for score, tokens in ticket.search.open_beams()]
             paths += [(-math.inf, paths[0][1])] * (request.settings.num_beams - len(paths))
             beams = [Beam(*path, slots) for path, slots in zip(paths, self._deal(run), strict=True)]
@@ -93,6 +103,7 @@ class Batch:
         """Gives the state the shape that its requests need, and sheds what only those that left did."""
         requests, old = [run.ticket.request for run in (*self.runs, *joining)], self._state
         spare = min(requests[0].batch_size, _GPU_PLACES) if self._stride > 1 else 0
+        spare = 1 + MOST_DRAFTED if self._drafting and _can_draft(requests[0].settings) else spare
         places = bucket(max(len(requests), spare), self._layout.device)
         beams = max(each.settings.num_beams for each in requests)  # vacant ones cost as much as open ones
         positions = _round_up(max(each.positions for each in requests), _POSITION_GRAIN)
@@ -165,25 +176,58 @@ class Batch:
         for place, run in enumerate(self.runs):
             if (first := run.listed) < self._horizon(run):
                 self._state.list_slots(place, first, self._deal(run))
+        if draft := self._draft():
+            self._verify(self.runs[0], draft)
+        else:
+            self._step()
+        self._answer()
+        for run in reversed([run for run in self.runs if run.ticket.done]):
+            self.leave(run)
+
+    def _step(self) -> None:
         longest = max(run.ticket.request.positions - run.ticket.position for run in self.runs)
         steps = min(self._stride, longest)
         samplers = {place: run.ticket.sampler for place, run in enumerate(self.runs) if run.ticket.sampler}
-        stepper = self._stepper_for(bool(samplers))
+        stepper = self._stepper_for(self.runs, bool(samplers))
         for _ in range(steps):
             stepper(samplers)
         (rings,) = Download([self._state.ranked[: len(self.runs)]]).wait()
         for run, ring in zip(self.runs, rings.tolist(), strict=True):
             _follow(run.ticket, ring, steps)
-        self._answer()
-        for run in reversed([run for run in self.runs if run.ticket.done]):
-            self.leave(run)
 
-    def _stepper_for(self, sampling: bool) -> Stepper:
-        device, contexts = self._layout.device, [run.context for run in self.runs]
-        places = min(bucket(len(self.runs), device), self._state.shape.places)
-        if self._used > len(self.runs):
-            self._state.vacate(slice(len(self.runs), self._used))
-            self._used = len(self.runs)
+    def _draft(self) -> list[int]:
+        """For a request that runs alone. The token after the draft needs a slot too."""
+        run, ticket = self.runs[0], self.runs[0].ticket
+        if len(self.runs) > 1 or ticket.drafter is None:
+            return []
+        return ticket.drafter.draft(ticket.search.answer, run.listed - ticket.position - 2)
+
+    def _verify(self, run: Run, draft: list[int]) -> None:
+        """One step with a place for each drafted token. Each counts if the one before it chose that token."""
+        ticket, state, position, rows = run.ticket, self._state, run.ticket.position, len(draft) + 1
+        assert ticket.drafter is not None
+        stepper = self._stepper_for([run] * rows, False)
+        state.branch(position, draft)
+        self._used = rows
+        stepper({})
+        score = np.float32(0)  # summed as the device would have
+        for ring, guess in zip(state.ranked[:rows].tolist(), [*draft, None], strict=True):
+            best = ring[0][0]
+            best[0] = float(score := score + np.float32(best[0]))
+            _follow(ticket, ring, 1)
+            if best[2] != guess or ticket.done or ticket.search.done:
+                break
+        ticket.drafter.rows += len(draft)
+        if (right := ticket.position - position - 1) > 0:
+            ticket.drafter.saved += right
+            state.accept(position, right, float(score))
+
+    def _stepper_for(self, runs: Sequence[Run], sampling: bool) -> Stepper:
+        device, contexts = self._layout.device, [run.context for run in runs]
+        places = min(bucket(len(runs), device), self._state.shape.places)
+        if self._used > len(runs):
+            self._state.vacate(slice(len(runs), self._used))
+            self._used = len(runs)
         self._pages = max(self._pages, bucket(max(len(each.pages) for each in contexts), device, 1))
         if (stepper := self._steppers.get(key := (places, self._pages, sampling))) is None:
             given = self._decoder, self._contexts.pool, self._state.first(places), self._pages, sampling
@@ -226,6 +270,12 @@ class Batch:
         self.runs.pop()
         if place < len(self.runs):
             self._state.move(len(self.runs), place)
+
+
+def _can_draft(settings: SearchSettings) -> bool:
+    """A fixed length is how steps get timed, often on random weights, whose repeats would flatter them."""
+    greedy = settings.num_beams == 1 and not settings.do_sample
+    return greedy and settings.min_new_tokens < settings.max_new_tokens
 
 
 def _follow(ticket: Ticket, ring: list[list[list[float]]], steps: int) -> None:

@@ -1,7 +1,7 @@
 """What a model and the engine hand each other."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from torch import Tensor, nn
@@ -57,6 +57,8 @@ class Request(Generic[Inputs]):
     lead: tuple[int, ...] = ()  # the tokens before the start token
     batch_size: int = 8  # it joins fewer running requests than this
     dial: float = 0  # a setting of the decoder's own, which it finds in `Step.dials`
+    # Tokens that nearly always follow others, and so are drafted. The decoder must not read their notes.
+    sequels: Mapping[int, int] = field(default_factory=dict, compare=False)
 
     @property
     def positions(self) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..checks import not_finite
+from .repeats import ends_in_loop, spelled
 from .settings import SearchSettings
 
 
@@ -37,6 +38,7 @@ class _Link(NamedTuple):
 class Search:
     def __init__(self, settings: SearchSettings) -> None:
         self.settings, self.steps = settings, 0
+        self.answer = ""  # so far, as `repeats.py` spells it; only a search with one beam has it
         self._beams = [(0.0, _Link(settings.decoder_start_token_id, 0.0, None))]
         self._finished: list[tuple[float, _Link, bool]] = []  # with its score, and whether it was cut off
 
@@ -59,7 +61,9 @@ class Search:
             raise not_finite("the model's logits")
         settings = self.settings
         self.steps += 1
-        last = self.steps == settings.max_new_tokens
+        if settings.num_beams == 1:
+            self.answer += spelled(int(ranked[0][2]))
+        last = self.steps == settings.max_new_tokens or self._loops()
         beams: list[tuple[float, _Link]] = []
         for rank, (score, parent, token, log_prob) in enumerate(ranked):
             if score == -math.inf:
@@ -76,6 +80,10 @@ class Search:
             raise ValueError("every token is banned; change no_repeat_ngram_size or lower min_new_tokens")
         settled = beams and self._settled(beams[0][0])
         self._beams = [] if settled else beams[: settings.num_beams]
+
+    def _loops(self) -> bool:
+        tokens, fewest = self.settings.loop_tokens, self.settings.min_new_tokens
+        return tokens is not None and self.steps >= fewest and ends_in_loop(self.answer, tokens)
 
     def _normalised(self, score: float, length: int) -> float:
         return score / length**self.settings.length_penalty

@@ -1,4 +1,4 @@
-"""How tokens are chosen. The names and their meanings are those of transformers' `generate`."""
+"""How tokens are chosen. Most names and their meanings are those of transformers' `generate`."""
 
 from collections.abc import Sized
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Literal
 from ..checks import expect_number
 from ..ops.beams import MAX_BEAMS
 from ..reference.beams import Rules
+from .repeats import FEWEST_LOOP_TOKENS
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class SearchSettings:
     top_k: int = 50
     top_p: float = 1.0
     seed: int | None = None  # None draws from torch's global generator
+    loop_tokens: int | None = None  # an answer is cut off once so many only repeat; only for one beam
 
     def __post_init__(self) -> None:
         expect_number("max_new_tokens", self.max_new_tokens, 1, whole=True)
@@ -45,6 +47,11 @@ class SearchSettings:
             expect_number("top_p", self.top_p, 0, 1)
         if self.seed is not None:
             expect_number("seed", self.seed, 0, 2**63, whole=True)
+        if self.loop_tokens is not None:
+            expect_number("loop_tokens", self.loop_tokens, FEWEST_LOOP_TOKENS, whole=True)
+            object.__setattr__(self, "loop_tokens", int(self.loop_tokens))
+            if self.num_beams > 1:
+                raise ValueError(f"loop_tokens needs num_beams=1, not {self.num_beams}")
         for name in "max_new_tokens", "num_beams":  # their product would overflow a narrow numpy integer
             object.__setattr__(self, name, int(getattr(self, name)))
 

@@ -121,6 +121,25 @@ class State(NamedTuple):
         for x in self:
             x[target] = x[source]
 
+    def branch(self, position: int, draft: Sequence[int]) -> None:
+        """Makes each place after the first a copy of its one beam, further on by one more drafted token.
+
+        They list the same slots, so each sees the keys of those before it. Their scores start from 0.
+        """
+        rows, end = len(draft) + 1, position + len(draft) + 1
+        for x in self.rules, self.paths, self.notes[:, : position + 1], self.dials:
+            x[1:rows] = x[0]
+        slots = self.paths[0, 1, 0, position + 1 : end].tolist()
+        cursor = integers([draft, range(position + 1, end), slots, range(position + 2, end + 1)])
+        self.cursor[1:rows, :, 0] = torch.from_numpy(cursor).T
+        self.paths[1:rows, 0, 0, position + 1 : end], self.scores[1:rows] = self.cursor[1:rows, 0, 0], 0
+
+    def accept(self, position: int, count: int, score: float) -> None:
+        """After a step of those places, moves the first on to where so many drafted tokens led."""
+        for place in range(1, count + 1):
+            self.notes[0, position + place + 1] = self.notes[place, position + place + 1]
+        self.paths[0], self.cursor[0], self.scores[0] = self.paths[count], self.cursor[count], score
+
     def vacate(self, place: slice) -> None:
         """A vacant place is still computed, but reads no keys and writes none."""
         self.scores[place].fill_(-math.inf)

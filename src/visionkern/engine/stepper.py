@@ -19,6 +19,10 @@ from .state import State
 from .step import Sequences, Step, Table, table_of
 
 
+def is_recordable(decoder: Decoder, device: torch.device) -> bool:
+    return backend.processor_for(device) is not None and gate.is_plain(decoder.module)
+
+
 class Stepper:
     """Steps every place of a state. Its shapes are fixed, so requests come and go without a new recording."""
 
@@ -38,7 +42,7 @@ class Stepper:
         first_notes = torch.arange(len(tokens), device=pool.device) // width * (positions + 1)
         rest = state.notes, first_notes, state.paths[:, 0, 0], state.dials
         step = Step(pool, tokens, at, slots, *tables, *rest)
-        recordable = backend.processor_for(pool.device) and gate.is_plain(decoder.module)
+        recordable = is_recordable(decoder, pool.device)
         decode = decoder.decode if recordable else partial(_decode_copy, decoder)
         # Drawing takes torch's generators, so a step that samples is replayed only up to there.
         self._step = partial(_score if sampling else _search, decode, step, state)

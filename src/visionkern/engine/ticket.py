@@ -5,6 +5,7 @@ from itertools import count
 
 from torch import Tensor
 
+from .repeats import Drafter
 from .request import Answer, Request
 from .sampling import Sampler
 from .search import Search
@@ -38,6 +39,7 @@ class Ticket:
     def restart(self) -> None:
         self.search = Search(self.request.settings)
         self.sampler: Sampler | None = None
+        self.drafter: Drafter | None = None
         self.notes: Tensor | None = None  # while it is preempted
 
     @property

@@ -118,7 +118,9 @@ def score(dataset: Dataset, results: Iterable[Result], metric: str) -> dict[str,
 
     figures = _find(metric).figures(dataset, counted())
     if counts["truncated"]:
-        warnings.warn(f"{counts['truncated']} results were cut off at max_new_tokens", stacklevel=2)
+        warnings.warn(
+            f"{counts['truncated']} results were cut off at max_new_tokens or in a loop", stacklevel=2
+        )
     return figures | {name: count for name, count in counts.items() if count}
 
 

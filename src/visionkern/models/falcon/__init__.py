@@ -36,6 +36,7 @@ FAMILY = Family(
         Option("upsample_ratio", "int", "pixels of a mask to a patch: 1, 2, 4, 8 or 16"),
         Option("pool_image", "switch", "shrink the image before upsampling"),
         Option("kind", "text", "what OCR reads the image as", choices=KINDS),
+        Option("loop_tokens", "int", "cut OCR off once so many tokens only repeat, such as 512"),
         Option("layout", "switch", "read a page region by region, as Markdown"),
         Option("layout", "model", "--layout, with this PP-DocLayoutV3", spelling="--layout-model"),
     ),

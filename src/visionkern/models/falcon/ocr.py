@@ -38,7 +38,7 @@ class _Plan:
 class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
     family = "Falcon OCR"
     tasks = ("ocr",)
-    options = ("kind", "layout", "region", "threshold", *FRAMING_OPTIONS, *SEARCH_OPTIONS)
+    options = ("kind", "layout", "region", "threshold", "loop_tokens", *FRAMING_OPTIONS, *SEARCH_OPTIONS)
     shortest_side, most_new_tokens = 64, 4096
     special_tokens = ("OCR_PLAIN",)
 

@@ -1,6 +1,6 @@
 """Falcon Perception: from names or a sentence to boxes and masks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -122,6 +122,10 @@ class SegmentationPredictor(DetectionPredictor):
     tasks = (*DetectionPredictor.tasks, "segment")
     options = (*DetectionPredictor.options, *MASK_OPTIONS)
     special_tokens = (*DetectionPredictor.special_tokens, "seg")
+
+    def _sequels(self) -> Mapping[int, int]:
+        """A centre or a size cannot be drafted: it is fed as the value that the step before it gives."""
+        return {self.module.specials.size: self.vocabulary["seg"]}
 
 
 def _steps(answer: Answer) -> Iterator[tuple[int, float, list[float], Tensor]]:

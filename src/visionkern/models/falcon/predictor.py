@@ -1,6 +1,6 @@
 """What Falcon Perception and Falcon OCR share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
@@ -86,7 +86,7 @@ class FalconPredictor(Generative[Plan, Frame, Context[Framed], Output, Framed]):
 
     def _search(self, options: Options) -> Search:
         given = {"max_new_tokens": self.module.config.max_new_tokens or self.most_new_tokens, "top_k": 0}
-        given |= {name: options[name] for name in SEARCH_OPTIONS if name in options}
+        given |= {name: options[name] for name in (*SEARCH_OPTIONS, "loop_tokens") if name in options}
         eos, other = self.vocabulary["end_of_query"], self.vocabulary["end_of_text"]
         settings = SearchSettings(0, eos, other_eos_token_id=other, **given)  # type: ignore[arg-type]
         return Search(settings, options["batch_size"])
@@ -99,7 +99,11 @@ class FalconPredictor(Generative[Plan, Frame, Context[Framed], Output, Framed]):
         settings = replace(
             search.settings, decoder_start_token_id=last, max_new_tokens=most, min_new_tokens=fewest
         )
-        return Request(context, settings, tuple(lead), search.batch_size, search.duplicate_distance)
+        dial = search.duplicate_distance
+        return Request(context, settings, tuple(lead), search.batch_size, dial, self._sequels())
+
+    def _sequels(self) -> Mapping[int, int]:
+        return {}
 
     def _room(self, tokens: int) -> int:
         if tokens >= (positions := self.module.config.max_seq_len):
