@@ -148,11 +148,19 @@ void ranged_attention(const Params& p, const Tensor& key_mask, FindKeys find_key
   if (!p.run_count) return;
   const int64_t heads = p.q.shape[1], dim = p.q.shape[2], value_dim = p.out.shape[2];
   const cpu::Buffer workspace(AttentionBlock<T>::workspace_floats(dim, value_dim), p.threads);
+  // Many threads share a run by strips, each of which then copies the keys for itself.
+  int64_t height = kBlockQueries;
+  while (height > kStrip && heads * p.run_count * ceil_div(kBlockQueries, height) < 2 * p.threads)
+    height = round_up(height / 3, kStrip);
+  const int64_t cuts = ceil_div(kBlockQueries, height), pieces = p.run_count * cuts;
   // Runs of one head follow each other, so that its keys stay in the cache.
-  parallel_for(p.threads, heads * p.run_count, 1, [&](int64_t begin, int64_t end, int thread) {
+  parallel_for(p.threads, heads * pieces, 1, [&](int64_t begin, int64_t end, int thread) {
     AttentionBlock<T> block(workspace.part(thread), dim, value_dim, p.scale);
-    for (int64_t item = begin; item < end; ++item)
-      attend_block(block, p, key_mask, p.runs[item % p.run_count], item / p.run_count, find_keys);
+    for (int64_t item = begin; item < end; ++item) {
+      QueryRun run = p.runs[item % pieces / cuts];
+      run.first += item % cuts * height, run.count = min(height, run.count - item % cuts * height);
+      if (run.count > 0) attend_block(block, p, key_mask, run, item / pieces, find_keys);
+    }
   });
 }
 

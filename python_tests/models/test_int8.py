@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import visionkern as vk
+from visionkern.models.falcon.decoder import FalconDecoder
 from visionkern.models.load import build
 from visionkern.models.source import identify
 from visionkern.nn.quantized import Float16Linear, Int8Linear
@@ -60,6 +61,12 @@ def test_it_is_the_plain_model_with_rounded_weights(case, photos, exact_inputs):
     wanted = with_its_weights(source, model).predict(photos[0], **options)
     for each in model, model, copy.deepcopy(model):
         assert_same(each.predict(photos[0], **options), wanted)
+
+
+def test_falcons_kv_cache_has_16_bits_under_int8(falcon_peers):
+    models = (vk.load(falcon_peers["perception"][0], quantize=kind) for kind in (None, "float16", "int8"))
+    dtypes = [FalconDecoder(model.module, ()).cache_layout().dtype for model in models]
+    assert dtypes == [torch.float32, torch.float32, torch.float16]
 
 
 def test_a_gpu_decodes_from_int8(florence_peer, photos, gpu):

@@ -28,6 +28,9 @@ class Product {
     while (down * across % threads && down * across < 8 * threads && rows > kShortest * down) ++down;
     // Many threads take shorter bands, each of which transposes its block again.
     if (down * across < threads) down = max(down, min(threads / across, rows / Strips::kRows / 2));
+    // A last round of tasks for only a few of them would cost as much as a whole one.
+    if (threads > 2 && down * across > threads && down * across < 4 * threads)
+      down = max(1, down * across / threads * threads / across);
     const int64_t height = round_up(ceil_div(rows, down), Strips::kRows), bands = ceil_div(rows, height);
     const int64_t weights = block * plan_.panel_size(), sums = sliced ? height * block * plan_.width : 0;
     const cpu::Buffer memory((1 + weights + sums) * kLanes + kSpareRows * plan_.spare_stride(), threads);

@@ -178,7 +178,7 @@ void text_match(const TextMatchParams& p) {
   dispatch_float(p.features.dtype, [&](auto type) {
     const Texts<decltype(type)> texts(p);
     const cpu::Buffer panels(texts.stride * kStrip, p.threads);
-    const int64_t grain = grain_for(texts.count * shape[3] * shape[4]);
+    const int64_t grain = grain_for(texts.count * shape[3] * shape[4] * kTileVectors);
     parallel_for(p.threads, shape[0] * strips, grain, [&](int64_t begin, int64_t end, int thread) {
       const MatrixUnit<Words<decltype(type)>> unit;
       for (int64_t item = begin; item < end; ++item) {

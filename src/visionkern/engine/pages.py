@@ -31,7 +31,7 @@ class CacheLayout:
     dim: int
     dtype: torch.dtype
     device: torch.device
-    features: int = 0  # values of a context's token that are kept beside its pages
+    features: int = 0  # the room, in such values, that a context's token takes beside its pages
     notes: int = 0  # floats that a decode step leaves for the token that it predicts
 
     @property

@@ -176,14 +176,14 @@ def attend_rotated(
     qkv is [tokens, heads + 2 * KV heads, dim]. The tokens see each other by `key_ranges`, or else the cache.
     """
     if cache is not None:
-        return cache.attend(cache_rotated(qkv, turns, eps, cache), sinks)
+        return cache.attend(cache_rotated(qkv, turns, eps, cache), sinks).to(qkv.dtype)
     assert key_ranges is not None
     return ops.hybrid_attention(*rotated(qkv, turns, heads, eps), key_ranges, sinks=sinks)
 
 
 def cache_rotated(qkv: Tensor, turns: Tensor, eps: float, cache: LayerCache) -> Tensor:
-    """Appends the keys and values of `attend_rotated`, and gives its queries."""
-    return rotate_qkv(qkv, turns, *cache.pages, cache.slots, eps)
+    """Appends the keys and values of `attend_rotated`, and gives its queries in the cache's dtype."""
+    return rotate_qkv(qkv.to(cache.pages[0].dtype), turns, *cache.pages, cache.slots, eps)
 
 
 class WindowAttention(fusion.Fusing):

@@ -10,6 +10,7 @@ from torch import Tensor
 from ...engine.features import Features
 from ...engine.pages import CacheLayout
 from ...engine.step import Prefill, PrefillCache, Step
+from ...nn.quantized import Int8Linear
 from ...ops.falcon import choose_boxes
 from ...runtime import gate
 from ...runtime.device import bucket
@@ -43,7 +44,12 @@ class FalconDecoder:
         features = config.dim * config.do_segmentation
         notes = MASK.start * config.perception_heads + config.segm_out_dim * config.do_segmentation
         heads = config.n_heads, config.n_kv_heads, config.head_dim
-        return CacheLayout(len(self.module.layers), *heads, self._dtype, self._device, features, notes)
+        # A page's KV cache is as large as the weights, and 16 bits lose far less than int8 does.
+        narrow = self._dtype == torch.float32 and any(
+            isinstance(x, Int8Linear) for x in self.module.modules()
+        )
+        dtype, features = (torch.float16, 2 * features) if narrow else (self._dtype, features)
+        return CacheLayout(len(self.module.layers), *heads, dtype, self._device, features, notes)
 
     def prefill(self, inputs: Sequence[Framed], prefill: Prefill) -> list[Features]:
         """Keeps each image's patch states [rows, columns, dim], if there are masks to make of them."""
