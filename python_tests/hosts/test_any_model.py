@@ -161,6 +161,64 @@ def test_a_view_of_a_map_shares_its_memory():
     assert_alike(Program(code), maps())
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda m, x: m.a(x).view_as(x.flatten(1)),
+        lambda m, x: torch.view_as_complex(m.a(x).unflatten(3, (6, 2))).abs(),
+        lambda m, x: m.a(x).as_strided((2, 8, 5), (1056, 132, 1)),
+        lambda m, x: (y := m.a(x)).as_strided((2, 8, 5, 5), y.stride()),
+        lambda m, x: (m.a(x).flatten(2), m.b(x)[0], m.c(x)[None]),
+    ],
+)
+def test_the_host_and_its_caller_may_count_on_a_contiguous_map(code):
+    assert_alike(Program(code), maps())
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda m, x: F.conv2d(x, torch.complex(m.a.weight, m.c.weight).conj().imag),
+        lambda m, x: F.linear(x[..., :8].contiguous(), m.b.weight[..., 0, 0], out=torch.empty(0)),
+    ],
+)
+def test_unusual_arguments_are_torchs(code):
+    assert_alike(Program(code), maps())
+
+
+def test_a_mode_that_the_host_enters_is_left_again():
+    def code(m, x):
+        y = m.a(x)[0]
+        with torch.device("cpu"):
+            return m.attention(y, y, y)[0]
+
+    host = Program(code)
+    host.attention = nn.MultiheadAttention(12, 2).eval()
+    assert_alike(host, maps())
+
+
+class _Writing(nn.Module):
+    def forward(self, x, found):
+        found.append(_scripted(x.relu_()))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_opaque_layer_may_write_to_its_arguments(mode):
+    def code(m, x):
+        m.writing(y := m.a(x), found := [])
+        return y, found
+
+    host = Program(code)
+    host.writing = _Writing()
+    assert swapped(assert_alike(host, maps(), mode), maps())
+
+
+def test_a_weight_that_was_run_can_be_swapped():
+    model = vk.accelerate(Program(lambda m, x: (y := m.a(x), y.relu())))
+    swapped(model, maps())
+    torch.utils.swap_tensors(model.a.weight, model.c.weight)
+
+
 def test_what_a_hook_keeps_is_filled_even_after_an_error():
     def code(m, x):
         m.norm(m.a(x)).relu()
@@ -204,6 +262,7 @@ def _on_a_thread(m, x):
         lambda m, x: torch.autograd.Variable(m.a(x)),
         lambda m, x: torch.Tensor(m.a(x)),
         lambda m, x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(m.a(x))),
+        lambda m, x: x.new_empty(0).set_(m.a(x)),
         _on_a_thread,
     ],
 )

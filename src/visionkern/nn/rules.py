@@ -1,6 +1,7 @@
 """All the torch functions that a `Scope` replaces. Those here stand alone, and `runs.py` has the others."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 from ..ops import fused
 from ..ops.sdpa import try_attention
 from ..runtime import gate
-from ..runtime.scope import Rule, Scope, note
+from ..runtime.scope import Rule, Scope, is_channels_last, note
 from . import fusion, runs
 
 _PASS = 40  # the multiply-adds that take as long as torch's pass over an element
+_VIEWS: tuple[Any, ...] = Tensor.view, Tensor.view_as, torch.view_as_complex
+_STRIDED: tuple[Any, ...] = Tensor.stride, Tensor.as_strided, torch.as_strided
 
 
 def _layer_norm(
@@ -71,22 +74,32 @@ def _attend(scope: Scope, *args: Any, **named: Any) -> Any:
     return result
 
 
-def _view(scope: Scope, x: Tensor, *shape: Any, **named: Any) -> Tensor | str:
+def _view(function: Any, scope: Scope, input: Tensor, *args: Any, **named: Any) -> Tensor | str:
     """The host counts on a contiguous map, where ours may have its channels last."""
     if not scope.relaid:
         return "no layout has changed"
-    scope.settle(x)
+    scope.settle(x := input, *args, *named.values())
     try:
-        return x.view(*shape, **named)
+        return function(x, *args, **named)
     except RuntimeError:
         scope.settle_all()
         x.data = x.contiguous()  # so that the view still shares its memory
-        return x.view(*shape, **named)
+        return function(x, *args, **named)
+
+
+def _by_strides(scope: Scope, input: Tensor, *_: Any, **__: Any) -> str:
+    """A host that reads or assumes a map's strides gets its own."""
+    scope.settle(x := input)
+    if scope.relaid and is_channels_last(x) and x.is_contiguous(memory_format=torch.channels_last):
+        scope.settle_all()
+        x.data = x.contiguous()
+    return "it needs no kernel"
 
 
 RULES: dict[Any, Rule] = runs.RULES | {
     F.layer_norm: _layer_norm,
     F.max_pool2d: _max_pool,
     F.scaled_dot_product_attention: _attend,
-    Tensor.view: _view,
+    **{view: partial(_view, view) for view in _VIEWS},
+    **dict.fromkeys(_STRIDED, _by_strides),
 }

@@ -28,6 +28,7 @@ _STREAMED_ROWS = 4  # fewer take as long, waiting for the weight
 _ENDED = "it does not continue a run"
 CHECKPOINTED = "a checkpoint must compute it again in the same way"
 # Weights of the layers whose output was wanted both alone and in a run, which computes it twice.
+# By storage, as torch cannot swap a tensor that has a weak reference.
 _shared: Any = WeakIdKeyDictionary()
 
 
@@ -51,7 +52,7 @@ class Run(NamedTuple):
 
     def compute(self) -> Tensor:
         if self.computed:
-            _shared[self.weight] = True
+            _shared[self.weight.untyped_storage()] = True
         self.computed.append(None)
         if listener.get():
             note(self.weight, self._described())
@@ -105,7 +106,7 @@ def credit(scope: Scope, work: int, x: Tensor) -> None:
 
 
 def _start(scope: Scope, run: Run) -> Tensor:
-    waits = scope.may_defer() and not (_shared and run.weight in _shared)
+    waits = scope.may_defer() and not (_shared and run.weight.untyped_storage() in _shared)
     return scope.defer(run, run.x) if waits else run.compute()
 
 
@@ -114,7 +115,11 @@ def _left(weight: Tensor, work: str, reason: str) -> str:
     return reason
 
 
-def _linear(scope: Scope, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | str:
+def _linear(
+    scope: Scope, input: Tensor, weight: Tensor, bias: Tensor | None = None, **named: Any
+) -> Tensor | str:
+    if named:
+        return _left(weight, "linear", "it is given its output")
     scope.settle(x := input, weight, bias)
     trains = torch.is_grad_enabled()
     if reason := _refusal(x, weight, bias, differentiable=trains):
@@ -221,7 +226,7 @@ def _combine(
     if rest or named or x is y or (run := _open_run(scope, x)) is None:
         return _ENDED
     if type(y) is float and operation == "mul" and run.is_affine():
-        factors = torch.full(run.weight.shape[:1], y, dtype=torch.float32)
+        factors = torch.full(run.weight.shape[:1], y, dtype=torch.float32, device=run.x.device)
         return scope.defer(_scaled(run, factors), x, x if in_place else None)
     scope.settle(y)
     if not is_like(y, x):

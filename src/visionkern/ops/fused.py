@@ -155,7 +155,7 @@ convolve = define(
 
 def convolve_checked(*args: Any) -> None:
     """`convolve` on a CPU, for a caller that has checked all that it would. Its bias may have x's dtype."""
-    if torch.autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack():
+    if torch._C._autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack():
         convolve(*args[:4], as_float32(args[4]), *args[5:])
     else:
         KERNELS["convolve"].launch(Cpu(), args, ())

@@ -85,7 +85,12 @@ def allows(x: Tensor, *layers: tuple[Any, Kind], differentiable: bool = False, c
 
 
 def is_plain_tensor(x: Any) -> bool:
-    return type(x) in _TENSORS and x.layout == torch.strided and not x.is_nested
+    return type(x) in _TENSORS and x.layout == torch.strided and not x.is_nested and _is_as_stored(x)
+
+
+def _is_as_stored(x: Tensor) -> bool:
+    """`z.conj().imag` is negated only when torch reads it."""
+    return torch.compiler.is_compiling() or not x.is_neg()
 
 
 def matches(module: Any, kind: Kind, dtype: torch.dtype | None = None) -> bool:

@@ -20,6 +20,7 @@ _PACKAGES = {"torch", "torchvision", "timm", "transformers", "numpy", "visionker
 _PACKAGES -= {"_thread", "_ctypes", "concurrent", "ctypes", "multiprocessing", "queue", "threading"}
 # These take a tensor without telling torch's modes. So does `Tensor(x)`.
 _UNSEEN = {"FloatTensor", "Parameter", "Variable", "compile", "fork", "func", "nested", "script", "to_dlpack"}
+_UNSEEN |= {"set_"}
 _GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
 
 

@@ -71,8 +71,14 @@ class Scope(TorchFunctionMode):
 
         def call() -> T:
             self.settle_all()
-            given, named = self._as_laid_by_host((args, kwargs)) if foreign else (args, kwargs)
-            return function(*given, **named)
+            if not (foreign and self.relaid):
+                return function(*args, **kwargs)
+            copies: dict[int, tuple[Tensor, Tensor]] = {}
+            result = function(*_copied(args, copies), **_copied(kwargs, copies))
+            for x, copy in copies.values():
+                if not torch.equal(x, copy) if copy.is_inference() else copy._version:
+                    x.copy_(copy)  # it wrote to its argument
+            return result
 
         return _with_scope(None, call)
 
@@ -133,9 +139,9 @@ class Scope(TorchFunctionMode):
                     self.settle(held())
 
     def _as_laid_by_host(self, value: T) -> T:
-        if not (self.relaid and any(map(_is_channels_last, pytree.tree_leaves(value)))):
+        if not (self.relaid and any(map(is_channels_last, pytree.tree_leaves(value)))):
             return value
-        return pytree.tree_map(lambda x: x.contiguous() if _is_channels_last(x) else x, value)
+        return pytree.tree_map(lambda x: x.contiguous() if is_channels_last(x) else x, value)
 
 
 def bare(function: Callable[..., T], /, *args: Any, **named: Any) -> T:
@@ -161,23 +167,44 @@ def idle(work: Callable[[], T]) -> T:
 
 
 def _with_scope(scope: Scope | None, work: Callable[[], T]) -> T:
-    before = current.scope
+    # One that lies under a mode of the host's, such as `with torch.device(...)`, stays there, idle.
+    before = current.scope, _is_on_top()
 
     def entered() -> T:
-        _enter(scope)
+        _enter(scope, True)
         return work()
 
-    return finishing(entered, partial(_enter, before))
+    return finishing(entered, partial(_enter, *before))
 
 
-def _enter(scope: Scope | None) -> None:
-    """Makes it the one scope among torch's modes. It may be called again after any part of it."""
+def _is_on_top() -> bool:
     depth = torch._C._len_torch_function_stack()
-    if depth and type(torch._C._get_function_stack_at(depth - 1)) is Scope:
+    return depth > 0 and type(torch._C._get_function_stack_at(depth - 1)) is Scope
+
+
+def _enter(scope: Scope | None, on_top: bool) -> None:
+    """Makes it the one scope among torch's modes. It may be called again after any part of it."""
+    if _is_on_top():
         torch._C._pop_torch_function_stack()
     current.scope = scope
-    if scope is not None:
+    if scope is not None and on_top:
         torch._C._push_on_torch_function_stack(scope)
+
+
+def _copied(value: Any, copies: dict[int, tuple[Tensor, Tensor]]) -> Any:
+    """With contiguous maps. A list or a dict stays the same object, since the callee may fill it."""
+    if is_channels_last(value):
+        if id(value) not in copies:
+            copies[id(value)] = value, value.contiguous()
+        return copies[id(value)][1]
+    if isinstance(value, (list, dict)):
+        for key, x in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (copy := _copied(x, copies)) is not x:
+                value[key] = copy
+    elif isinstance(value, tuple) and any(map(is_channels_last, pytree.tree_leaves(value))):
+        members, shape = pytree.tree_flatten(value, lambda x: x is not value)
+        return pytree.tree_unflatten([_copied(x, copies) for x in members], shape)
+    return value
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -197,5 +224,8 @@ def _memory(x: Tensor) -> int | None:
         return None
 
 
-def _is_channels_last(x: Any) -> bool:
-    return type(x) is Tensor and x.layout == torch.strided and x.ndim == 4 and x.stride(1) == 1 != x.stride(3)
+def is_channels_last(x: Any) -> bool:
+    """A map, or what indexing or flattening leaves of one."""
+    if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.ndim < 3:
+        return False
+    return 1 in x.stride()[:-1] and x.stride(-1) > 1 and not x.is_contiguous()
