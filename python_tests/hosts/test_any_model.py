@@ -197,6 +197,11 @@ def test_a_mode_that_the_host_enters_is_left_again():
     assert_alike(host, maps())
 
 
+def test_a_scope_that_an_interrupt_left_behind_is_dropped():
+    torch._C._push_on_torch_function_stack(scope.Scope({}))
+    assert swapped(assert_alike(Program(_residual_block), maps()), maps())
+
+
 class _Writing(nn.Module):
     def forward(self, x, found):
         found.append(_scripted(x.relu_()))

@@ -12,7 +12,7 @@ from ..ops import backend
 from ..ops.checks import FLOATS, autocasting
 from ..reference.capture import eager
 from ..runtime.graph import is_watched
-from ..runtime.scope import Scope, idle, note
+from ..runtime.scope import Scope, drop_stale, idle, note
 
 # The multiply-adds that rules must take over to repay a scope, for each thread and each op that it sees.
 _LEAST_WORK = 1_500_000
@@ -23,6 +23,7 @@ repaid: Any = WeakIdKeyDictionary()  # for each layer, by the kind of call
 
 def in_new_scope(layer: nn.Module, work: Callable[[], Any], inputs: Sequence[Any]) -> Any:
     """Unless the last such call did not repay one. That is counted and not timed, so all runs agree."""
+    drop_stale()
     weight: Any = next(layer.parameters(), None)
     if not (reason := _unsuited(weight)):
         sizes = tuple(x.numel().bit_length() for x in inputs if isinstance(x, Tensor))

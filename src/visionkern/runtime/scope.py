@@ -177,6 +177,12 @@ def _with_scope(scope: Scope | None, work: Callable[[], T]) -> T:
     return finishing(entered, partial(_enter, *before))
 
 
+def drop_stale() -> None:
+    """After an interrupt in torch's dispatch, its clean-up may put back a scope that has ended."""
+    while current.scope is None and _is_on_top():
+        torch._C._pop_torch_function_stack()
+
+
 def _is_on_top() -> bool:
     depth = torch._C._len_torch_function_stack()
     return depth > 0 and type(torch._C._get_function_stack_at(depth - 1)) is Scope
