@@ -252,6 +252,11 @@ class ScriptedLeaf(nn.Module):
         return _through_a_helper(x)
 
 
+def _writing_through_a_reshape(m, x):
+    (y := m.a(x)).flatten(1)[:, :50] = 0
+    return y
+
+
 def _on_a_thread(m, x):
     y, found = m.a(x), []
     (thread := threading.Thread(target=lambda: found.append(y + 1))).start()
@@ -269,6 +274,8 @@ def _on_a_thread(m, x):
         lambda m, x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(m.a(x))),
         lambda m, x: x.new_empty(0).set_(m.a(x)),
         _on_a_thread,
+        _writing_through_a_reshape,
+        lambda m, x: (y := m.a(x), y.permute(0, 2, 3, 1).contiguous().relu_()),
     ],
 )
 def test_code_that_a_scope_cannot_see_gets_no_placeholder(code):

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ..models.families import Purpose, in_words, option_names, own_options, short_names
-from ..models.load import DTYPES, QUANTIZE, build, read_devices
+from ..models.load import DTYPES, build, read_devices
 from ..models.predictor import Predictor
 from ..models.record import Option, flag_of
 from ..models.source import identify
+from ..nn.quantized import QUANTIZE
 
 _NUMBER_OPTIONS = {
     "threshold": (float, "the lowest score kept"),

@@ -49,7 +49,7 @@ class Adapter(nn.Module):
         """Why this call must run outside any scope, if it must."""
         hides = opacity.has_opaque_code(self) or any(map(_is_opaque, self._modules.values()))
         if hides or (current.scope is None and opacity.has_opaque_parts(self)):  # or else its caller looked
-            return "it, a hook or a sublayer may call compiled code"
+            return "it, a hook or a sublayer may call compiled code or count on a layout"
         return ""
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -91,8 +91,8 @@ def _expect_terms(
     expect_activation(activation)
 
 
-# activation(x @ weight.T * scale + bias + residual). With round_inputs, each row of x is first rotated and cut
-# to 8 bits.
+# activation(x @ weight.T * scale + bias + residual). With round_inputs, each row of x is first rotated and
+# cut to 8 bits.
 int8_linear = define(
     "int8_linear(Tensor x, Tensor weight, Tensor scale, Tensor? bias, Tensor? residual, str activation, "
     "bool round_inputs) -> Tensor",

@@ -19,8 +19,18 @@ from torch.nn.modules import module as every_module
 _PACKAGES = {"torch", "torchvision", "timm", "transformers", "numpy", "visionkern", *sys.stdlib_module_names}
 _PACKAGES -= {"_thread", "_ctypes", "concurrent", "ctypes", "multiprocessing", "queue", "threading"}
 # These take a tensor without telling torch's modes. So does `Tensor(x)`.
-_UNSEEN = {"FloatTensor", "Parameter", "Variable", "compile", "fork", "func", "nested", "script", "to_dlpack"}
-_UNSEEN |= {"set_"}
+_UNSEEN = {
+    "FloatTensor",
+    "Parameter",
+    "Variable",
+    "compile",
+    "fork",
+    "func",
+    "nested",
+    "script",
+    "set_",
+    "to_dlpack",
+}
 _GLOBAL_HOOKS = every_module._global_forward_hooks, every_module._global_forward_pre_hooks
 
 
@@ -95,12 +105,28 @@ def _uses_opaque(function: FunctionType, visited: set[int]) -> bool:
     names = _names(function.__code__)
     if names & _UNSEEN or ("Tensor" in names and "isinstance" not in names):
         return True
-    imported = (x.argval for x in dis.get_instructions(function) if x.opname == "IMPORT_NAME")
-    if not (_is_listed(_home(function)) or all(map(_is_listed, imported))):
+    if not _is_listed(_home(function)) and (_imports_others(function) or _writes_through_views(function)):
         return True
     held = [function.__globals__[name] for name in names if name in function.__globals__]
     held += [cell.cell_contents for cell in function.__closure__ or () if _is_filled(cell)]
     return any(_reaches(x, visited, names) for x in held)
+
+
+def _imports_others(function: FunctionType) -> bool:
+    return any(x.opname == "IMPORT_NAME" and not _is_listed(x.argval) for x in dis.get_instructions(function))
+
+
+def _writes_through_views(function: FunctionType) -> bool:
+    """Whether these copy follows from a map's layout, so a write to their result might miss the map."""
+    names = _names(function.__code__)
+    return bool(names & {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}) and (
+        any(name.endswith("_") and not name.endswith("__") for name in names)
+        or any(
+            x.opname.startswith(("STORE_SUBSCR", "STORE_SLICE", "INPLACE_"))
+            or (x.opname == "BINARY_OP" and x.argrepr.endswith("="))
+            for x in dis.get_instructions(function)
+        )
+    )
 
 
 def _is_filled(cell: Any) -> bool:
