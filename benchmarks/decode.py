@@ -44,7 +44,8 @@ def falcon(loading):
     heads = module.output, module.coord_decoder, module.size_decoder, module.proj_segm
     cached = image.features.tokens * config.n_layers * (config.n_heads + config.n_kv_heads) * config.head_dim
     read = bytes_of(module.layers, *heads) + cached * model.dtype.itemsize
-    return "Falcon Perception", read, lambda rows: model.predict(image, NAMES[:rows], max_new_tokens=13)
+    tokens = {"min_new_tokens": 13, "max_new_tokens": 13}  # so that no step has drafted rows
+    return "Falcon Perception", read, lambda rows: model.predict(image, NAMES[:rows], **tokens)
 
 
 def step_seconds(predict):

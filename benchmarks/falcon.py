@@ -167,9 +167,10 @@ class Bench:
             asked = next(self.unseen["peer"]), self.ocr_prompt
             return self.generate([asked], "ocr", theirs, max_new_tokens=128)[0].output_ids.tolist()
 
+        fixed = {"min_new_tokens": 128, "max_new_tokens": 128}  # or drafts would gain from random repeats
         yield self.compare(
             "Falcon OCR, 128 tokens",
-            lambda: self.predict(None, model=model, max_new_tokens=128).generations[0].token_ids,
+            lambda: self.predict(None, model=model, **fixed).generations[0].token_ids,
             read,
             list.__eq__,
         )

@@ -35,21 +35,22 @@ def tokens(result):
 
 
 def our_logits(model, *args, **options):
-    """Those of every step of one query, replayed or not."""
-    steps = []
+    """Those of every token of one query, replayed or not. A wrong draft's are overwritten."""
+    steps = {}
 
     def search(decode, step, state, real=stepper._search):
         logits = decode(step)
         real(lambda _: logits, step, state)
         return (logits,)
 
-    def run(*args, real=stepper.Graph.run):
-        steps.append(real(*args)[0][0].float().clone())
+    def run(graph, step, real=stepper.Graph.run):
+        lengths = step.args[1].own.lengths.tolist()
+        steps.update(zip(lengths, real(graph, step)[0].float().clone(), strict=True))
 
     model.clear_cache()
     with mock.patch.object(stepper, "_search", search), mock.patch.object(stepper.Graph, "run", run):
         (answer,) = tokens(model.predict(*args, **options))
-    return answer, torch.stack(steps[: len(answer)]).cpu()
+    return answer, torch.stack([steps[length] for length in sorted(steps) if length][: len(answer)]).cpu()
 
 
 def their_logits(run):
