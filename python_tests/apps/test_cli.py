@@ -11,6 +11,7 @@ from PIL import Image
 
 import visionkern as vk
 from visionkern.apps.cli import main
+from visionkern.models.load import build
 from visionkern.ops.registry import names_on
 
 
@@ -117,21 +118,21 @@ def test_quantize_reaches_load(run, yolo_files, command):
     content = {"images": [image], "annotations": [box], "categories": [{"id": 1, "name": "cat"}]}
     Path("val.json").write_text(json.dumps(content))
     status, out, err = run(*command.split(), "--model", yolo_files[2], "--quantize", "int8")
-    assert (status, out, len(err)) == (1, "", 1) and "quantize is for" in err[0]
+    assert (status, out, len(err)) == (1, "", 1) and "is for Florence-2" in err[0]
 
 
 def test_a_warning_gets_one_line(run, detr_peer):
     def warning_load(*args, **options):
         warnings.warn("two\nlines", stacklevel=1)
-        return vk.load(*args, **options)
+        return build(*args, **options)
 
-    with mock.patch("visionkern.apps.options.load", warning_load):
+    with mock.patch("visionkern.apps.options.build", warning_load):
         err = run("run", "cat.png", "--model", detr_peer[0])[2]
     assert len(err) == 2 and err[0] == r"warning: two\nlines"
 
 
 def test_running_out_of_memory_gets_one_line(run, monkeypatch):
-    monkeypatch.setattr("visionkern.apps.options.load", lambda *_, **__: torch.empty(1 << 58))
+    monkeypatch.setattr("visionkern.apps.options.build", lambda *_, **__: torch.empty(1 << 58))
     status, _, err = run("run", "cat.png")
     assert (status, len(err)) == (1, 1) and "out of memory" in err[0]
 

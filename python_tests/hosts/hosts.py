@@ -97,7 +97,7 @@ def assert_saves_as_the_host(host, ours, run):
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert list(map(type, loaded.modules())) == list(map(type, host.modules()))
     assert_same_outputs(host, loaded, run)
-    assert ops_of(run, copy.deepcopy(ours)) == ops_of(run, ours) != ops_of(run, host)
+    assert ops_of(run, copy.deepcopy(ours)) == ops_of(run, vk.accelerate(ours)) != ops_of(run, host)
 
 
 def assert_hooks_fire(host, ours, run, names):

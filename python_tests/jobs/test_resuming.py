@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -287,11 +288,14 @@ def test_ray_outlives_a_worker(long_job):
 def test_several_devices_outlive_a_worker_end_at_ctrl_c_and_resume(long_job, label):
     process, job = long_job("--device", "cpu,cpu", stderr=subprocess.PIPE, start_new_session=True)
     lost, kept = process.children()
+    kept.suspend()  # or it might finish the job first
     lost.kill()
     while not (new := set(process.children()) - {lost, kept}):
         assert process.poll() is None
         time.sleep(0.01)
     os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+    with suppress(psutil.NoSuchProcess):
+        kept.resume()
     assert b"Traceback" not in process.communicate()[1] and process.returncode == 130
     assert not any(each.is_running() for each in (kept, *new)) and not Path("out.jsonl").exists()
     label(*job, "--device", "cpu,cpu")

@@ -11,15 +11,15 @@ from .fused import few_row_linear, linear_peers
 
 
 def _int8_linear(dtype: torch.dtype, rows: int, inputs: int, outputs: int) -> Work:
-    x, weight = (
-        torch.randn(rows, inputs).to(dtype),
-        torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8),
-    )
+    # Each value is on a level once it is rotated, so that every side gives the same answer.
+    rotated = torch.randint(-127, 128, (rows, inputs)).index_fill_(1, torch.tensor([0]), 127) / 64
+    x, rotated = int8.rotate(rotated, inverse=True).to(dtype), rotated.to(dtype)
+    weight = torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8)
     scale, whole = torch.full((outputs,), 2.0**-11), int8.rotate(weight * 2.0**-11, inverse=True).to(dtype)
     peers = {f"{name}, unquantised": call for name, call in linear_peers(x, whole, None).items()}
     if x.is_cpu and inputs % 64 == 0:  # it reads whole vectors
         scales = scale.to(dtype)
-        peers["torch's int8 matmul"] = lambda: torch._weight_int8pack_mm(x, weight, scales)
+        peers["torch's int8 matmul"] = lambda: torch._weight_int8pack_mm(rotated, weight, scales)
     return Work(
         lambda: int8.linear(x, weight, scale, None, None, "none"),
         peers,
