@@ -57,8 +57,8 @@ def measure(host, args):
     calls = eager | {"ours": call(vk.accelerate(copy.deepcopy(model)), torch.contiguous_format)}
     if args.compile:
         calls["compiled"] = call(torch.compile(copy.deepcopy(model)), torch.contiguous_format)
-    repeats = max(1, min(5, int(0.3 / elapsed(call(model, torch.contiguous_format)))))
-    turns = Turns(calls, args.rounds, repeats, warm_up=2)
+    seconds = elapsed(call(model, torch.contiguous_format))
+    turns = Turns(calls, args.rounds or (3 if seconds > 1 else 9), 1 if seconds > 0.3 else 3, warm_up=2)
     best = min(eager, key=turns.ms)
     wanted = turns.answers["default"].float()
     return {
@@ -76,7 +76,7 @@ def measure(host, args):
 def main():
     parser = parser_for(__doc__)
     parser.add_argument("hosts", nargs="+", choices=HOSTS)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, help="default: 9, or 3 for a host that takes over a second")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")

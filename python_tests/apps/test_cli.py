@@ -132,7 +132,7 @@ def test_a_warning_gets_one_line(run, detr_peer):
 
 
 def test_running_out_of_memory_gets_one_line(run, monkeypatch):
-    monkeypatch.setattr("visionkern.apps.options.build", lambda *_, **__: torch.empty(1 << 58))
+    monkeypatch.setattr("visionkern.apps.options.identify", lambda *_, **__: torch.empty(1 << 58))
     status, _, err = run("run", "cat.png")
     assert (status, len(err)) == (1, 1) and "out of memory" in err[0]
 

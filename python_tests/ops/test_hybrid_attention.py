@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from python_tests.accuracy import assert_accurate, assert_same_gradients, narrow_dtypes, randn, tuned_sizes
 from visionkern import masks, ops, reference
+from visionkern.ops import backend
 from visionkern.reference.attention_backward import hybrid_attention_backward
 
 
@@ -54,6 +55,8 @@ def test_packed_documents_with_images(kernels, dtype, dims):
     st.integers(0, 320), st.integers(0, 320), st.integers(1, 40), st.sampled_from([1, 2]), st.integers(0, 200)
 )
 def test_any_ranges_and_key_mask(kernels, queries, keys, dim, count, masked):
+    if backend.current() == "emulated_sm75":
+        pytest.skip("in float32 both cards run one kernel")
     options = {"key_mask": torch.rand(queries, masked) < 0.6 if masked % 3 else None, "return_lse": True}
     qkv, ranges = inputs(queries, keys, dims=(dim, 41 - dim)), random_ranges(queries, keys, count)
     assert_accurate(ops.hybrid_attention, reference.hybrid_attention, *qkv, ranges, **options)

@@ -69,7 +69,10 @@ def _attend(scope: Scope, *args: Any, **named: Any) -> Any:
     note(None, "attention", result if isinstance(result, str) else "")
     if not isinstance(result, str):
         runs.credit(
-            scope, 2 * result.numel() * (args[1] if len(args) > 1 else named["key"]).shape[-2], result
+            scope,
+            "attention",
+            2 * result.numel() * (args[1] if len(args) > 1 else named["key"]).shape[-2],
+            result,
         )
     return result
 

@@ -22,8 +22,8 @@ from . import norms
 
 # Multiply-adds for each thread, below which a call of ours costs more Python than it saves.
 _LEAST_WORK = 2_000_000
-# What a multiply-add gains over torch's, where float32 gains 1.
-_GAINS = {torch.float32: 1.0, torch.bfloat16: 0.4, torch.float16: 4.0}
+# What a multiply-add gains over torch's, where float32 gains 1. Its bfloat16 GEMM is as fast as ours.
+_BFLOAT16_GAINS, _FLOAT16_GAIN = {"linear": 0.1, "convolution": 0.4, "attention": 3.0}, 4.0
 _STREAMED_ROWS = 4  # fewer take as long, waiting for the weight
 _ENDED = "it does not continue a run"
 CHECKPOINTED = "a checkpoint must compute it again in the same way"
@@ -101,8 +101,9 @@ def is_small(work: int) -> bool:
     return work < _LEAST_WORK * torch.get_num_threads()
 
 
-def credit(scope: Scope, work: int, x: Tensor) -> None:
-    scope.work += work * _GAINS[x.dtype]
+def credit(scope: Scope, kind: str, work: int, x: Tensor) -> None:
+    gain = 1.0 if x.dtype == torch.float32 else _FLOAT16_GAIN if x.dtype == torch.float16 else None
+    scope.work += work * (gain or _BFLOAT16_GAINS[kind])
 
 
 def _start(scope: Scope, run: Run) -> Tensor:
@@ -132,7 +133,7 @@ def _linear(
         return _left(weight, "linear", "torch trains it as fast at this size and precision")
     if trains and is_checkpointing():
         return _left(weight, "linear", CHECKPOINTED)
-    credit(scope, work, x)
+    credit(scope, "linear", work, x)
     if trains or x.numel() <= fused.FEW_ROWS * x.shape[-1]:
         note(weight, "linear")
         return (trained_linear.linear if trains else gemm.linear)(x, weight, bias)
@@ -172,7 +173,7 @@ def _conv(
         return _left(weight, "convolution", "its padding or its input has an unusual size")
     if is_small(work := batch * height * width * weight.numel()):
         return _left(weight, "convolution", "it is too small to gain")
-    credit(scope, work, x)
+    credit(scope, "convolution", work, x)
     scope.relaid |= x.stride(1) != 1 or x.shape[1] == 1
     return _start(scope, Run(x, weight, (batch, outputs, height, width), (stride, padding), [], bias))
 
