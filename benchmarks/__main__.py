@@ -33,8 +33,11 @@ PACKAGES = (
     "falcon-perception",
     "openvino",
     "onnxruntime",
+    "nncf",
+    "ctranslate2",
 )
 BF16, INT8 = "--dtype bfloat16", "--dtype bfloat16 --quantize int8"
+STORED = "", "--quantize float16", "--quantize int8"
 NETWORKS = "tower --rounds 5", "yolo --classes 80", "yolo --classes 1203"
 TABLES = {
     "models": [
@@ -44,9 +47,10 @@ TABLES = {
     ],
     "networks": [f"networks {network} {dtype}" for network in NETWORKS for dtype in ("", BF16)],
     "cold": ["cold torch yolo-80 detr florence2-base falcon --rounds 1"],
-    "decode": [
-        f"decode {family} {weights}" for family in ("florence2", "falcon") for weights in ("", BF16, INT8)
-    ],
+    "decode": [f"decode {family} {weights}" for family in ("florence2", "falcon") for weights in STORED],
+    "page": ["falcon page", "falcon page --quantize int8"],
+    "quantized": ["quantized yolo", "quantized bart --rounds 2"],
+    "threads": ["scaling yolo-80 detr florence2-base --rounds 1"],
     "prefill": ["falcon prefill", f"falcon prefill {BF16}"],
     "falcon": ["falcon queries upsampler ocr crowd --rounds 1"],
     "speed": ["precision speed"],
@@ -59,7 +63,6 @@ TABLES = {
     "growth": ["growth"],
     "avx2-models": ["models florence2-base detr yolo-80 --rounds 1"],
     "avx2-networks": [f"networks {network} --peers OpenVINO --rounds 3" for network in ("tower", "yolo")],
-    "avx2-int8": ["precision speed --models Florence --variants float32 'float32 + int8'"],
     "nms": ["nms"],
     "accelerate": [f"accelerate {host} --compile" for host in HOSTS],
     "accelerate-training": ["accelerate swin timm-swin davit --train"],

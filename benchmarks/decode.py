@@ -23,7 +23,10 @@ from visionkern.engine.stepper import Stepper
 
 
 def bytes_of(*modules):
-    return sum(x.nbytes for module in modules for x in module.state_dict().values())
+    """Of a screened head, only the screen is read."""
+    return sum(
+        x.nbytes for module in modules for x in getattr(module, "screen", module).state_dict().values()
+    )
 
 
 def florence2(loading):
@@ -43,7 +46,7 @@ def falcon(loading):
     config = module.config
     heads = module.output, module.coord_decoder, module.size_decoder, module.proj_segm
     cached = image.features.tokens * config.n_layers * (config.n_heads + config.n_kv_heads) * config.head_dim
-    read = bytes_of(module.layers, *heads) + cached * model.dtype.itemsize
+    read = bytes_of(module.layers, *heads) + cached * model._decoder().cache_layout().dtype.itemsize
     tokens = {"min_new_tokens": 13, "max_new_tokens": 13}  # so that no step has drafted rows
     return "Falcon Perception", read, lambda rows: model.predict(image, NAMES[:rows], **tokens)
 

@@ -8,6 +8,7 @@ On a CPU the peer has plain PyTorch in place of its compiled parts. On a GPU it 
 
 import functools
 import statistics
+import time
 from contextlib import nullcontext
 
 import torch
@@ -175,6 +176,19 @@ class Bench:
             list.__eq__,
         )
 
+    def page(self):
+        """A page of 6,528 patches and 1,000 tokens, read once, with no drafts."""
+        model, options = load(checkpoints.falcon("ocr"), **self.loading), {"image_size": 1536}
+        page = self.photo.resize((1088, 1536))
+        started = time.perf_counter()
+        encoded = model.encode(page, **options)
+        prefill = time.perf_counter() - started
+        assert encoded.features.tokens // 64 == 6528 // 64
+        model.predict(encoded, min_new_tokens=1000, max_new_tokens=1000)
+        whole = time.perf_counter() - started
+        name = " + ".join(filter(None, (self.loading["dtype"], self.loading["quantize"])))
+        yield {"weights": name, "prefill, s": prefill, "a token, ms": whole - prefill, "page, s": whole}
+
     def crowd(self):
         """Memory is what it adds to the loaded model (Linux)."""
         from visionkern.bench.timer import elapsed
@@ -192,8 +206,11 @@ class Bench:
 
 def main():
     parser = parser_for(__doc__)
-    parser.add_argument("parts", nargs="+", choices=["prefill", "queries", "upsampler", "ocr", "crowd"])
+    parser.add_argument(
+        "parts", nargs="+", choices=["prefill", "queries", "upsampler", "ocr", "page", "crowd"]
+    )
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--quantize", choices=["int8", "float16"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--image-size", dest="side", type=int, default=512)
     parser.add_argument("--rounds", type=int, default=3)

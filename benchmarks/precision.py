@@ -1,4 +1,4 @@
-"""What bfloat16 and int8 gain in speed and cost in quality, against our own float32.
+"""What bfloat16 and quantisation gain in speed and cost in quality, against our own float32.
 
     python -m benchmarks.precision speed
     python -m benchmarks.precision detr instances_val.json
@@ -27,6 +27,7 @@ from visionkern.engine.loop import Engine
 from visionkern.engine.request import Context, Request
 from visionkern.engine.settings import SearchSettings
 from visionkern.nn import quantized
+from visionkern.ops import backend
 
 VARIANTS = {
     "float32": {"dtype": "float32"},
@@ -38,19 +39,26 @@ PASSAGES, PASSAGE_TOKENS, SUMMARY_TOKENS = 32, 200, 32
 
 
 def speed(args):
+    """bfloat16 is left out where the processor does not multiply it."""
+
     def falcon(**loading):
         bench = Bench(**loading)
-        return lambda: bench.predict("cat", max_new_tokens=31)
+        return lambda: bench.predict("cat", min_new_tokens=31, max_new_tokens=31)
 
-    makers = {MODELS[key].name: MODELS[key].ours for key in ("florence2-base", "detr")}
+    variants = {
+        name: x for name, x in VARIANTS.items() if x["dtype"] == "float32" or backend.multiplies_bfloat16()
+    }
+    makers = {MODELS[key].name: MODELS[key].ours for key in ("florence2-base", "detr", "yolo-80")}
     for name, make in (makers | {"Falcon Perception": falcon}).items():
         if args.models and not any(name.startswith(wanted) for wanted in args.models):
             continue
-        calls = {variant: make(device="cpu", **VARIANTS[variant]) for variant in args.variants}
-        turns = Turns(calls, 2 if make is falcon else 7)
-        row = {"model": name} | {f"{variant}, ms": turns.ms(variant) for variant in calls}
-        base = "bfloat16" if "bfloat16" in calls else "float32"
-        emit(row | {f"int8 over {base} ×": turns.ratio(base, f"{base} + int8")})
+        halved = (
+            {"float32 + float16": {"quantize": "float16"}} if name.startswith(("Florence", "Falcon")) else {}
+        )
+        calls = {variant: make(device="cpu", **loading) for variant, loading in (variants | halved).items()}
+        turns = Turns(calls, 2 if make is falcon else 3, 5 if name.startswith("YOLO") else 1)
+        gains = {f"{variant} ×": turns.ratio("float32", variant) for variant in list(calls)[1:]}
+        emit({"model": name, "float32, ms": turns.ms("float32")} | gains)
 
 
 def detr(args):
@@ -75,7 +83,8 @@ def bart(_):
     chosen = {}
     for variant, loading in VARIANTS.items():
         model = copy.deepcopy(exact).to(getattr(torch, loading["dtype"]))
-        model = quantized.quantize(model, "int8") if "quantize" in loading else model
+        if "quantize" in loading:
+            quantized.quantize(model, "int8")
         pairs = zip(prompts, summaries, strict=True)
         chosen[variant] = torch.cat(
             [model([model.embed(a)], [model.embed(b[:-1])]).argmax(1) for a, b in pairs]
@@ -119,7 +128,6 @@ def main():
     for part in speed, detr, bart, smollm:
         parts.add_parser(part.__name__).set_defaults(part=part)
     parts.choices["speed"].add_argument("--models", nargs="+", help="how their names start")
-    parts.choices["speed"].add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parts.choices["detr"].add_argument("labels", help="a COCO file")
     args = parser.parse_args()
     args.part(args)

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib.util import find_spec
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["NNCF_CI"] = "1"
 sys.modules["openvino_telemetry"] = None  # without it, OpenVINO takes a stub that sends nothing
 
 PACKAGES = {"OpenVINO": "openvino", "ONNX Runtime": "onnxruntime"}
@@ -27,6 +27,16 @@ def export(runtime, module, example, folder):
         import torch
 
         torch.onnx.export(module, (example,), folder / "network.onnx", verbose=False)
+
+
+def quantize(source, examples, folder):
+    """Writes OpenVINO's int8 network, calibrated by NNCF with the preset that ultralytics' exporter takes."""
+    import nncf
+    import openvino
+
+    network = openvino.Core().read_model(source / "network.xml")
+    network = nncf.quantize(network, nncf.Dataset(examples), preset=nncf.QuantizationPreset.MIXED)
+    openvino.save_model(network, folder / "network.xml", compress_to_fp16=False)
 
 
 def opened(runtime, folder, dtype, threads):

@@ -19,7 +19,7 @@ def main():
         times = {}
         for threads in counts:  # not in turns, since a model records its graphs again for each count
             torch.set_num_threads(threads)
-            times[threads] = Turns({"ours": MODELS[key].ours(device="cpu")}, args.rounds, warm_up=3).ms(
+            times[threads] = Turns({"ours": MODELS[key].ours(device="cpu")}, args.rounds, warm_up=2).ms(
                 "ours"
             )
         gains = {f"{threads} threads ×": times[1] / times[threads] for threads in counts[1:]}

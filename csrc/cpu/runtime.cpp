@@ -95,7 +95,7 @@ int level() { return current.load(std::memory_order_relaxed); }
 bool has_byte_dot() {
   static const bool narrow = has_vex_byte_dot();
 #if defined(__x86_64__)
-  if (level() > 1) return __builtin_cpu_supports("avx512vnni");
+  if (level() > 1) return level() > 2 || __builtin_cpu_supports("avx512vnni");
 #endif
   return level() == 1 && narrow;
 }

@@ -165,3 +165,18 @@ def test_a_quantised_layer_still_has_a_weight_for_a_host_that_reads_it():
     assert (model[0].weight - layer.weight).norm() < 0.01 * layer.weight.norm()
     with pytest.raises(ValueError, match="not 'int4'"):
         vk.accelerate(model, quantize="int4")
+
+
+@torch.no_grad()
+def test_quantised_convolutions_join_runs_and_keep_the_hosts_layout():
+    nn = torch.nn
+    layers = nn.Conv2d(64, 64, 3, 2, 1), nn.BatchNorm2d(64), nn.ReLU(), nn.Conv2d(64, 96, 1, bias=False)
+    host, x = nn.Sequential(*layers).eval(), torch.randn(2, 64, 13, 10)
+    ours, wanted = vk.accelerate(copy.deepcopy(host), quantize="int8"), host(x)
+    for got in ours(x), ours[3](ours[2](ours[1](ours[0](x)))), torch.compile(ours, backend="eager")(x):
+        assert got.is_contiguous() and 0 < (got - wanted).norm() < 0.05 * wanted.norm()
+    assert torch.equal(ours[0](x[0]), ours[0](x)[0])
+    assert {row.layers for row in vk.accelerate.report(ours, x).swapped if "int8" in row.work} == {
+        ("0",),
+        ("3",),
+    }

@@ -228,7 +228,7 @@ DAMAGE = {
     "do not describe a florence2 model": text_config(pad_token_id=99999),
     "there are no weights": lambda folder: (folder / "model.safetensors").unlink(),
     "model_type is 'bert'": config(model_type="bert"),
-    "format version is 2": config(visionkern_format_version=2),
+    "format version is 3": config(visionkern_format_version=3),
     "'vision_config' is missing": lambda folder: edit_json(
         folder / "config.json", lambda c: c.pop("vision_config")
     ),

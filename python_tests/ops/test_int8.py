@@ -3,10 +3,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from python_tests.accuracy import assert_accurate, randn
+from python_tests.accuracy import assert_accurate, randn, with_threads
 from python_tests.backends import running_on
-from visionkern.nn.quantized import Int8Linear
+from visionkern.nn.quantized import Int8Conv, Int8Linear
 from visionkern.ops import backend, fused, int8
+from visionkern.reference import fused as plain
 from visionkern.reference import int8 as reference
 
 activations = st.sampled_from(fused.ACTIVATIONS)
@@ -125,9 +126,65 @@ def test_the_rotation_keeps_dot_products(inputs):
 
 
 def test_an_outlier_does_not_drown_its_row(byte_kernels):
-    x, plain = torch.randn(40, 768), torch.nn.Linear(768, 64, bias=False).requires_grad_(False)
-    x[:, 5], plain.weight[:, 5] = 100, 0
-    assert (Int8Linear(plain)(x) - plain(x)).norm() < 0.04 * plain(x).norm()  # unrotated, it is 0.23
+    x, whole = torch.randn(40, 768), torch.nn.Linear(768, 64, bias=False).requires_grad_(False)
+    x[:, 5], whole.weight[:, 5] = 100, 0
+    assert (Int8Linear(whole)(x) - whole(x)).norm() < 0.04 * whole(x).norm()  # unrotated, it is 0.23
+
+
+def convolved(function, stride, padding, activation="none"):
+    def call(x, weight, scale, bias=None, residual=None):
+        out = x.new_empty(fused.convolved_shape(x, weight, stride, padding))
+        function(out, x, weight, scale, bias, residual, None, stride, padding, activation)
+        return out
+
+    return call
+
+
+def filters(inputs, outputs, size):
+    rounded = Int8Conv(torch.nn.Conv2d(inputs, outputs, size))
+    return rounded.levels, rounded.scale, rounded.bias
+
+
+@settings(max_examples=20)
+@given(
+    st.tuples(st.integers(1, 3), st.integers(5, 19), st.integers(5, 40), st.sampled_from([16, 48, 64, 528])),
+    st.integers(1, 90),
+    st.sampled_from([(1, 0), (3, 0), (3, 1), (5, 2), ((1, 3), 0)]),
+    st.integers(1, 3),
+    st.booleans(),
+    activations,
+)
+def test_a_convolution(byte_kernels, dtype, shape, outputs, window, stride, dense, activation):
+    x, (weight, scale, bias) = randn(*shape, dtype=dtype), filters(shape[3], outputs, window[0])
+    x = x.contiguous().relu() if dense else x
+    residual = randn(*fused.convolved_shape(x, weight, stride, window[1]), dtype=dtype)
+    ours, wanted = (convolved(each.convolve, stride, window[1], activation) for each in (fused, plain))
+    assert_accurate(ours, wanted, x, weight, scale, bias, residual)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_image_has_the_same_bits_in_any_batch_and_a_bad_one_shows(byte_kernels, dtype, size):
+    x, operands = torch.randn(6, 7, 5, 32).to(dtype), filters(32, 40, size)[:2]
+    x[0], x[1, 2, 3, 4], x[2, 2, 0, 31], x[3] = 0, torch.nan, -torch.inf, x[3] * 1000
+    convolve = convolved(fused.convolve, 1, size // 2, "relu")
+    out = with_threads(5, lambda: convolve(x, *operands))
+    assert not out[0].any() and out[1:3, 2].isnan().all()
+    for image in 3, 4, 5:
+        assert torch.equal(out[image], convolve(x[image : image + 1], *operands)[0])
+
+
+def test_no_weights_overflow_a_sum_of_16_bits(byte_kernels):
+    conv, x = torch.nn.Conv2d(32, 64, 3, bias=False).requires_grad_(False), torch.ones(1, 32, 3, 3)
+    conv.weight[:16], conv.weight[16:32], conv.weight[32:48] = 1, -1, conv.weight[32:48].abs()
+    rounded, x[0, 0, 0, 0] = Int8Conv(conv), -1e-3  # which lifts the others to 255
+    assert reference.load_of(rounded.levels.flatten(1).float()).max() <= 128
+    wanted = torch.nn.functional.conv2d(x, rounded.weight)
+    torch.testing.assert_close(rounded(x), wanted, rtol=0.003, atol=0.003)
+
+
+def test_the_rotation_is_the_one_that_saved_models_have():
+    turned = (int8.rotate(torch.arange(n, dtype=torch.float32))[[0, 1, -1]].tolist() for n in (48, 192, 512))
+    assert list(turned) == [[5.5, -11.5, 15.5], [-25.0, 33.0, -136.0], [-39.5, 19.5, -280.5]]
 
 
 def test_bad_arguments_are_named():
@@ -136,5 +193,7 @@ def test_bad_arguments_are_named():
         int8.int8_linear(x, weight.float(), scale, None, None, "none", False)
     with pytest.raises(ValueError, match="scale must have shape"):
         int8.int8_linear(x, weight, scale[:2], None, None, "none", False)
-    with backend.use("baseline"), pytest.raises(ValueError, match="VNNI"):
+    with backend.use("baseline"), pytest.raises(ValueError, match="AVX2"):
         int8.int8_linear(x, weight, scale, None, None, "none", True)
+    with pytest.raises(ValueError, match="a multiple of 16 channels"):
+        convolved(fused.convolve, 1, 0)(x[None, None], weight[:, None, None], scale)

@@ -65,6 +65,8 @@ class ChannelAttention {
 
  private:
   static constexpr int kPack = Words<T>::kPack;
+  // Whether an operand that is read word by word needs no copy.
+  static constexpr bool kInPlace = std::is_same_v<T, float> && Dim;
 
   VK_INLINE int64_t dim() const { return Dim ? Dim : p_.q.shape[3]; }
   VK_INLINE int64_t width() const { return round_up(dim(), kVectors * kLanes); }
@@ -117,14 +119,15 @@ class ChannelAttention {
       const T** end = list_next(list_next(upcoming, left, image, token), right, image, token);
       lookahead.aim(upcoming, end - upcoming, groups_ * n, groups_ * tiles());
       for (int64_t group = 0; group < groups_; ++group) {
-        pack_across<T>(queries, w, rows_of(left, image, token, group), count, n);
+        if (!kInPlace) pack_across<T>(queries, w, rows_of(left, image, token, group), count, n);
+        const float* const words = kInPlace ? left.at<float>(image, token, group) : queries;
         pack_across<T>(keys, w, rows_of(right, image, token, group), count, n);
         float* product = products.part(item * groups_ + group);
         for (int64_t i = 0; i < n; i += kTileRows) {
           for (int64_t j = 0; j < n; j += kVectors * kLanes) {
             lookahead.step();
-            tile_product<T, kVectors>(queries + i, 1, w, keys + j, w, words_in<T>(count),
-                                      [&](int r, int v, Vec sum) {
+            tile_product<T, kVectors>(words + i, 1, kInPlace ? left.strides[1] : w, keys + j, w,
+                                      words_in<T>(count), [&](int r, int v, Vec sum) {
                                         float* to = product + (i + r) * w + j + v * kLanes;
                                         store(to, load(to) + sum);
                                       });
@@ -178,7 +181,8 @@ class ChannelAttention {
   void apply_step(const Tensor& to, const Tensor& x, const cpu::Buffer& matrices, int64_t image,
                   int64_t token, float* values) const {
     const int64_t count = min(kStepTokens, tokens_ - token), n = dim(), w = width();
-    const int64_t out_stride = to.strides[1];
+    const bool in_place = kInPlace && count == kStepTokens;
+    const int64_t out_stride = to.strides[1], stride = in_place ? x.strides[1] : w;
     const T* upcoming[2 * kStepTokens];
     const T** end = list_next(list_next(upcoming, x, image, token), to, image, token);
     Lookahead lookahead;
@@ -186,13 +190,15 @@ class ChannelAttention {
                   groups_ * kStepTokens / kTileRows * w / (kVectors * kLanes));
     for (int64_t group = 0; group < groups_; ++group) {
       const auto row = rows_of(x, image, token, group);
-      for (int64_t t = 0; t < kStepTokens; ++t) pack_along(values + t * w, row(min(t, count - 1)), n);
+      for (int64_t t = 0; !in_place && t < kStepTokens; ++t)
+        pack_along(values + t * w, row(min(t, count - 1)), n);
+      const float* const words = in_place ? x.at<float>(image, token, group) : values;
       const float* weights = matrices.part(image * groups_ + group);
       for (int64_t t = 0; t < count; t += kTileRows) {
         T* out = to.at<T>(image, token + t, group);
         for (int64_t i = 0; i < n; i += kVectors * kLanes) {
           lookahead.step();
-          tile_product<T, kVectors>(values + t * w, w, 1, weights + i, w, words_in<T>(n),
+          tile_product<T, kVectors>(words + t * stride, stride, 1, weights + i, w, words_in<T>(n),
                                     [&](int r, int v, Vec sum) {
                                       const int64_t column = i + v * kLanes, left = Dim ? kLanes : n - column;
                                       if (t + r < count && left > 0)

@@ -124,14 +124,16 @@ class MatrixStrips {
   VK_INLINE void finish_group() {
     const int64_t group = pending_.done++, width = pending_.width, count = kGroupRows * width;
     Vec *const sums = sums_ + group * count, *const partial = pending_.partial + group * count;
+    [[maybe_unused]] Levels levels[kGroupRows];
+    const int64_t row = pending_.row + group * kGroupRows;
+    if constexpr (kPack == 4) plan_.find_levels(levels, row, item_.end_row - row);
     for (int r = 0; kPack == 4 && r < kGroupRows; ++r)
       for (int v = 0; v < width; ++v)
-        sums[r * width + v] = to_floats((Ints)sums[r * width + v] - (Ints)pending_.totals[v]);
+        sums[r * width + v] =
+            to_floats((Ints)sums[r * width + v] - (Ints)pending_.totals[v] * levels[r].zero);
     for (int64_t i = 0; !first_ && i < count; ++i) sums[i] += partial[i];
-    for (int r = 0; kPack == 4 && last_ && r < kGroupRows; ++r) {
-      const float step = plan_.steps[min(pending_.row + group * kGroupRows + r, item_.end_row - 1)];
-      for (int v = 0; v < width; ++v) sums[r * width + v] *= step;
-    }
+    for (int r = 0; kPack == 4 && last_ && r < kGroupRows; ++r)
+      for (int v = 0; v < width; ++v) sums[r * width + v] *= levels[r].step;
     if (last_) return pending_.epilogues[group].write(sums, width, pending_.vector * kLanes);
     for (int64_t i = 0; i < count; ++i) partial[i] = sums[i];
   }

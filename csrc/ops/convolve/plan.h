@@ -12,11 +12,10 @@ struct Item {
   float* spare;  // rows, for a gathered strip or a vector of weights
 };
 
-// A panel is [word][vector of outputs]. One of bytes ends in a row of its sums times 128.
+// A panel is [word][vector of outputs]. One of bytes ends in a row of its sums.
 struct Plan {
-  Plan(const ConvolveParams& p, const float* steps, int pack, int deepest, int widest)
+  Plan(const ConvolveParams& p, int pack, int deepest, int widest)
       : p(p),
-        steps(steps),
         grid{p.out.shape[0], p.out.shape[1], p.out.shape[2]},
         windows(p, deepest * pack),
         words(round_up(ceil_div(windows.deepest(), pack), kLanes)),
@@ -25,6 +24,18 @@ struct Plan {
 
   int64_t panel_size() const { return (words + 1) * width; }
   int64_t spare_stride() const { return words + 3 * 16; }  // room to overrun, and rows in different sets
+
+  // Of `count` rows from `first` on. The first one's fill the rest.
+  template <int Rows>
+  VK_INLINE void find_levels(Levels (&to)[Rows], int64_t first, int64_t count) const {
+    const Levels* from = p.levels + first / p.rows_of_levels;
+    int64_t left = p.rows_of_levels - first % p.rows_of_levels;
+    VK_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      to[r] = r < count ? *from : to[0];
+      if (--left == 0) ++from, left = p.rows_of_levels;
+    }
+  }
 
   // Takes the next pixels, and says whether all their windows lie inside x.
   template <class X, class T, int Rows>
@@ -48,7 +59,6 @@ struct Plan {
   }
 
   const ConvolveParams& p;
-  const float* const steps;  // for bytes: a row's values are (its bytes - 128) * its step
   const Grid grid;
   const Windows windows;
   const int64_t words, vectors, width;  // of a slice; of all outputs; of a panel

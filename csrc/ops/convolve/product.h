@@ -13,8 +13,7 @@ namespace vk::VK_ISA {
 template <class Dot, class X, class W, class T>
 class Product {
  public:
-  explicit Product(const ConvolveParams& p, const float* steps = nullptr)
-      : plan_(p, steps, kPack, Strips::kDeepest, Strips::kVectors) {}
+  explicit Product(const ConvolveParams& p) : plan_(p, kPack, Strips::kDeepest, Strips::kVectors) {}
 
   void run() const {
     const int64_t rows = plan_.grid.rows(), panels = ceil_div(plan_.vectors, plan_.width),
@@ -94,7 +93,7 @@ class Product {
           VK_UNROLL
           for (int i = 0; i < kLanes; ++i) {
             panel[(k + i) * width + v] = tile[i];
-            if constexpr (kPack == 4) total = Dot::multiply_add((Vec)(Bits{} + 0x80808080), tile[i], total);
+            if constexpr (kPack == 4) total = Dot::multiply_add((Vec)(Bits{} + 0x01010101), tile[i], total);
           }
         }
         if constexpr (kPack == 4) panel[round_up(words, Strips::kStep) * width + v] = total;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "core/activation.h"
-#include "cpu/runtime.h"
+#include "ops/convolve/params.h"
 
 namespace vk {
 
@@ -12,9 +11,9 @@ struct FewRowLinearParams {
   Tensor weight;  // [outputs, inputs]
   Tensor bias;    // [outputs], optional
   Activation activation;
-  Tensor scale = {};             // float32 [outputs], of the weight's rows; optional
-  Tensor residual = {};          // as out, and added before the activation; optional
-  const float* steps = nullptr;  // of the rows, if they are bytes
+  Tensor scale = {};         // float32 [outputs], of the weight's rows; optional
+  Tensor residual = {};      // as out, and added before the activation; optional
+  Levels* levels = nullptr;  // of the rows, if they are bytes
 };
 
 VK_CPU_KERNEL(few_row_linear, FewRowLinearParams)

@@ -5,7 +5,7 @@ namespace vk {
 
 static void int8_linear(int threads, Tensor out, Tensor x, Tensor weight, Tensor scale, Tensor bias,
                         Tensor residual, const std::string& name, bool round_inputs) {
-  if (round_inputs && !cpu::has_byte_dot()) fail("round_inputs needs a processor with VNNI");
+  if (round_inputs && !cpu::level()) fail("round_inputs needs AVX2");
   cpu::int8_linear({{threads, out, x, weight, bias, activation_named(name), scale, residual}, round_inputs});
 }
 

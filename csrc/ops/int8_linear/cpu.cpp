@@ -28,6 +28,10 @@ struct ByteRows : ByteWords {
   static VK_INLINE Vec finish(Vec sums) { return to_floats((Ints)sums); }
 };
 
+struct ShortRows : WordRows<ShortWords> {
+  static VK_INLINE Vec finish(Vec sums) { return to_floats((Ints)sums); }
+};
+
 // [rows, channels] as the one line of one image; or a weight as one tap.
 Tensor with_four_axes(Tensor x, int row_axis) {
   const Tensor flat = x;
@@ -47,25 +51,36 @@ ConvolveParams as_convolution(const FewRowLinearParams& p) {
           with_four_axes(p.residual, 2),
           1,
           0,
-          p.activation};
+          p.activation,
+          {},
+          0,
+          p.levels};
 }
 
 // Both kernels add whole numbers and then scale them alike, so a row's result does not depend on its batch.
-template <class T>
+// A level takes a byte with VNNI, and otherwise two.
+template <class Level, class T>
 void multiply_rounded(FewRowLinearParams p) {
-  const int64_t rows = p.x.shape[0], n = p.x.shape[1], stride = round_up(n, kCacheLine);
+  // Rows that are a power of two apart would share one set of the cache.
+  const int64_t rows = p.x.shape[0], n = p.x.shape[1], stride = round_up(n, kCacheLine) | kCacheLine;
   const bool few = rows <= kFewRows;
-  const cpu::Buffer bytes(rows * stride / sizeof(float)), steps(rows), spare(stride, p.threads);
+  const int zero = few || sizeof(Level) == 2 ? 0 : 128;
+  const cpu::Buffer rounded(rows * stride * sizeof(Level) / sizeof(float)), levels(2 * rows),
+      spare(stride, p.threads);
   const Tensor x = p.x;
-  p.x.data = bytes.part(), p.x.strides[0] = stride, p.steps = steps.part();
+  p.x.data = rounded.part(), p.x.strides[0] = stride, p.levels = reinterpret_cast<Levels*>(levels.part());
   parallel_for(p.threads, rows, grain_for(n), [&](int64_t begin, int64_t end, int thread) {
     for (int64_t r = begin; r < end; ++r) {
       prefetch(x.at<T>(r + 2), n * sizeof(T));
-      steps.part()[r] = round_row(p.x.at<int8_t>(r), spare.part(thread), x.at<T>(r), n, few ? 0 : 128);
+      p.levels[r] = {round_row(p.x.at<Level>(r), spare.part(thread), x.at<T>(r), n, zero), zero};
     }
   });
-  if (few) return multiply_few_rows<ByteRows, int8_t, int8_t, T>(p);
-  Product<ByteWords, uint8_t, int8_t, T>(as_convolution(p), p.steps).run();
+  if constexpr (sizeof(Level) == 2) {
+    few ? StreamedLinear<ShortRows, Level, int8_t, T>(p).run()
+        : Product<ShortWords, Level, int8_t, T>(as_convolution(p)).run();
+  } else {
+    few ? multiply_few_rows<ByteRows, int8_t, int8_t, T>(p) : convolve(as_convolution(p));
+  }
 }
 
 }  // namespace
@@ -74,8 +89,11 @@ void int8_linear(const Int8LinearParams& given) {
   const FewRowLinearParams& p = given.linear;
   dispatch_float(p.x.dtype, [&](auto type) {
     using T = decltype(type);
-    if constexpr (kMayHaveByteDot) {
-      if (given.round_inputs) return multiply_rounded<T>(p);
+    if constexpr (kMayLackByteDot) {
+      if (given.round_inputs && !cpu::has_byte_dot()) return multiply_rounded<int16_t, T>(p);
+    }
+    if constexpr (kHasWholeDots) {
+      if (given.round_inputs) return multiply_rounded<uint8_t, T>(p);
     }
     if (p.x.shape[0] > kFewRows) return Product<Words<float>, T, int8_t, T>(as_convolution(p)).run();
     StreamedLinear<WordRows<Words<float>>, T, int8_t, T>(p).run();

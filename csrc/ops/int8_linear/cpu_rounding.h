@@ -66,8 +66,8 @@ VK_INLINE float peak_of(const float* row, int64_t n) {
 }
 
 // Writes each value's level from -127 to 127, plus `offset`, and returns the step. `spare` holds a row.
-template <class T>
-__attribute__((noinline)) float round_row(void* to, float* spare, const T* row, int64_t n, int offset) {
+template <class Level, class T>
+__attribute__((noinline)) float round_row(Level* to, float* spare, const T* row, int64_t n, int offset) {
   float factor = 1;
   if (n % 256 == 0) {
     rotate<256>(spare, row, n), factor = 1.0f / 16;
@@ -79,8 +79,7 @@ __attribute__((noinline)) float round_row(void* to, float* spare, const T* row, 
     load_row(spare, row, n);
   }
   const float peak = peak_of(spare, n), levels = peak * factor < 1e-30f ? 0 : 127 / peak;
-  for (int64_t i = 0; i < n; i += kLanes)
-    store_low_bytes(static_cast<char*>(to) + i, round_to_ints(load(spare + i) * levels) + offset);
+  for (int64_t i = 0; i < n; i += kLanes) store_low(to + i, round_to_ints(load(spare + i) * levels) + offset);
   return peak * factor / 127;
 }
 

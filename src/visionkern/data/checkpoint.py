@@ -18,14 +18,15 @@ from torch import Tensor
 from . import hub
 from .errors import CheckpointError, first_line
 
-FORMAT_VERSION = 1
-VERSION_KEY = "visionkern_format_version"
+FORMAT_VERSION, QUANTIZED_VERSION = 1, 2  # the second only adds quantised layers
+VERSION_KEY, QUANTIZED_KEY = "visionkern_format_version", "visionkern_quantize"
+QUANTIZED_FILE = "quantized.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 SUBFOLDER_HINT = "if the model is in a folder inside it, give that as subfolder"
 
 LFS_POINTER = b"version https://git-lfs"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # What is read, and so downloaded, beside the weights. An adapter's files replace its base's by the group.
 SETTINGS = (
     ("config.json",),
@@ -44,6 +45,7 @@ class Checkpoint:
     """A model's or an adapter's files. `source` is a folder, a file in one, or a hub id."""
 
     adapter: "Checkpoint | None" = None  # on this model; its own settings take the place of the model's
+    _hollow = False  # whether its reader will fill the quantised weights
 
     def __init__(self, source: str, revision: str | None = None, subfolder: str | None = None) -> None:
         self.source, self._inside = source, PurePosixPath(subfolder or "")
@@ -70,11 +72,22 @@ class Checkpoint:
             where = f" in {self._inside}" if self._inside.parts else ""
             raise self.error(f"there is no config.json{where}, which says what model it is; {SUBFOLDER_HINT}")
         config = self.json("config.json")
-        if (version := config.get(VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
-            raise self.error(
-                f"its format version is {version!r}, and this visionkern reads {FORMAT_VERSION}; upgrade"
-            )
+        if (version := config.get(VERSION_KEY, FORMAT_VERSION)) not in (FORMAT_VERSION, QUANTIZED_VERSION):
+            raise self.error(f"its format version is {version!r}, and this visionkern reads 1 and 2; upgrade")
         return config
+
+    @property
+    def quantized(self) -> str | None:
+        """How some of its layers were quantised before it was saved."""
+        kind = self.json("config.json").get(QUANTIZED_KEY)
+        if kind not in (None, "int8", "float16"):
+            raise self.error(f"its {QUANTIZED_KEY} is {kind!r:.40}, not 'int8' or 'float16'; upgrade")
+        return kind
+
+    def open_quantized(self) -> str | None:
+        """From now on, `tensors` gives a quantised weight as a tensor without storage."""
+        self._hollow = self.adapter is None
+        return self.quantized
 
     @property
     def location(self) -> str:
@@ -88,7 +101,7 @@ class Checkpoint:
         names = (
             (self._named.name,)
             if self._named and self._named.name not in WEIGHT_FILES
-            else chain(*SETTINGS, WEIGHT_FILES)
+            else chain(*SETTINGS, WEIGHT_FILES, [QUANTIZED_FILE])
         )
         return {x: stamp(x) for name in names if (x := self.folder.resolve() / name).is_file()}
 
@@ -97,7 +110,7 @@ class Checkpoint:
         if not self.has(ADAPTER_CONFIG):
             return False
         if self._named:
-            return self._named.name in _ADAPTER_FILES
+            return self._named.name in ADAPTER_FILES
         if based or not self.is_whole():
             return True
         base = str(self.json(ADAPTER_CONFIG).get("base_model_name_or_path"))
@@ -150,14 +163,22 @@ class Checkpoint:
             raise self.error(f"{name} must hold a JSON object")
         return content
 
-    def tensors(self, *, adapter: bool = False) -> Iterator[tuple[str, Tensor]]:
-        """Each stored tensor in turn. It may be a map of the file: copy what is to be kept."""
-        for path in self._weight_files(_ADAPTER_FILES if adapter else WEIGHT_FILES):
+    def tensors(self, *names: str) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor of the first of these files, or of the model. It may be a map, so copy it."""
+        if (kind := None if names else self.quantized) and not self._hollow:
+            raise self.error(f"it was saved in {kind}; this needs the model that it came from")
+        for path in self._weight_files(names or WEIGHT_FILES):
             try:
                 with path.open("rb") as file:
                     if file.read(len(LFS_POINTER)) == LFS_POINTER:
                         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
-                yield from _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+                for name, x in (
+                    _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+                ):
+                    yield (
+                        name,
+                        x.new_empty(x.shape[:-1], device="meta") if kind and x.shape[-1:] == (0,) else x,
+                    )
             except pickle.UnpicklingError:
                 raise self.error(
                     f"{path.name} is damaged, or holds more than tensors and is not safe to load"
@@ -166,7 +187,7 @@ class Checkpoint:
                 raise self.error(f"{path.name} is missing or damaged: {first_line(error)}") from None
 
     def _weight_files(self, names: Sequence[str]) -> list[Path]:
-        if self._named:
+        if self._named and QUANTIZED_FILE not in names:
             return [self._named]
         for name in names:
             shards = sorted(set(self.json(f"{name}.index.json").get("weight_map", {}).values()))

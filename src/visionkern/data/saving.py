@@ -11,7 +11,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from . import output
-from .checkpoint import FORMAT_VERSION, VERSION_KEY, WEIGHT_FILES, Checkpoint, stamp
+from .checkpoint import (
+    FORMAT_VERSION,
+    QUANTIZED_FILE,
+    QUANTIZED_KEY,
+    QUANTIZED_VERSION,
+    VERSION_KEY,
+    WEIGHT_FILES,
+    Checkpoint,
+    stamp,
+)
 from .errors import CheckpointError
 
 _CONFIG = "config.json"
@@ -32,7 +41,7 @@ def saving(folder: Path, overwrite: bool, loaded: Mapping[Path, object] | None =
         staged = {folder / _CONFIG: scratch / _CONFIG} | output.files_of(scratch, folder)
         config = json.loads((scratch / _CONFIG).read_bytes())
         write_config(scratch, config | {_FILES_KEY: sorted(x.relative_to(folder).as_posix() for x in staged)})
-        own = _saved_files(folder, staged.keys(), config.get("model_type"))
+        own = _saved_files(folder, staged.keys(), config)
         own |= {
             x
             for x in staged
@@ -45,33 +54,51 @@ def write(
     folder: Path, tensors: Mapping[str, Tensor], config: Mapping[str, Any], texts: Mapping[str, str]
 ) -> None:
     """Fills a folder that `saving` gave."""
-    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    save_file(stored, folder / WEIGHT_FILES[0], {"format": "pt"})
     for name, text in texts.items():
         (folder / name).write_text(text, "utf-8")
     write_config(folder, config)
-    shutil.copymode(folder / _CONFIG, folder / WEIGHT_FILES[0])  # safetensors makes its file private
+    _write_tensors(folder / WEIGHT_FILES[0], tensors)
+
+
+def add_quantized(folder: Path, kind: str, tensors: Mapping[str, Tensor]) -> None:
+    write_config(folder, json.loads((folder / _CONFIG).read_bytes()) | {QUANTIZED_KEY: kind})
+    _write_tensors(folder / QUANTIZED_FILE, tensors)
+
+
+def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """One without storage keeps its shape, before a last axis of 0."""
+    stored = {
+        name: x.new_empty((*x.shape, 0), device="cpu") if x.is_meta else x.detach().cpu().contiguous()
+        for name, x in tensors.items()
+    }
+    save_file(stored, path, {"format": "pt"})
+    shutil.copymode(path.with_name(_CONFIG), path)  # safetensors makes its file private
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
     ours = {name: value for name, value in config.items() if name != _THEIR_MARK}
-    (folder / _CONFIG).write_text(as_json(ours | {VERSION_KEY: FORMAT_VERSION}), "utf-8")
+    version = QUANTIZED_VERSION if QUANTIZED_KEY in config else FORMAT_VERSION
+    (folder / _CONFIG).write_text(as_json(ours | {VERSION_KEY: version}), "utf-8")
 
 
 def as_json(content: Mapping[str, Any]) -> str:
     return json.dumps(content, indent=2, ensure_ascii=False) + "\n"
 
 
-def _saved_files(folder: Path, coming: Iterable[Path], kind: object) -> set[Path]:
-    """Those of a checkpoint that visionkern saved there."""
+def _saved_files(folder: Path, coming: Iterable[Path], new: Mapping[str, Any]) -> set[Path]:
+    """Those of a checkpoint that visionkern saved there. Quantised weights never replace exact ones."""
     try:
         config = Checkpoint(str(folder.absolute())).config
     except CheckpointError:
         return set()
-    if VERSION_KEY not in config or _THEIR_MARK in config:
+    if VERSION_KEY not in config or _THEIR_MARK in config or QUANTIZED_KEY in new.keys() - config.keys():
         return set()
     if _FILES_KEY in config:
         return output.listed(folder, config[_FILES_KEY])
     # 0.1.0 listed none, but every family wrote these.
     common = _CONFIG, WEIGHT_FILES[0]
-    return set(coming) if config.get("model_type") == kind else {folder / name for name in common}
+    return (
+        set(coming)
+        if config.get("model_type") == new.get("model_type")
+        else {folder / name for name in common}
+    )

@@ -27,13 +27,13 @@ def accelerate(module: Model, *, quantize: str | None = None) -> Model:
     Parameters, hooks and state-dict keys stay as they are. `accelerate.report(module, *inputs)` says what is
     swapped in a call, and why the rest is not. Returns `module`, with a warning if it has no layer to swap.
 
-    `quantize="int8"` or `"float16"` also replaces its wide linear layers by smaller ones, for inference only.
+    `quantize="int8"` or `"float16"` also replaces its wide layers by smaller ones, for inference only.
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(module).__name__}")
     if quantize not in (None, *quantized.QUANTIZE):
         raise ValueError(f"quantize must be 'int8', 'float16' or None, not {quantize!r}")
-    if quantize and type(module) is nn.Linear:
+    if quantize and type(module) in (nn.Linear, nn.Conv2d):
         raise ValueError("a layer cannot be replaced in place; put it in a torch.nn.Sequential")
     swapped = Counter[str]()
     # Once it has predicted, ultralytics' YOLO does so with a copy of its model.
@@ -57,9 +57,9 @@ def accelerate(module: Model, *, quantize: str | None = None) -> Model:
     return module
 
 
-def _is_wide(layer: nn.Module) -> bool:
+def _is_wide(_: str, layer: nn.Linear | nn.Conv2d) -> bool:
     """A narrow one would gain nothing, and is often a gate or a head for coordinates."""
-    return isinstance(layer, nn.Linear) and min(layer.weight.shape) >= 64
+    return min(layer.weight.shape[:2]) >= 64
 
 
 def _adapter_for(layer: nn.Module, is_root: bool) -> type[Adapter] | None:

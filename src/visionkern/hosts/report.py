@@ -50,7 +50,7 @@ def report(model: nn.Module, /, *inputs: Any, **named: Any) -> Report:
         raise TypeError("what is swapped depends on the input, so give one: report(model, images)")
     names: dict[int, str] = {}
     for name, layer in model.named_modules():
-        names |= dict.fromkeys(map(id, (layer, *layer.parameters(recurse=False))), name)
+        names |= dict.fromkeys(map(id, (layer, *layer.parameters(False), *layer.buffers(False))), name)
     heard = defaultdict[tuple[str, str], list[str | None]](list)
     context = copy_context()
     context.run(listener.set, lambda owner, *what: heard[what].append(names.get(id(owner))))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.checkpoint import ADAPTER_CONFIG, Checkpoint
+from ..data.checkpoint import ADAPTER_CONFIG, ADAPTER_FILES, Checkpoint
 
 # The settings that are applied, or that the stored tensors already show. Any other must be off.
 _UNDERSTOOD = {
@@ -36,7 +36,7 @@ class Adapter:
         # The last names of the modules that were trained as copies, and so came untied.
         self.copied = {name.rpartition(".")[2] for name in self._settings.get("modules_to_save") or ()}
         self._alphas: dict[str, float] = {}
-        for stored, tensor in files.tensors(adapter=True):
+        for stored, tensor in files.tensors(*ADAPTER_FILES):
             name = re.sub(
                 r"^base_model\.model\.|(?<=\.)(base_layer|modules_to_save(\.default)?)\.", "", stored
             )

@@ -9,10 +9,10 @@ import torch
 from ..checks import expect_number
 from ..data.checkpoint import Checkpoint
 from ..data.errors import CheckpointError, first_line
-from ..nn import quantized
 from ..nn.quantized import QUANTIZE
 from ..ops.checks import FLOATS
 from ..runtime.modes import defaulting_to_cpu
+from . import quantized
 from .families import families, in_words, option_names
 from .predictor import Predictor
 from .record import Family
@@ -41,8 +41,8 @@ def load(
     names. The default device is "cuda" where there is one, and otherwise the CPU. The default dtype is
     float32 on the CPU; elsewhere it is bfloat16 for Falcon and float16 for the others. `memory` is the
     budget, in bytes, for the KV cache and image features. `quantize="int8"` trades a little accuracy for
-    speed and memory, in Florence-2, Falcon and DETR. `quantize="float16"` halves the bytes that a CPU reads
-    for each token, and still computes in float32.
+    speed and memory. `quantize="float16"` halves the bytes that a CPU reads for each token, and still
+    computes in float32. A model that was saved quantised loads so.
 
     Other keywords are a family's own. YOLO-World has `text_encoder`, the folder or hub id of the CLIP that it
     embeds names with.
@@ -86,6 +86,9 @@ def build(
     dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or _default_dtype(family, place)
     if quantize == "float16" and (place.type, dtype) != ("cpu", torch.float32):
         raise ValueError("quantize='float16' is for float32 on a CPU; otherwise pass dtype='float16'")
+    files = source.files if isinstance(source.files, Checkpoint) else None
+    if (stored := files and files.open_quantized()) and quantize not in (None, stored):
+        raise ValueError(f"{name} was saved in {stored}; leave out quantize, or load the model it came from")
     loader, own = family.code(family.loader), taken_by(family, own)
     try:
         with defaulting_to_cpu():
@@ -95,15 +98,19 @@ def build(
     except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
         raise CheckpointError(f"{name}: its settings do not describe a {kind} model: {cause}") from error
-    model.memory, model.quantize = None if memory is None else int(memory), quantize
+    model.memory, model.quantize = None if memory is None else int(memory), stored or quantize
     model.commits = source.commits
-    if isinstance(source.files, Checkpoint) and dtype == torch.float32:  # a narrower one has lost bits
-        model._loaded_from = source.files.own_files()
-    halved = [getattr(model.module, part) for part in family.quantizable.get("float16", ())] if frozen else []
-    if halved and not quantize and (place.type, dtype) == ("cpu", torch.float32):
-        quantize = "float16" if all(map(quantized.fits_float16, halved)) else None  # it changes no answer
-    for part in family.quantizable[quantize] if quantize else ():
-        setattr(model.module, part, quantized.quantize(getattr(model.module, part), str(quantize)))
+    if files and dtype == torch.float32 and (stored or not quantize):  # otherwise it has lost bits
+        model._loaded_from = files.own_files()
+    halved = (
+        family.quantizable.get("float16") if frozen and (place.type, dtype) == ("cpu", torch.float32) else ()
+    )
+    if files and stored:
+        quantized.restore(model.module, files)
+    elif quantize:
+        quantized.quantize(model.module, quantize, family.quantizable[quantize])
+    elif halved and quantized.fits_float16(model.module, halved):  # it changes no answer
+        quantized.quantize(model.module, "float16", halved)
     model._frozen = frozen
     return model
 

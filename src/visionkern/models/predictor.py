@@ -1,5 +1,6 @@
 """What every model offers its users. A family fills in `_save` and the methods of `Steps`."""
 
+import copy
 import os
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -22,6 +23,7 @@ from ..ops.backend import on_gpu
 from ..runtime.graph import Graphs
 from ..runtime.modes import defaulting_to_cpu, in_eval_mode, with_modes
 from ..runtime.state import ModuleState
+from . import quantized
 from .pipeline import Pipeline
 from .steps import (
     Call,
@@ -50,7 +52,7 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
     scores_presence: ClassVar[bool] = True  # whether a score says that the thing is there
 
     module: nn.Module
-    quantize: str | None = None  # as `load` was given it
+    quantize: str | None = None  # as `load` was given it, or as it was saved
     memory: int | None = None  # the budget that `load` was given
     commits: Mapping[str, str] = MappingProxyType({})  # of what was loaded from the hub, by hub id
     _loaded_from: Mapping[Path, object] | None = None  # files that `save` may replace, with their stamps
@@ -147,14 +149,16 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
         """Writes safetensors and JSON that `visionkern.load` reads.
 
         They replace a checkpoint that visionkern saved, or that this model was loaded from in float32. Any
-        other file in their way is an error, unless `overwrite` is set.
+        other file in their way is an error, unless `overwrite` is set. A quantised model replaces only a
+        quantised one.
         """
-        if self.quantize:
-            raise ValueError(
-                "a quantised model has lost its exact weights; load it without quantize to save it"
-            )
         with saving(Path(folder).expanduser(), overwrite, self._loaded_from) as scratch:
-            self._save(scratch)
+            if not self.quantize:
+                return self._save(scratch)
+            hollow = copy.copy(self)
+            hollow.module = quantized.hollowed(self.module)
+            hollow._save(scratch)
+            quantized.save(self.module, self.quantize, scratch)
 
     def _continue_first_release(self) -> None:
         """Takes the defaults of 0.1.0, to resume a job or run that it began."""

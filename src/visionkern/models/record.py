@@ -54,7 +54,7 @@ class Family:
     # Loading and predicting.
     loader: str  # (files, device, dtype, **load options) -> Predictor
     gpu_dtype: torch.dtype = torch.float16  # the default there; a CPU's is float32
-    # The parts that each kind of `quantize` changes. Heads that regress coordinates are never among them.
+    # The layers that each kind of `quantize` changes, as glob patterns. Heads that regress coordinates stay.
     quantizable: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     adaptable: bool = True  # whether its loader merges PEFT's adapters
     load_options: tuple[Option, ...] = ()

@@ -81,6 +81,8 @@ def read_unadapted(
 
 def placed(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """A copy. Convolutions read their weights as their activations lie, channels last."""
+    if tensor.is_meta:  # it was quantised
+        return tensor.to(dtype)
     layout = torch.channels_last if tensor.ndim == 4 else torch.contiguous_format
     fresh = torch.empty(tensor.shape, dtype=dtype, device=device, memory_format=layout)
     return on_huge_pages(fresh).copy_(tensor)  # which are filled and streamed sooner

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import fusion, norms
 from .concat import Concat
+from .quantized import Int8Conv
 
 
 def set_weights(conv: nn.Conv2d, weight: Tensor, bias: Tensor) -> None:
@@ -38,7 +39,10 @@ class ConvNorm(fusion.Fusing):
         """Moves the batch norm into the convolution."""
         scale, bias = norms.folded(self.conv, self.bn)
         if scale is not None and bias is not None:
-            set_weights(self.conv, self.conv.weight * scale[:, None, None, None], bias)
+            if isinstance(self.conv, Int8Conv):
+                self.conv.scale, self.conv.bias = self.conv.scale * scale, bias.to(self.conv.weight.dtype)
+            else:
+                set_weights(self.conv, self.conv.weight * scale[:, None, None, None], bias)
             self.bn = nn.Identity()
 
 

@@ -15,11 +15,12 @@ from ..ops import detection, falcon, fused, gemm, trained_linear
 from ..ops.memory import empty
 from ..reference import falcon as plain
 from ..reference.fused import activate, upsample
+from ..reference.int8 import GROUP
 from ..runtime import gate
 from ..runtime.gate import Kind
 from . import kinds, norms
 from .concat import Concat
-from .quantized import Int8Pointwise, QuantizedLinear
+from .quantized import Int8Conv, QuantizedLinear
 
 
 class Fusing(nn.Module):
@@ -32,7 +33,8 @@ class Fusing(nn.Module):
 
 
 _FUSING = Kind(Fusing, any_dtype=True)
-_QUANTIZED, _INT8_POINTWISE = Kind(QuantizedLinear, any_dtype=True), Kind(Int8Pointwise)
+_QUANTIZED, _INT8_CONV = Kind(QuantizedLinear, any_dtype=True), Kind(Int8Conv)
+_INT8_POINTWISE = Kind(Int8Conv, kernel_size=(1, 1), stride=(1, 1))
 _FROZEN_NORM = Kind(norms.FrozenNorm)
 
 is_plain = gate.is_plain
@@ -105,8 +107,14 @@ def conv(
     """
     x = x if x.stride(3) == 1 else x.contiguous()
     foldable = activation in fused.ACTIVATIONS and gate.allows(x) and _is_foldable(norm)
-    if foldable and gate.allows(x, (module, kinds.CONV if coarse is None else kinds.POINTWISE)):
-        weight, (scale, bias) = module.weight.movedim(1, 3).contiguous(), norms.folded(module, norm)
+    whole, in_int8 = (kinds.CONV, _INT8_CONV) if coarse is None else (kinds.POINTWISE, _INT8_POINTWISE)
+    rounded = type(module) is Int8Conv
+    foldable = foldable and not (rounded and x.shape[3] % GROUP)
+    if foldable and gate.allows(x, (module, in_int8 if rounded else whole)):
+        weight = module.levels if rounded else module.weight.movedim(1, 3).contiguous()
+        scale, bias = norms.folded(module, norm)
+        if rounded:
+            scale = module.scale.float() if scale is None else scale * module.scale
         if coarse is not None:  # a 1x1 layer commutes with upsampling, and before it is a quarter of the work
             first, weight = weight.tensor_split([coarse.shape[3]], 3)
             residual = gemm.conv(coarse, first, scale, None, 1, 0)
@@ -117,13 +125,9 @@ def conv(
         return gemm.conv(x, weight, scale, bias, *geometry, activation, residual, shortcut, target)
     if coarse is not None:
         x = torch.cat([upsample(coarse), x], 3)
-    if foldable and gate.allows(x, (module, _INT8_POINTWISE)):
-        affine = None if norm is None or isinstance(norm, nn.Identity) else norms.affine(norm)
-        y = module.fused(x, activation, residual, affine)
-    else:
-        y = module(x.movedim(3, 1))
-        y = (y if norm is None else norm(y)).movedim(1, 3)
-        y = activate(y if residual is None else y + residual, activation)
+    y = module(x.movedim(3, 1))
+    y = (y if norm is None else norm(y)).movedim(1, 3)
+    y = activate(y if residual is None else y + residual, activation)
     return y if shortcut is None else shortcut + y
 
 

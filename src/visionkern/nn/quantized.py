@@ -1,16 +1,18 @@
-"""Linear layers for inference whose weights take fewer bytes."""
+"""Layers for inference whose weights take fewer bytes."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..ops import fused, gemm, int8
 from ..ops.checks import FLOATS, autocast
 from ..ops.memory import empty
 from ..reference.fused import activate
+from ..reference.int8 import GROUP, load_of
 from ..runtime import gate
 from ..runtime.scope import bare, note
 from . import kinds
@@ -19,9 +21,12 @@ QUANTIZE = "int8", "float16"
 
 _PIECE = 1 << 16  # values that are rounded at once, inside the cache
 _SETTLED = 16  # of a head's best logits
+_MIXED, _LARGEST_HALF = (torch.float32, torch.float16), torch.finfo(torch.float16).max
 
 
-class QuantizedLinear(nn.Module):
+class Quantized(nn.Module):
+    """Made from a layer whose weight has no storage, its buffers have none either."""
+
     work: ClassVar[str]  # for a report
     bias: Tensor | None
 
@@ -39,10 +44,44 @@ class QuantizedLinear(nn.Module):
             raise RuntimeError(
                 "a quantised layer has no gradient; call it under torch.no_grad(), or train without quantize"
             )
+        return self._infer(*autocast(x))
+
+    def _infer(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def hollow(self) -> nn.Module:
+        """The layer that it was made from, with no storage for the weight that is gone."""
+        layer = self._original()
+        if self.bias is not None:
+            layer.bias = nn.Parameter(self.bias)
+        return layer
+
+    def _original(self) -> nn.Module:
+        return nn.Linear(self.in_features, self.out_features, False, "meta")
+
+    def _keep_levels(self, given: Tensor, measure: Callable[[Tensor], tuple[Tensor, Tensor]]) -> None:
+        """`measure` gives some outputs' rows as they are to be rounded, and the step of each."""
+        levels = empty(given.shape, torch.int8, given.device, lasting=True)
+        scale = given.new_empty(len(given), dtype=torch.float32)
+        rows = max(1, _PIECE // given[0].numel()) if given.is_cpu else len(given)
+        pieces = () if given.is_meta else zip(*(x.split(rows) for x in (given, levels, scale)), strict=True)
+        for source, target, step in pieces:
+            source, step[:] = measure(source.flatten(1).float())
+            target.flatten(1).copy_((source / step.clamp(min=1e-30)[:, None]).round_())
+        self.register_buffer("levels", levels)
+        self.register_buffer("scale", scale)
+        self._dtype = given.dtype
+
+    def _as_given(self, weight: Tensor, scale: Tensor) -> Tensor:
+        return weight.to(self._dtype if scale.dtype == torch.float32 else scale.dtype)
+
+
+class QuantizedLinear(Quantized):
+    def _infer(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
-            return self.fused(*autocast(x))
+            return self.fused(x)
         note(self, self.work)
-        return bare(self.fused, *autocast(x))
+        return bare(self.fused, x)
 
     def fused(self, x: Tensor, activation: str = "none", residual: Tensor | None = None) -> Tensor:
         """With either an activation or a residual."""
@@ -60,7 +99,7 @@ class Float16Linear(QuantizedLinear):
         super().__init__(layer)
         weight = empty(layer.weight.shape, torch.float16, layer.weight.device, lasting=True)
         self.register_buffer("stored", weight.copy_(layer.weight))
-        if weight.numel() and max(map(abs, torch.aminmax(layer.weight))) > torch.finfo(torch.float16).max:
+        if weight.numel() and not weight.is_meta and max(map(abs, layer.weight.aminmax())) > _LARGEST_HALF:
             raise ValueError("a weight is too large for float16; load the model without quantize")
 
     @property
@@ -74,59 +113,70 @@ class Float16Linear(QuantizedLinear):
         )
 
 
-_MIXED = torch.float32, torch.float16
-
-
 class Int8Linear(QuantizedLinear):
-    """The weight's rows are rotated, as the input's will be, and each has 255 levels and a scale."""
+    """The weight's rows are rotated, as the input's will be."""
 
     work = "int8 linear"
     levels: Tensor
     scale: Tensor
 
     @torch.no_grad()
-    def __init__(self, layer: nn.Linear | nn.Conv2d) -> None:
+    def __init__(self, layer: nn.Linear) -> None:
         super().__init__(layer)
-        given = layer.weight.flatten(1)
-        levels = empty(given.shape, torch.int8, given.device, lasting=True)
-        scale = given.new_empty(len(given), dtype=torch.float32)
-        rows = max(1, _PIECE // given.shape[1]) if given.is_cpu else len(given)
-        for source, target, step in zip(*(x.split(rows) for x in (given, levels, scale)), strict=True):
-            source = int8.rotate(source.float())
-            step.copy_(source.abs().amax(1) / 127)
-            target.copy_((source / step.clamp(min=1e-30)[:, None]).round_())
-        self.register_buffer("levels", levels)
-        self.register_buffer("scale", scale)
-        self._dtype = given.dtype
+        self._keep_levels(layer.weight, lambda rows: (x := int8.rotate(rows), x.abs().amax(1) / 127))
 
     @property
     def weight(self) -> Tensor:
         """For a host that reads it. It is computed each time."""
-        dtype = self._dtype if self.scale.dtype == torch.float32 else self.scale.dtype
-        return int8.rotate(self.levels * self.scale.float()[:, None], inverse=True).to(dtype)
+        return self._as_given(
+            int8.rotate(self.levels * self.scale.float()[:, None], inverse=True), self.scale
+        )
 
-    def fused(
-        self,
-        x: Tensor,
-        activation: str = "none",
-        residual: Tensor | None = None,
-        affine: tuple[Tensor, Tensor] | None = None,
-    ) -> Tensor:
-        """`activation(layer(x) * affine[0] + affine[1] + residual)`, over the last axis."""
-        rows, scale, bias = x.reshape(-1, x.shape[-1]), self.scale.float(), self.bias
-        if affine is not None:
-            scale, bias = scale * affine[0], affine[1] if bias is None else bias * affine[0] + affine[1]
-        bias = None if bias is None else bias.to(x.dtype)
+    def fused(self, x: Tensor, activation: str = "none", residual: Tensor | None = None) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(x.dtype)
         added = None if residual is None else residual.reshape(-1, self.out_features).to(x.dtype)
-        y = int8.linear(rows, self.levels, scale, bias, added, activation)
+        y = int8.linear(x.reshape(-1, x.shape[-1]), self.levels, self.scale.float(), bias, added, activation)
         return y.view(*x.shape[:-1], self.out_features)
 
 
-class Int8Pointwise(Int8Linear):
-    """A 1x1 convolution of [batch, channels, height, width]."""
+class Int8Conv(Quantized):
+    """Its levels are [outputs, height, width, inputs]."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.movedim(1, 3)).movedim(3, 1)
+    work = "int8 convolution"
+    levels: Tensor
+    scale: Tensor
+
+    @torch.no_grad()
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__(layer)
+        self.kernel_size, self.stride, self.padding = layer.weight.shape[2:], layer.stride, layer.padding
+        # Rounding may add a half to each of the eight weights of a load.
+        self._keep_levels(layer.weight.movedim(1, 3), lambda rows: (rows, load_of(rows) / 124))
+
+    @property
+    def weight(self) -> Tensor:
+        """For a host that reads it. It is computed each time."""
+        return self._as_given((self.levels * self.scale[:, None, None, None]).movedim(3, 1), self.scale)
+
+    def _infer(self, x: Tensor) -> Tensor:
+        return int8_conv2d(
+            x, self.levels, self.scale.float(), self.bias, self.stride[0], int(self.padding[0])
+        )
+
+    def _original(self) -> nn.Module:
+        geometry: Any = self.kernel_size, self.stride, self.padding
+        return nn.Conv2d(self.in_features, self.out_features, *geometry, bias=False, device="meta")
+
+
+def int8_conv2d(x: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None, *geometry: int) -> Tensor:
+    """With torch's axes and layout. It is a function of its own, so that a scope can start a run with it."""
+    if has_torch_function((x,)):
+        return handle_torch_function(int8_conv2d, (x,), x, levels, scale, bias, *geometry)
+    stride, padding = geometry
+    pixels = x.reshape(-1, *x.shape[-3:]).movedim(1, 3).contiguous()
+    y = gemm.conv(pixels, levels, scale, bias, stride, padding).movedim(3, 1)
+    y = y.contiguous() if x.is_contiguous() else y
+    return y[0] if x.ndim == 3 else y
 
 
 class Int8Head(QuantizedLinear):
@@ -138,6 +188,11 @@ class Int8Head(QuantizedLinear):
         super().__init__(layer)
         self.screen, self.weight = Int8Linear(layer), layer.weight
 
+    def _original(self) -> nn.Module:
+        layer = super()._original()
+        layer.weight = self.weight
+        return layer
+
     def fused(self, x: Tensor, activation: str = "none", residual: Tensor | None = None) -> Tensor:
         y = self.screen.fused(rows := x.reshape(-1, self.in_features))
         best = fused.top_tokens(y, y.new_empty((len(y), 0), dtype=torch.int64), _SETTLED)[1].clamp(min=0)
@@ -147,38 +202,36 @@ class Int8Head(QuantizedLinear):
         return y if residual is None else y + residual
 
 
-def quantize(root: nn.Module, kind: str, wanted: Callable[[nn.Module], bool] = lambda _: True) -> nn.Module:
-    """Replaces the plain linear layers in a module, or the module itself; in int8, 1x1 convolutions too."""
+def quantize(root: nn.Module, kind: str, wanted: Callable[[str, Any], bool] = lambda *_: True) -> None:
+    """Replaces plain linear layers, and in int8 convolutions too, where `wanted(name, layer)`."""
     tables = {id(x.weight) for x in root.modules() if isinstance(x, nn.Embedding)}
     replaced: Any = WeakIdKeyDictionary()  # a layer may be in several places, and is freed with its last
 
-    def replacement(layer: Any) -> nn.Module:
-        linear, pointwise = (gate.matches(layer, x) for x in (kinds.LINEAR, kinds.POINTWISE))
-        if (linear or pointwise) and wanted(layer) and layer.weight.dtype in FLOATS:
-            if kind == "float16":
-                return Float16Linear(layer) if linear else layer
-            if layer.weight.shape[1] <= int8.MOST_INPUTS:
-                return (
-                    Int8Pointwise if pointwise else Int8Head if id(layer.weight) in tables else Int8Linear
-                )(layer)
-        return layer
+    def replacement(name: str, layer: Any) -> nn.Module:
+        linear, conv = (gate.matches(layer, x) for x in (kinds.LINEAR, kinds.CONV))
+        if not ((linear or conv) and wanted(name, layer) and layer.weight.dtype in FLOATS):
+            return layer
+        if kind == "float16":
+            return Float16Linear(layer) if linear else layer
+        if conv:
+            return Int8Conv(layer) if layer.weight.numel() and layer.weight.shape[1] % GROUP == 0 else layer
+        if not (layer.weight.numel() and layer.weight.shape[1] <= int8.MOST_INPUTS):
+            return layer
+        return (Int8Head if id(layer.weight) in tables else Int8Linear)(layer)
 
-    for parent in [x for x in root.modules() if x._modules]:
+    for path, parent in [(path, x) for path, x in root.named_modules() if x._modules]:
         for name, child in parent._modules.items():
             if child is not None and not child._modules:
-                if child not in replaced and (new := replacement(child)) is not child:
+                if (
+                    child not in replaced
+                    and (new := replacement(f"{path}.{name}".lstrip("."), child)) is not child
+                ):
                     replaced[child] = new
                 parent._modules[name] = replaced.get(child, child)
-    return replacement(root)
 
 
 @torch.no_grad()
-def fits_float16(root: nn.Module) -> bool:
-    """Whether its linear layers would keep every value."""
-    pieces = (
-        x
-        for layer in root.modules()
-        if type(layer) is nn.Linear
-        for x in layer.weight.flatten().split(4 * _PIECE)
-    )
+def fits_float16(layer: nn.Module) -> bool:
+    """Whether it would keep every value."""
+    pieces = layer.weight.flatten().split(4 * _PIECE) if type(layer) is nn.Linear else ()
     return all(torch.equal(x, x.half().to(x.dtype)) for x in pieces)

@@ -13,17 +13,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..ops import fused, gemm, trained_linear
+from ..ops import backend, fused, gemm, int8, trained_linear
 from ..ops.checks import as_float32
 from ..ops.memory import empty
 from ..runtime import gate
 from ..runtime.scope import Rule, Scope, listener, note
 from . import norms
+from .quantized import int8_conv2d
 
 # Multiply-adds for each thread, below which a call of ours costs more Python than it saves.
 _LEAST_WORK = 2_000_000
-# What a multiply-add gains over torch's, where float32 gains 1. Its bfloat16 GEMM is as fast as ours.
-_BFLOAT16_GAINS, _FLOAT16_GAIN = {"linear": 0.1, "convolution": 0.4, "attention": 3.0}, 4.0
+# What a multiply-add gains over torch's, where float32 gains 1. Where the processor multiplies bfloat16,
+# torch's GEMM is as fast as ours. It is slow in any half type that must be widened.
+_BFLOAT16_GAINS, _WIDENED_GAIN = {"linear": 0.1, "convolution": 0.4, "attention": 3.0}, 4.0
 _STREAMED_ROWS = 4  # fewer take as long, waiting for the weight
 _ENDED = "it does not continue a run"
 CHECKPOINTED = "a checkpoint must compute it again in the same way"
@@ -55,7 +57,7 @@ class Run(NamedTuple):
             _shared[self.weight.untyped_storage()] = True
         self.computed.append(None)
         if listener.get():
-            note(self.weight, self._described())
+            note(self.weight._base if self.weight.dtype == torch.int8 else self.weight, self._described())
         x, shape = self.x, self.shape
         if self.geometry:
             laid, weight = _as_map, _as_map(self.weight)
@@ -69,10 +71,11 @@ class Run(NamedTuple):
         return out
 
     def _described(self) -> str:
-        terms = {"scale or norm": self.scale, "residual": self.residual}
+        rounded = self.weight.dtype == torch.int8
+        terms = {"scale or norm": None if rounded else self.scale, "residual": self.residual}
         stages = [name for name, x in terms.items() if x is not None]
         stages += [self.activation] * (self.activation != "none") + ["shortcut"] * (self.shortcut is not None)
-        return " + ".join(("convolution" if self.geometry else "linear", *stages))
+        return " + ".join(("int8 " * rounded + ("convolution" if self.geometry else "linear"), *stages))
 
 
 def _as_map(x: Any) -> Any:
@@ -102,8 +105,10 @@ def is_small(work: int) -> bool:
 
 
 def credit(scope: Scope, kind: str, work: int, x: Tensor) -> None:
-    gain = 1.0 if x.dtype == torch.float32 else _FLOAT16_GAIN if x.dtype == torch.float16 else None
-    scope.work += work * (gain or _BFLOAT16_GAINS[kind])
+    native = x.dtype == torch.bfloat16 and backend.multiplies_bfloat16()
+    scope.work += work * (
+        _BFLOAT16_GAINS[kind] if native else 1 if x.dtype == torch.float32 else _WIDENED_GAIN
+    )
 
 
 def _start(scope: Scope, run: Run) -> Tensor:
@@ -174,8 +179,28 @@ def _conv(
     if is_small(work := batch * height * width * weight.numel()):
         return _left(weight, "convolution", "it is too small to gain")
     credit(scope, "convolution", work, x)
-    scope.relaid |= x.stride(1) != 1 or x.shape[1] == 1
-    return _start(scope, Run(x, weight, (batch, outputs, height, width), (stride, padding), [], bias))
+    return _start_conv(scope, Run(x, weight, (batch, outputs, height, width), (stride, padding), [], bias))
+
+
+def _start_conv(scope: Scope, run: Run) -> Tensor:
+    scope.relaid |= run.x.stride(1) != 1 or run.x.shape[1] == 1
+    return _start(scope, run)
+
+
+def _int8_conv(
+    scope: Scope, x: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None, stride: int, padding: int
+) -> Tensor | str:
+    scope.settle(x)
+    fits = gate.allows(x, cpu=True) and levels.is_cpu and x.ndim == 4 and x.shape[1] == levels.shape[3]
+    if not (fits and int8.can_round_inputs(x.device)):
+        note(levels, "int8 convolution")
+        return _ENDED
+    batch, height, width, outputs = fused.convolved_shape(_as_map(x), levels, stride, padding)
+    scope.work += batch * height * width * levels.numel()
+    terms = as_float32(bias), scale
+    return _start_conv(
+        scope, Run(x, levels.movedim(3, 1), (batch, outputs, height, width), (stride, padding), [], *terms)
+    )
 
 
 def square(setting: Any) -> int | None:
@@ -279,6 +304,7 @@ def _dropout(
 RULES: dict[Any, Rule] = {
     F.linear: _linear,
     F.conv2d: _conv,
+    int8_conv2d: _int8_conv,
     F.batch_norm: _batch_norm,
     F.dropout: _dropout,
     F.gelu: partial(_activate, "gelu"),

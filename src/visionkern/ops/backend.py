@@ -68,6 +68,11 @@ def processor_for(device: torch.device) -> Cpu | Gpu | None:
     return _usable_gpu(device)
 
 
+def multiplies_bfloat16() -> bool:
+    """Whether the CPU kernels in use have an instruction for it."""
+    return current() in ("avx512_bf16", "amx")
+
+
 def on_gpu(device: torch.device) -> bool:
     """Whether work for this device is arranged as a GPU needs it."""
     return device.type != "cpu" or _name in EMULATED

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..reference import fused as reference
+from ..reference.int8 import GROUP
 from .checks import FLOATS, INDICES, as_float32, expect, expect_writable
 from .processors import Cpu
 from .registry import KERNELS, define, recomputed
@@ -99,7 +100,9 @@ def _convolve_outputs(
     activation: str,
 ) -> tuple[()]:
     expect("x", x, ("batch", "height", "width", "inputs"), FLOATS)
-    expect("weight", weight, ("outputs", "height", "width", x.shape[3]), _weight_dtypes(x))
+    expect("weight", weight, ("outputs", "height", "width", x.shape[3]), (*_weight_dtypes(x), torch.int8))
+    if weight.dtype == torch.int8 and x.shape[3] % GROUP:
+        raise ValueError(f"an int8 convolution takes a multiple of {GROUP} channels, not {x.shape[3]}")
     expect("out", out, convolved_shape(x, weight, stride, padding), (x.dtype,))
     return _epilogue_outputs(out, out, scale, bias, residual, shortcut, activation)
 
@@ -148,6 +151,7 @@ epilogue = define(
 )
 
 # The same, of y = conv(x). A GEMM is its 1x1 case. A GPU has cuDNN and cuBLAS instead.
+# With an int8 weight, which needs AVX2 and must keep to `reference.int8.load_of`, x is first cut to 8 bits.
 convolve = define(
     "convolve(Tensor(a!) out, Tensor x, Tensor weight, Tensor? scale, Tensor? bias, Tensor? residual, "
     "Tensor? shortcut, int stride, int padding, str activation) -> ()",

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..reference.fused import activate
-from . import backend, fused
+from . import backend, fused, int8
 from .checks import as_float32
 from .memory import empty
 
@@ -90,6 +90,8 @@ def conv(
 ) -> Tensor:
     """What `convolve` computes, by whoever is fastest. x and the weight have their channels last."""
     chosen, shape = _provider_for(x), fused.convolved_shape(x, weight, stride, padding)
+    if weight.dtype == torch.int8 and not int8.can_round_inputs(x.device):
+        weight, scale = (weight if scale is None else weight * scale[:, None, None, None]).to(x.dtype), None
     if chosen == "ours":
         out = empty(shape, x.dtype, x.device) if out is None else out
         fused.convolve(

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import _C
 from ..reference import int8 as reference
 from . import backend
 from .checks import FLOATS, autocasting, expect, expect_writable
@@ -56,8 +55,8 @@ def _rotation(block: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def can_round_inputs(device: torch.device) -> bool:
-    """Whether `int8_linear`'s kernel for this device multiplies bytes."""
-    return not backend.on_gpu(device) and _C.has_byte_dot()
+    """Whether `int8_linear`'s kernel for this device multiplies whole numbers."""
+    return not backend.on_gpu(device) and backend.current().startswith(("avx", "amx"))
 
 
 def _outputs(

@@ -43,6 +43,8 @@ _guard = Guard()
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, *, lasting: bool = False) -> Tensor:
     """A contiguous tensor. One that is `lasting` stays out of the pool."""
     fresh = torch.empty(shape, dtype=dtype, device=device)
+    if torch.compiler.is_compiling():
+        return fresh
     return on_huge_pages(fresh) if lasting else recycled(fresh)
 
 

@@ -38,6 +38,13 @@ def upsample(x: Tensor) -> Tensor:
     return x.repeat_interleave(2, 1).repeat_interleave(2, 2)
 
 
+def rounded(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """To whole steps, of which 254 span the values along these axes and zero."""
+    given = x.float()
+    step = given.amax(axes, True).clamp(min=0) / 254 - given.amin(axes, True).clamp(max=0) / 254
+    return (given * torch.where(step < 1e-30, 0, 1 / step)).round().to(x.dtype) * (step + step * 0)
+
+
 def convolve(
     out: Tensor,
     x: Tensor,
@@ -50,8 +57,13 @@ def convolve(
     padding: int,
     activation: str,
 ) -> None:
+    x = widen(x)
+    if weight.dtype == torch.int8 and weight.shape[1:3] == (1, 1):
+        x, stride = rounded(x[:, ::stride, ::stride], (2, 3)), 1
+    elif weight.dtype == torch.int8:
+        x = rounded(x, (1, 2, 3))
     with torch.autocast(x.device.type, enabled=False):
-        y = F.conv2d(widen(x).movedim(3, 1), widen(weight).movedim(3, 1), None, stride, padding).movedim(1, 3)
+        y = F.conv2d(x.movedim(3, 1), weight.to(x.dtype).movedim(3, 1), None, stride, padding).movedim(1, 3)
     epilogue(out, y, scale, bias, residual, shortcut, activation)
 
 

@@ -1,4 +1,4 @@
-"""Linear layers whose weights are 8-bit integers."""
+"""Layers whose weights are 8-bit integers."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,18 @@ from torch import Tensor
 
 from .fused import activate
 from .precision import einsum, widen
+
+GROUP = 16  # of a convolution's channels
+
+
+def load_of(rows: Tensor) -> Tensor:
+    """How far each output's weights fill a 16-bit sum, in which a CPU without VNNI adds eight products.
+
+    The first two of every four channels of a group share one sum, and the last two another. With a load of at
+    most 128, no bytes can overflow it.
+    """
+    sums = (x.clamp(min=0).unflatten(1, (-1, GROUP // 4, 2, 2)).sum((2, 4)) for x in (rows, -rows))
+    return torch.maximum(*sums).amax((1, 2))
 
 
 def block_of(inputs: int) -> int:

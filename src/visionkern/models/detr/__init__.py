@@ -8,5 +8,5 @@ FAMILY = Family(
     model_types=("detr",),
     releases={"detr-resnet-50": Release("facebook/detr-resnet-50")},
     loader="predictor:DetrPredictor.from_checkpoint",
-    quantizable={"int8": ("backbone", "input_projection", "encoder", "decoder")},
+    quantizable={"int8": ("backbone.*", "input_projection", "encoder.*", "decoder.*")},
 )

@@ -27,7 +27,7 @@ FAMILY = Family(
     },
     loader="variants:load_falcon",
     gpu_dtype=torch.bfloat16,  # it overflows float16
-    quantizable=dict.fromkeys(("int8", "float16"), ("layers", "output")),
+    quantizable=dict.fromkeys(("int8", "float16"), ("layers.*", "output")),
     predict_options=(
         Option("mask_threshold", "float", "the probability above which a pixel is inside"),
         Option("duplicate_distance", "float", "keep centres this share of a side apart"),

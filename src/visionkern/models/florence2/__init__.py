@@ -12,8 +12,8 @@ FAMILY = Family(
     },
     loader="predictor:Florence2Predictor.from_checkpoint",
     quantizable={
-        "int8": ("vision_tower", "multi_modal_projector", "language_model"),
-        "float16": ("language_model",),
+        "int8": ("vision_tower.blocks.*", "multi_modal_projector.*", "language_model.*"),
+        "float16": ("language_model.*",),
     },
     recipes={"Florence-2": "recipe:Florence2Recipe"},
     train_options=(

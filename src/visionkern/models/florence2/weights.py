@@ -123,7 +123,7 @@ def _merge(adapter: Adapter, tensors: dict[str, Tensor]) -> None:
 
 def _same(a: Tensor, b: Tensor) -> bool:
     """By their bytes, so that NaN equals itself."""
-    return a is b or torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+    return a is b or (a.device == b.device and torch.equal(a.view(torch.uint8), b.view(torch.uint8)))
 
 
 def native_layout(module: Florence2) -> tuple[Florence2Config, dict[str, Tensor]]:

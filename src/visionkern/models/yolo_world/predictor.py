@@ -107,7 +107,9 @@ class YoloWorldPredictor(Detector[_Plan, Source, Source, tuple[Row, Letterbox]])
                 module.fix(vocabulary.embeddings.to(self.device, self.dtype, copy=True))
             return Loaded(module, vocabulary, None, None)
 
-        return type(self)(self._infer(fold))
+        folded = type(self)(self._infer(fold))
+        folded.quantize = self.quantize
+        return folded
 
     def _save(self, folder: Path) -> None:
         known = self._vocabularies

@@ -200,9 +200,18 @@ def _like_conv2d(
     return _like_convolve(input.movedim(1, 3), weight.movedim(1, 3), stride[0], padding[0])
 
 
+def int8_cost(flops: float) -> Cost:
+    """With VNNI an int8 GEMM has four times the peak of float32, and on AMX twice that of bfloat16."""
+    if backend.current() == "amx":
+        return Cost(flops / 2, torch.bfloat16, part="GEMM")
+    return Cost(flops / (4 if backend._C.has_byte_dot() else 3), torch.float32, part="GEMM")
+
+
 def _convolve_cost(out: Tensor, weight: Tensor, stride: int, **_: object) -> Cost:
     """Winograd's convolution makes a quarter of the multiplications, in float32."""
     flops, on_amx = 2 * out.numel() * weight[0].numel(), backend.current() == "amx"
+    if weight.dtype == torch.int8:
+        return int8_cost(flops)
     if weight.shape[1:3] == (3, 3) and stride == 1 and not (on_amx and out.dtype == torch.bfloat16):
         return Cost(flops / 4, torch.float32, part="GEMM")
     return Cost(flops, out.dtype, part="GEMM")

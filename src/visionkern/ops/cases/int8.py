@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .. import backend, int8
+from .. import int8
 from ..fused import FEW_ROWS
 from . import Cost, Draw, Samples, Timed, Work, register
 from .axes import shape
-from .fused import few_row_linear, linear_peers
+from .fused import few_row_linear, int8_cost, linear_peers
 
 
 def _int8_linear(dtype: torch.dtype, rows: int, inputs: int, outputs: int) -> Work:
@@ -29,13 +29,8 @@ def _int8_linear(dtype: torch.dtype, rows: int, inputs: int, outputs: int) -> Wo
 
 
 def _cost(x: Tensor, weight: Tensor, round_inputs: bool, **_: object) -> Cost:
-    """An int8 GEMM has four times the peak of float32, or on AMX twice that of bfloat16."""
     flops = 2 * len(x) * weight.numel()
-    if not round_inputs or len(x) <= FEW_ROWS:
-        return Cost(flops, x.dtype, part="GEMV")
-    if backend.current() == "amx":
-        return Cost(flops / 2, torch.bfloat16, part="GEMM")
-    return Cost(flops / 4, torch.float32, part="GEMM")
+    return int8_cost(flops) if round_inputs and len(x) > FEW_ROWS else Cost(flops, x.dtype, part="GEMV")
 
 
 @register(
