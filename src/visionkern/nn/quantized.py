@@ -164,8 +164,8 @@ class Int8Conv(Quantized):
         )
 
     def _original(self) -> nn.Module:
-        geometry: Any = self.kernel_size, self.stride, self.padding
-        return nn.Conv2d(self.in_features, self.out_features, *geometry, bias=False, device="meta")
+        geometry: Any = {name: getattr(self, name) for name in ("kernel_size", "stride", "padding")}
+        return nn.Conv2d(self.in_features, self.out_features, bias=False, device="meta", **geometry)
 
 
 def int8_conv2d(x: Tensor, levels: Tensor, scale: Tensor, bias: Tensor | None, *geometry: int) -> Tensor:
