@@ -16,7 +16,7 @@ from ..bench.saved import Run, read_run
 from ..bench.timer import expect_seconds
 from ..data import output
 from ..data.errors import first_line
-from ..models.load import QUANTIZE
+from ..nn.quantized import QUANTIZE
 from . import bench_tables as tables
 from .bench_rows import OF_A_MODEL, Row, choose_rows, usual_dtypes
 from .options import add_overwrite, add_request, add_source, given, image_size, model_help, refuse
