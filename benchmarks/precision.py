@@ -80,17 +80,15 @@ def bart(_):
     summaries = [
         torch.tensor(found.best.tokens) for found in Engine(bart_decoder(exact, 50264)).generate(requests)
     ]
-    chosen = {}
+    logits = {}
     for variant, loading in VARIANTS.items():
         model = copy.deepcopy(exact).to(getattr(torch, loading["dtype"]))
         if "quantize" in loading:
             quantized.quantize(model, "int8")
+        # The first token is forced, so its logits choose nothing.
         pairs = zip(prompts, summaries, strict=True)
-        chosen[variant] = torch.cat(
-            [model([model.embed(a)], [model.embed(b[:-1])]).argmax(1) for a, b in pairs]
-        )
-    shares = {variant: f"{(ids == chosen['float32']).float().mean():.1%}" for variant, ids in chosen.items()}
-    emit({"measure": f"BART's agreement, of {len(chosen['float32'])} tokens"} | shares)
+        logits[variant] = torch.cat([model([model.embed(a)], [model.embed(b[:-1])])[1:] for a, b in pairs])
+    _compare("BART", logits)
 
 
 @torch.no_grad()
@@ -108,13 +106,17 @@ def smollm(_):
         model = copy.deepcopy(exact).to(getattr(torch, loading["dtype"]))
         model = vk.accelerate(model, quantize=loading.get("quantize"))
         logits[variant] = torch.cat([model(torch.tensor([ids])).logits[0] for ids in passages[::2]])
+    _compare("SmolLM2", logits)
+
+
+def _compare(name, logits):
     agreements, divergences, wanted = {}, {}, logits["float32"].log_softmax(1)
     for variant, got in logits.items():
         agreements[variant] = f"{(got.argmax(1) == wanted.argmax(1)).float().mean():.1%}"
         divergence = F.kl_div(got.float().log_softmax(1), wanted, reduction="batchmean", log_target=True)
         divergences[variant] = f"{divergence:.4f}"
-    emit({"measure": f"SmolLM2's agreement, of {len(wanted)} tokens"} | agreements)
-    emit({"measure": "SmolLM2's KL divergence"} | divergences)
+    emit({"measure": f"{name}'s agreement, of {len(wanted)} tokens"} | agreements)
+    emit({"measure": f"{name}'s KL divergence"} | divergences)
 
 
 def _passages(encode):
