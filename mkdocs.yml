@@ -47,9 +47,11 @@ nav:
       - guides/serving.md
       - guides/gpu.md
       - guides/labelling.md
+      - guides/end_to_end.md
       - guides/training.md
       - guides/training_examples.md
       - guides/evaluation.md
+      - guides/exporting.md
       - guides/accelerate.md
       - guides/ops.md
       - guides/benchmarking.md

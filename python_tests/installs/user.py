@@ -73,6 +73,10 @@ def evaluate():
     return "F1" in figures and vk.metrics.character_error_rate(["cat"], ["cart"]) == 0.25
 
 
+def export():
+    return "boxes" in json.loads(command("export --model detr --image-size 96 --out detr.onnx"))
+
+
 def layout():
     return len(vk.load("falcon-ocr").predict(PHOTO, layout="layout", threshold=0, **_FALCON).texts) > 0
 
@@ -128,7 +132,9 @@ def video():
     return json.loads(command("label clip.mp4 --model detr --out clip.jsonl"))["images"] == 3
 
 
-EXTRAS = {job.__name__: job for job in (cpt, layout, pdf, plot, ray, serve, supervision, text, train, video)}
+EXTRAS = {
+    job.__name__: job for job in (cpt, export, layout, pdf, plot, ray, serve, supervision, text, train, video)
+}
 EXTRAS["eval"] = evaluate
 
 if __name__ == "__main__":

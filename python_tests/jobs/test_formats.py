@@ -16,6 +16,7 @@ from pycocotools.coco import COCO
 import visionkern as vk
 from visionkern.apps.cli import main
 from visionkern.data.annotations import read_dataset
+from visionkern.data.coco import mask_of
 from visionkern.jobs.inputs import File, Item
 from visionkern.jobs.reader import Reader
 
@@ -69,6 +70,31 @@ def test_yolo_files_open_in_ultralytics_and_supervision(label, yolo, ultralytics
     assert all(Image.open(x["file_name"]).size == (x["width"], x["height"]) for x in coco.imgs.values())
     theirs = supervision.DetectionDataset.from_yolo("set/images", "set/labels", "set/data.yaml")
     assert theirs.classes == names and sum(len(found) for *_, found in theirs) > 0
+    splits = [vk.metrics.read_dataset("set", split=split).samples for split in ("train", "val")]
+    assert sorted(sum("clip" in x.id for x in samples) for samples in splits) == [0, 2] and all(splits)
+    assert sum(len(x.instances) for samples in splits for x in samples) == len(expected)
+
+
+def test_yolo_files_have_polygons_where_there_are_masks_and_one_video_is_split_by_time(label, falcon_peers):
+    write_video("clip.mp4", 3)
+    falcon = "--model", falcon_peers["perception"][0], "--image-size", 64, "--max-new-tokens", 7
+    falcon += "--mask-threshold", 0.01
+    for out in "set", "out.json":
+        label("clip.mp4", "--task", "segment", "--prompt", "cat", "--out", out, *falcon)
+    training, validation = (vk.metrics.read_dataset("set", split=split).samples for split in ("train", "val"))
+    assert [x.path.name for x in validation] == ["clip.000002.jpg"] and "flatters" in Path(
+        "set/data.yaml"
+    ).read_text()
+    ours, wanted = (
+        [(x, each.size) for each in samples for x in each.instances]
+        for samples in (training + validation, vk.metrics.read_dataset("out.json").samples)
+    )
+    pairs = [
+        [mask_of(x.segmentation, size) for x, size in pair]
+        for pair in zip(ours, wanted, strict=True)
+        if pair[1][0].area
+    ]
+    assert pairs and all(vk.metrics.mask_iou([a], [b]) > 0.9 for a, b in pairs)
 
 
 def test_ocr_reads_each_page(label, falcon_peers, photos):

@@ -25,6 +25,10 @@ FLICKR = {
     "Annotations/1.xml": "<annotation><size><width>96</width><height>64</height></size><object><name>1</name>"
     "<bndbox><xmin>1</xmin><ymin>2</ymin><xmax>50</xmax><ymax>60</ymax></bndbox></object></annotation>",
 }
+VOC = {f"ImageSets/Main/{split}.txt": name for split, name in (("train", "a"), ("val", "b"), ("test", "b"))}
+VOC |= {
+    f"Annotations/{name}.xml": FLICKR["Annotations/1.xml"].replace(">1</name", ">RBC</name") for name in "ab"
+}
 
 
 def write(path, text):
@@ -110,6 +114,9 @@ def files(tmp_path_factory, photos, florence_peer, yolo_files):
     write(root / "captions.csv", "file_name,caption\na.jpg,a cup on a table\n")
     for name in "my-data", "bccd":
         write_dataset(root / name, count=3)
+    for name, text in VOC.items():
+        write(root / "BCCD_Dataset/BCCD" / name, text)
+    shutil.copytree(root / "photos", root / "BCCD_Dataset/BCCD/JPEGImages")
     coco = write_dataset(root / "coco", count=3)
     categories = [{"id": index, "name": name} for index, name in enumerate(CLASSES[-3:])]
     update(coco / "val.json", categories=categories)

@@ -26,6 +26,7 @@ FLAGS = {
     "train": "--epochs 1 --batch-size 2 --image-size 64",
     "f1": "--max-new-tokens 8",
     "mask-f1": "--max-new-tokens 8",
+    "more": "--threshold 0",
     "serve": "--port 0",
     "bench": "--seconds 0.01",
     "--captions": "--threshold 0 --image-threshold 0 --agree 1 --image-size 64",

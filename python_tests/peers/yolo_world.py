@@ -142,6 +142,15 @@ def predict(path, image_path, **options):
     return found.xyxy.clone(), found.conf.clone(), found.cls.long()
 
 
+def from_onnx(path, photo, **options):
+    """Its names, and the photo's rows of box, score and class."""
+    peer()
+    from ultralytics import YOLO
+
+    (found,) = YOLO(path).predict(photo, verbose=False, device="cpu", **options)
+    return list(found.names.values()), found.boxes.data
+
+
 def dataset(yaml):
     """Its loader's names, and each image's rows of class, x, y, width and height in pixels."""
     peer()
@@ -152,7 +161,9 @@ def dataset(yaml):
     with mock.patch.object(utils, "check_font"):  # it would download one
         data = utils.check_det_dataset(str(yaml), autodownload=False)
     rows = []
-    for each in YOLODataset(data["train"], data=data, augment=False).labels:
+    for each in (
+        x for split in ("train", "val") for x in YOLODataset(data[split], data=data, augment=False).labels
+    ):
         centres, sides = (torch.from_numpy(each["bboxes"]) * torch.tensor(each["shape"][::-1] * 2)).chunk(
             2, 1
         )
@@ -311,6 +322,7 @@ class Oracle:
     forward = functools.partialmethod(_call, "forward")
     call = functools.partialmethod(_call, "call")
     dataset = functools.partialmethod(_call, "dataset")
+    from_onnx = functools.partialmethod(_call, "from_onnx")
     loss = functools.partialmethod(_call, "loss")
     predict = functools.partialmethod(_call, "predict")
     state_dict = functools.partialmethod(_call, "state_dict")

@@ -43,6 +43,7 @@ def train(data, tmp_path, capsys):
 
     def run(model, *options, data=data, out="out", fails=False):
         usual = "--device", "cpu", "--image-size", 96, "--batch-size", 6, "--validate-every", 10_000
+        options = "--hold-out", 0, *options
         status = main(
             [*map(str, ("train", data, "--model", model, "--out", tmp_path / out, *usual, *options))]
         )

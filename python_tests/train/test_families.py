@@ -212,8 +212,9 @@ def test_bad_options_are_named(train, tmp_path, model, options, said):
     assert said in train(model, "--from-scratch", *options, fails=True) and not (tmp_path / "out").exists()
 
 
-def test_models_that_cannot_be_trained_are_named(train, detr_peer, yolo_files, tmp_path):
-    assert "train takes DQ-DETR" in train(detr_peer[0], fails=True)
+def test_models_that_cannot_be_trained_are_named(train, florence, yolo_files, tmp_path):
+    vk.cpt.CPT(vk.cpt.Florence2Scorer(florence)).save(tmp_path / "cpt")
+    assert "train takes DETR, DQ-DETR" in train(tmp_path / "cpt", fails=True)
     vk.load(yolo_files[2]).reparameterize().save(tmp_path / "folded")
     assert "folded in" in train(tmp_path / "folded", fails=True)
 
@@ -255,7 +256,7 @@ def test_a_run_that_the_first_release_began_reads_its_labels_as_it_did(train, da
     (path := tmp_path / "labels.json").write_text(json.dumps(content))
     options = "florence-2-tiny", "--from-scratch", "--steps", 1, "--images", data / "images"
     with mock.patch("visionkern.train.state.commits_in", return_value=None):
-        record = train(*options, data=path)
+        record = train(*options, "--hold-out", 0, data=path)
     stored = torch.load(tmp_path / "out/training_state.pt")["identity"]
     assert stored["data"] == "6 samples, 57ac413260cc"  # as 0.1.0 wrote it
     assert "whose data is" in train(*options, data=path, fails=True)

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from visionkern.models.detr.framing import corners
-from visionkern.models.dq_detr.losses import Targets, generalized_iou, losses, match, noised_anchors
-from visionkern.models.dq_detr.modules import Prediction
+from visionkern.models.detr.losses import Targets, generalized_iou, losses, match, noised_anchors
+from visionkern.models.detr.modules import Prediction
 
 
 def test_generalized_iou_is_torchvisions():
@@ -23,7 +23,7 @@ def test_losses_worked_out_on_paper():
     boxes = torch.tensor([[0.1, 0.1, 0.1, 0.1], [0.5, 0.5, 0.2, 0.2], target, target])
     chances = torch.tensor([[0.1, 0.1, 0.1, 0.7], [0.4, 0.2, 0.1, 0.3], *[[0.5, 0.25, 0.125, 0.125]] * 2])
     prediction = Prediction(boxes.expand(3, 4, 4), chances.log().expand(3, 4, 4))
-    found = losses(prediction, Targets(torch.tensor([target]), torch.tensor([[True, True, False]])), 2)
+    found = losses(prediction, Targets(torch.tensor([target]), torch.tensor([[True, True, False]])), 2, 0.05)
     phrase = -0.05 * math.log(0.7) - math.log(0.4 * 0.2) / 2 - math.log(0.5 * 0.25) / 2
     wanted = {"phrase": 3 * phrase, "l1": 3 * 5 * 0.2, "giou": 3 * 2 * 0.5}
     assert {name: float(x) for name, x in found.items()} == pytest.approx(wanted, rel=1e-5)
@@ -45,5 +45,7 @@ def test_any_number_of_targets_has_nearby_anchors_and_finite_gradients(count, se
     prediction = Prediction(
         torch.rand(2, pairs, 4, requires_grad=True), torch.randn(2, pairs, 6, requires_grad=True)
     )
-    total = sum(losses(prediction, Targets(boxes, torch.eye(5).bool()[torch.arange(count) % 5]), 4).values())
+    total = sum(
+        losses(prediction, Targets(boxes, torch.eye(5).bool()[torch.arange(count) % 5]), 4, 0.05).values()
+    )
     assert total > 0 and all(x.isfinite().all() for x in torch.autograd.grad(total, prediction))

@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from visionkern import models
 from visionkern.apps.cli import main
 from visionkern.models import families
 from visionkern.models.source import resolved_name
+from visionkern.train.families import family_of
 
 
 @pytest.fixture
@@ -48,7 +50,8 @@ def test_help_and_errors_know_it_without_its_code(toy, train, detr_peer, capsys)
         vk.load(detr_peer[0], noun="cats")
     with pytest.raises(TypeError, match="'verb'"):
         vk.load(detr_peer[0], verb="count")
-    assert "Florence-2, Toy and YOLO-World" in train(detr_peer[0], fails=True)
+    with pytest.raises(ValueError, match="Florence-2, Toy and YOLO-World"):
+        family_of(mock.Mock(family="Other"), "other")
     assert "has no --power" in train("florence-2-tiny", "--from-scratch", "--power", 1, fails=True)
     assert [x for x in sys.modules if x.startswith("visionkern.models.toy")] == ["visionkern.models.toy"]
 
@@ -56,4 +59,4 @@ def test_help_and_errors_know_it_without_its_code(toy, train, detr_peer, capsys)
 @pytest.mark.parametrize("family", families.families(), ids=lambda family: family.name)
 def test_a_record_names_code_that_exists(family):
     names = family.loader, *family.recipes.values(), *family.untrained.values(), *family.warm_starts.values()
-    assert all(callable(family.code(name)) for name in names)
+    assert all(callable(family.code(name)) for name in filter(None, (*names, family.exporter)))

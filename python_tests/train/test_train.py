@@ -179,7 +179,7 @@ def test_a_saved_size_is_kept_and_dropout_reaches_the_text(start, data):
     dq_detr.DqDetrRecipe(model, dataset, Settings(1, image_size=(64, 32)))
     recipe = dq_detr.DqDetrRecipe(model, dataset, Settings(1, dropout=0.5)).train()
     example = recipe.example(dataset.samples[1], random.Random(0))
-    assert example.pixels.shape[2:] == (32, 64)
+    assert example.seen.pixels.shape[2:] == (32, 64)
     assert not torch.equal(*(model.module.text_encoder([example.token_ids]) for _ in range(2)))
 
 

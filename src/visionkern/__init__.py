@@ -18,6 +18,7 @@ __all__ = [
     "accelerate",
     "bench",
     "cpt",
+    "fit",
     "load",
     "load_image",
     "masks",
@@ -30,6 +31,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import bench, cpt, metrics
+    from .apps.fit import fit
     from .data.errors import CheckpointError
     from .data.images import load_image
     from .data.result import Generation, Result
@@ -49,6 +51,7 @@ else:
         "Generation": "data.result",
         "Result": "data.result",
         "Masks": "data.rle",
+        "fit": "apps.fit",
         "load": "models.load",
         "Encoded": "models.steps",
         "Predictor": "models.predictor",

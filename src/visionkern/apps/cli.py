@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from ..data.errors import out_of_memory
 from ..data.fields import AnnotationError
-from . import bench, doctor, evaluate, label, run, serve, train
+from . import bench, doctor, evaluate, export, label, run, serve, train
 from .report import report
 
 _COMMANDS = {
@@ -19,6 +19,7 @@ _COMMANDS = {
     "label": label,
     "serve": serve,
     "train": train,
+    "export": export,
     "bench": bench,
     "doctor": doctor,
 }

@@ -4,6 +4,7 @@ import argparse
 import json
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from ..data.dataset import Dataset
 from ..data.fields import AnnotationError
 from ..data.predictions import as_line
 from ..data.result import Result
+from ..data.splits import SplitError
 from .options import add_options, add_overwrite, load_model, load_options, model_help, predict_options, refuse
 from .report import report
 
@@ -21,7 +23,7 @@ _SECONDS_BETWEEN_REPORTS = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", type=Path, metavar="DATA", help="a COCO, LVIS, MDETR or SA-Co file, or a data folder")
+    add("data", type=Path, metavar="DATA", help="a folder, a data.yaml or an annotation file")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help=model_help())
     source.add_argument(
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--metric", choices=metrics.METRICS, default="box", help="default: %(default)s")
     add("--images", type=Path, metavar="DIR", help="default: images/ beside the annotations")
-    add("--split", help="a folder's <split>.json or <split>.txt, or the images with this split field")
+    add("--split", help="such as train or test (default: val, if one must be chosen)")
     add("--class", dest="classes", action="append", metavar="NAME", help="score only this; may be repeated")
     add("--limit", type=int, metavar="N", help="score only the first samples")
     add("--save", type=Path, metavar="FILE", help="write the predictions to this file, as JSON Lines")
@@ -45,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
         raise ValueError(f"--limit must be 1 or more, not {args.limit}")
     if save := args.save and args.save.expanduser():
         output.expect_free([save], args.overwrite)
-    whole = metrics.read_dataset(args.data, args.images, args.split)
+    whole = _read(args)
     output.expect_apart([save] if save else [], [whole.source, *(sample.path for sample in whole.samples)])
     dataset = metrics.prepare(replace(whole, samples=whole.samples[: args.limit]), args.metric, args.classes)
     results: Iterable[Result]
@@ -53,6 +55,17 @@ def main(args: argparse.Namespace) -> int:
     results = _saved(dataset, results, save, args.overwrite) if save else results
     print(json.dumps(metrics.score(dataset, results, args.metric), indent=2))
     return 0
+
+
+def _read(args: argparse.Namespace) -> Dataset:
+    try:
+        return metrics.read_dataset(args.data, args.images, args.split)
+    except SplitError:
+        with suppress(SplitError):
+            if args.split is None and (dataset := metrics.read_dataset(args.data, args.images, "val")):
+                report("scoring the split val")
+                return dataset
+        raise
 
 
 def _from_file(args: argparse.Namespace, dataset: Dataset, whole: Dataset) -> list[Result]:

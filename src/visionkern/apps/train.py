@@ -1,19 +1,27 @@
 """Train a model on labelled images. Repeating the command resumes the run."""
 
 import argparse
+import copy
+import hashlib
 import json
 import math
-from contextlib import nullcontext
+import os
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ..checks import expect_number
+from ..data import yolo
 from ..data.annotations import check_images, read_dataset
+from ..data.checkpoint import Checkpoint
 from ..data.dataset import Dataset
 from ..data.output import locked
+from ..data.splits import SplitError, held_out
 from ..extras import needs_extra
 from ..models.families import option_names, own_options
 from ..models.load import build, taken_by
@@ -23,7 +31,7 @@ from ..models.source import identify
 from ..models.training.settings import Settings
 from .options import given, refuse, source_options
 from .report import report
-from .train_options import add_arguments
+from .train_options import HOLD_OUT, add_arguments
 
 if TYPE_CHECKING:
     from ..models.training.recipe import Recipe
@@ -34,102 +42,157 @@ _LORA_FACTOR = 10  # of the default learning rate
 
 
 def main(args: argparse.Namespace) -> int:
+    if history := run(args):
+        print(json.dumps(history[-1]))
+    return 0
+
+
+def run(args: argparse.Namespace, loaded: Predictor | None = None) -> list[dict[str, float]]:
+    """Gives the first process the log. A `loaded` model stands for `args.model`."""
     with needs_extra("train", "training"):
         import accelerate  # noqa: F401
+        import matplotlib  # noqa: F401
         import scipy  # noqa: F401
     from ..train.devices import own_device
     from ..train.families import warm_starts
-    from ..train.run import join_processes
-    from ..train.state import precision_in
+    from ..train.run import joined_processes
+    from ..train.state import identity_in
 
-    for name in "epochs", "validate_every", "batch_size", "log_every", "micro_batch_size":
+    for name in "epochs", "validate_every", "batch_size", "log_every", "micro_batch_size", "patience":
         if (value := getattr(args, name)) is not None:
             expect_number(flag_of(name), value, 1e-6, 1e9)
-    device, precision = own_device(args.device), args.precision or precision_in(args.out.expanduser())
+    earlier = identity_in(args.out.expanduser())
+    if args.hold_out is None:
+        args.hold_out = HOLD_OUT if earlier is None else earlier.get("hold_out", 0)
+    expect_number("--hold-out", args.hold_out, 0, 0.5)
+    device, precision = own_device(args.device), args.precision or (earlier or {}).get("precision")
     if device.type == "cpu" and precision == "float16":
         begun = "" if args.precision else f"{args.out} holds a run in float16, and "
         raise ValueError(f"{begun}float16 needs a GPU; a CPU trains in float32 or bfloat16")
     if args.lora and (args.from_scratch or args.model in warm_starts()):
         raise ValueError("--lora adapts a trained model; give one as --model, or train in full")
-    training, validation = _datasets(args)
-    processes = join_processes(device.type == "cpu")
-    with locked(args.out.expanduser()) if processes.is_main_process else nullcontext():
-        _train(args, device, precision, training, validation)
-    processes.destroy_process_group()
-    return 0
+    with joined_processes(device.type == "cpu") as processes:
+        training, validation = _datasets(args, report if processes.is_main_process else lambda _: None)
+        if args.patience and not validation:
+            raise ValueError("--patience needs data to validate on; give --val")
+        with locked(args.out.expanduser()) if processes.is_main_process else nullcontext():
+            return _train(args, _model(args, training, loaded), device, precision, training, validation)
 
 
 def _train(
     args: argparse.Namespace,
+    start: "_Start",
     device: torch.device,
     precision: str | None,
     training: Dataset,
     validation: Dataset | None,
-) -> None:
+) -> list[dict[str, float]]:
     from ..train.devices import default_precision
     from ..train.families import family_of
     from ..train.run import Routine, Trainer, accelerator_for
+    from ..train.state import BEST_FOLDER
 
     def steps_in(epochs: float) -> int:
         return math.ceil(epochs * len(training.samples) / args.batch_size)
 
-    routine = Routine(
-        args.micro_batch_size, args.log_every, steps_in(args.validate_every), args.save_every, args.overwrite
-    )
-    model, origin = _model(args, training)
+    often = args.log_every, steps_in(args.validate_every), args.save_every
+    routine = Routine(args.micro_batch_size, *often, args.overwrite, args.patience, start.base, args.hold_out)
     steps = steps_in(args.epochs) if args.steps is None else args.steps
-    precision = precision or default_precision(family_of(model, args.model), device)
-    recipe = _recipe(args, model, training, steps=steps, precision=precision)
+    precision = precision or default_precision(family_of(start.model, args.model), device)
+    recipe = _recipe(args, start.model, training, steps=steps, precision=precision)
     for dataset in filter(None, (training, validation)):
         recipe.check(dataset)
-    accelerator = accelerator_for(precision, device.type == "cpu")
-    trainer = Trainer(recipe, accelerator, args.out.expanduser(), routine, origin)
+    accelerator = accelerator_for(precision, device.type == "cpu", args.log_with, args.out.expanduser())
+    trainer = Trainer(recipe, accelerator, args.out.expanduser(), routine, start.origin)
     if accelerator.is_main_process:
         verb = f"resuming at step {trainer.step} of" if trainer.step else "training for"
         crowds = [each.crowd for sample in training.samples for each in sample.instances]
         counts = f"{len(crowds) - sum(crowds)} objects; {sum(crowds)} crowd regions are left out"
         report(f"{verb} {steps} steps on {len(training.samples)} samples in {precision}, with {counts}")
     trainer.run(validation, lambda record: report(_line(record, steps)))
-    if accelerator.is_main_process:
-        report(f"saved to {args.out}")
-        print(json.dumps(trainer.history[-1]))
+    if not accelerator.is_main_process:
+        return []
+    if trainer.step < steps:
+        report(f"stopped early, after {args.patience} validations without a better model")
+    best = trainer.best()
+    report(
+        f"saved to {args.out}"
+        + (f", and the best, of step {best['step']}, to {args.out / BEST_FOLDER}" if best else "")
+    )
+    return trainer.history
 
 
-def _datasets(args: argparse.Namespace) -> tuple[Dataset, Dataset | None]:
+def _datasets(args: argparse.Namespace, say: Callable[[str], None]) -> tuple[Dataset, Dataset | None]:
     from ..train.state import commits_in
 
-    read = partial(read_dataset, literal=commits_in(args.out.expanduser()) is None)
-    data, named = args.data.expanduser(), args.val and args.val.expanduser()
-    training, validation = read(data, args.images, "train" if data.is_dir() else None), None
-    if named or any((data / name).exists() for name in ("val.json", "val.txt")):
-        source = named or data
-        validation = read(source, args.val_images or args.images, "val" if source.is_dir() else None)
+    def read(source: Path, images: Path | None, split: str, or_whole: bool) -> Dataset | None:
+        """A COCO file is read whole, whatever its images' `split` fields say."""
+        reading = partial(read_dataset, source, images, literal=commits_in(args.out.expanduser()) is None)
+        with suppress(SplitError):
+            if source.is_dir() or source.suffix.lower() in yolo.SETTINGS:
+                return reading(split)
+        return reading() if or_whole else None
+
+    training = read(data := args.data.expanduser(), args.images, "train", True)
+    validation = read(
+        args.val.expanduser() if args.val else data, args.val_images or args.images, "val", bool(args.val)
+    )
+    assert training is not None
     for dataset in filter(None, (training, validation)):
         check_images(dataset)
+    if validation is None:
+        training, validation = held_out(training, args.hold_out, args.seed)
+        count = len(validation.samples) if validation else "no"
+        why = "" if validation or not args.hold_out else ", as there are too few"
+        say(f"there is no validation data, and {count} samples are held out{why}; see --val and --hold-out")
+    elif shared := {x.path.resolve() for x in training.samples} & {
+        x.path.resolve() for x in validation.samples
+    }:
+        say(f"warning: {len(shared)} validation images are trained on too, which inflates every score")
     return training, validation
 
 
-def _model(args: argparse.Namespace, dataset: Dataset) -> tuple[Predictor, str]:
-    """Also says where its weights came from."""
+class _Start(NamedTuple):
+    model: Predictor
+    origin: str  # where its weights came from
+    base: dict[str, Any] | None = None  # as an adapter would name it, if one can
+
+
+def _model(args: argparse.Namespace, dataset: Dataset, loaded: Predictor | None) -> _Start:
     from ..train.families import untrained, warm_started, warm_starts
     from ..train.state import commits_in
 
     torch.manual_seed(args.seed % (1 << 63))
     own, finding = given(args, *option_names("train_options")), source_options(args)
+    if loaded is not None:
+        refuse([*finding, *["from_scratch"] * args.from_scratch], "is for a model's name, not a loaded one")
+        return _copied(loaded)
     if args.from_scratch or args.model in warm_starts():
         refuse(finding, "is for a trained --model")
     if args.from_scratch:
-        return untrained(args.model, dataset, own), f"{args.model} from scratch"
+        return _Start(untrained(args.model, dataset, own), f"{args.model} from scratch")
     commits = commits_in(args.out.expanduser())
     if args.model in warm_starts():
         model, parts = warm_started(args.model, commits, own)
-        return model, f"{args.model} from {parts}"
+        return _Start(model, f"{args.model} from {parts}")
     origin = " ".join([args.model, *(f"{flag_of(name)} {value}" for name, value in finding.items())])
     source = identify(args.model, **finding, commits=commits)
     model = build(source, device="cpu", **taken_by(source.family, own))
     if commits is None:
         model._continue_first_release()
-    return model, origin
+    files = source.files
+    if not (source.family.adaptable and isinstance(files, Checkpoint)) or files.adapter:
+        return _Start(model, origin)
+    name = files.source if files.commits else os.path.abspath(files.folder)
+    return _Start(model, origin, {"base_model_name_or_path": name, "revision": files.commits.get(name)})
+
+
+def _copied(loaded: Predictor) -> _Start:
+    """It is known by its weights, so that only the same model resumes the run."""
+    model, digest = copy.deepcopy(loaded), hashlib.sha256()
+    for x in model.module.to("cpu", torch.float32).state_dict().values():
+        digest.update(x.contiguous().numpy().data)
+    return _Start(model, f"a loaded {model.family} with the weights {digest.hexdigest()[:12]}")
 
 
 def _recipe(args: argparse.Namespace, model: Predictor, dataset: Dataset, **settled: Any) -> "Recipe[Any]":
@@ -152,6 +215,7 @@ def _recipe(args: argparse.Namespace, model: Predictor, dataset: Dataset, **sett
 def _line(record: dict[str, float], steps: int) -> str:
     rest = dict(record)
     step, epoch, seconds = map(rest.pop, ("step", "epoch", "seconds"))
-    figures = ", ".join(f"{name} {x:.3f}" for name, x in rest.items())
+    best = rest.pop("best", 0)
+    figures = ", ".join(f"{name} {x:.3f}" for name, x in rest.items()) + (", the best so far" if best else "")
     left = seconds / step * (steps - step)
     return f"[{step}/{steps}, epoch {epoch:.1f}, {seconds / 60:.1f} min, {left / 60:.0f} left] {figures}"

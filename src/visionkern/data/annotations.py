@@ -2,21 +2,29 @@
 
 import math
 import os
+import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
+from . import splits, yolo
+from .answers import JSON_LINES, read_answers, read_sidecars
 from .coco import read_coco
 from .dataset import Dataset, Sample
 from .errors import out_of_memory
-from .fields import Problems
+from .fields import Problems, read_text
 from .flickr import read_flickr
-from .folders import NamedImages
-from .images import load_image, open_image, shown_size
+from .folders import NamedImages, files_in
+from .images import IMAGE_SUFFIXES, load_image, open_image, shown_size
+from .splits import SplitError
+from .voc import read_voc, xml_files
 
 PathLike = str | os.PathLike[str]
 
+_SPLITS = "train", "val", "test"
 _THREADS, _AT_ONCE = 16, 1024
 _LARGE = 16_000_000  # pixels; such images are decoded one at a time
 
@@ -24,26 +32,73 @@ _LARGE = 16_000_000  # pixels; such images are decoded one at a time
 def read_dataset(
     path: PathLike, images: PathLike | None = None, split: str | None = None, *, literal: bool = False
 ) -> Dataset:
-    """Reads COCO, LVIS or MDETR JSON, a folder that holds `<split>.json`, or a Flickr30k Entities folder.
+    """Reads a COCO, LVIS, MDETR, YOLO, Pascal VOC, Flickr30k Entities or Florence-2 data set, or captions.
 
-    `images` is the folder of the images: by default `images/` beside the file, or else the file's folder.
-    `split` picks a folder's file or list, or a file's images by their `split` field.
+    `path` is its annotation file, its `data.yaml` or its folder, which may hold a file or a folder for each
+    split. `images` is the folder of the images, if they are not where the format has them. `split` picks one,
+    and "val" also finds "valid".
     `literal` ignores what CVAT and Roboflow mean by COCO's fields, to resume a run that 0.1.0 began.
     One ValueError names every bad annotation. No image is decoded: `check_images` does that.
     """
     path = Path(path).expanduser()
-    finder = NamedImages(path if path.is_dir() else path.parent, images)
-    if not path.is_dir():
-        dataset = read_coco(path, finder, split, literal)
-    elif (path / "Sentences").is_dir():
-        dataset = read_flickr(path, finder, split)
-    elif split is not None and (path / f"{split}.json").is_file():
-        dataset = read_coco(path / f"{split}.json", finder, None, literal)
-    else:
-        dataset = read_coco(_only_file(path, split), finder, split, literal)
+    dataset = (_read_folder if path.is_dir() else _read_file)(path, images, split, literal)
     if not dataset.samples:
         raise ValueError(f"{dataset.source} lists no images")
     return dataset
+
+
+def _read_file(path: Path, images: PathLike | None, split: str | None, literal: bool) -> Dataset:
+    finder = NamedImages(path.parent, images)
+    if path.suffix.lower() in yolo.SETTINGS:
+        return yolo.read_yaml(path, None if images is None else finder.roots[0], split)
+    if path.suffix.lower() in JSON_LINES:
+        return _unsplit(partial(read_answers, path, finder), path, split)
+    return read_coco(path, finder, split, literal)
+
+
+def _read_folder(folder: Path, images: PathLike | None, split: str | None, literal: bool) -> Dataset:
+    finder = NamedImages(folder, images)
+    if (folder / "Sentences").is_dir():
+        return read_flickr(folder, finder, split)
+    files = {x.stem: x for x in (*files_in(folder, *JSON_LINES), *files_in(folder, ".json"))}
+    if split is not None and (name := splits.spelled(split, files)):
+        return _read_file(files[name], images, None, literal)
+    if settings := _yolo_settings(folder):
+        return _read_file(settings, images, split, literal)
+    inner = {x.name: x for x in folder.iterdir() if splits.usual_name(x.name) in _SPLITS and x.is_dir()}
+    if xml_files(folder):
+        return read_voc(folder, finder, split)
+    if names := next((folder / x for x in yolo.NAME_FILES if (folder / x).is_file()), None):
+        if inner:
+            return yolo.read_named(names, inner[splits.chosen(split, inner, folder)])
+        return _unsplit(partial(yolo.read_named, names, folder), folder, split)
+    if len(files) > 1:
+        missing = "" if split is None else f"no {split}.json, but "
+        listed = ", ".join(sorted(x.name for x in files.values()))
+        raise SplitError(f"{folder} holds {missing}{listed}; give one of them, or its name as the split")
+    if files:
+        return _read_file(*files.values(), images, split, literal)
+    if inner:
+        return _read_folder(inner[splits.chosen(split, inner, folder)], images, None, literal)
+    if files_in(finder.roots[0], ".txt") and files_in(finder.roots[0], *IMAGE_SUFFIXES):
+        return _unsplit(partial(read_sidecars, finder.roots[0]), folder, split)
+    raise ValueError(
+        f"{folder} holds no JSON file, data.yaml, classes.txt, VOC's XML files, captions beside images, "
+        "folder named train, or Sentences folder of Flickr30k Entities"
+    )
+
+
+def _unsplit(read: Callable[[], Dataset], source: Path, split: str | None) -> Dataset:
+    if split is not None:
+        raise SplitError(f"{source} has no splits, so give none")
+    return read()
+
+
+def _yolo_settings(folder: Path) -> Path | None:
+    found = [x for x in files_in(folder, *yolo.SETTINGS) if re.search(r"(?m)^\W?names\W?\s*:", read_text(x))]
+    if len(found := [x for x in found if x.stem == "data"] or found) > 1:
+        raise ValueError(f"{folder} holds {', '.join(x.name for x in found)}; give one of them")
+    return found[0] if found else None
 
 
 def check_images(dataset: Dataset) -> None:
@@ -82,14 +137,3 @@ def _decoded_size(path: Path) -> tuple[int, int]:
             image.load()
             return shown_size(path)
     return load_image(path).size
-
-
-def _only_file(folder: Path, split: str | None) -> Path:
-    files = sorted(folder.glob("[!.]*.json"))
-    if not files:
-        raise ValueError(f"{folder} holds no JSON file, nor the Sentences folder of Flickr30k Entities")
-    if len(files) > 1:
-        missing = "" if split is None else f"no {split}.json, but "
-        names = ", ".join(file.name for file in files)
-        raise ValueError(f"{folder} holds {missing}{names}; give one of them, or its name as the split")
-    return files[0]

@@ -9,10 +9,10 @@ from typing import Any
 
 from . import fields
 from .annotations import read_dataset
+from .answers import JSON_LINES
 from .dataset import Sample, folded
 from .folders import NamedImages
 
-_JSON_LINES = ".jsonl", ".ndjson"
 _NAMES, _CAPTIONS = ("file_name", "filename", "image"), ("caption", "text")
 _ABOVE_HEADER = 100  # lines, at most
 # It opens a field, and does not close it. With both tabs and line ends inside, it is several rows.
@@ -21,12 +21,12 @@ _STRAY_QUOTE = re.compile(r'\t"(?!(?:(?:[^"\t]|"")*|(?:[^"\r\n]|"")*)"(?:[\t\r\n
 
 def read_captions(path: Path, images: Path | None) -> list[Sample]:
     """Samples without instances. Those of a list have no size, as no image is opened."""
-    if path.suffix.lower() not in (".csv", ".tsv", ".txt", *_JSON_LINES):
+    if path.suffix.lower() not in (".csv", ".tsv", ".txt", *JSON_LINES):
         samples = [each for each in read_dataset(path, images).samples if each.caption is not None]
     else:
         samples, problems, finder = [], fields.Problems(path), NamedImages(path.parent, images)
         text = fields.read_text(path)
-        rows = fields.numbered_lines(text) if path.suffix.lower() in _JSON_LINES else _table(path, text)
+        rows = fields.numbered_lines(text) if path.suffix.lower() in JSON_LINES else _table(path, text)
         for line, row in rows:
             with problems.of(f"line {line}"):
                 name, caption, others = _fields(fields.parse_json(row) if isinstance(row, str) else row)

@@ -15,6 +15,7 @@ from .fields import Problems, required
 from .folders import NamedImages
 from .images import shown_size
 from .rle import Masks
+from .splits import SplitError, spelled
 
 T = TypeVar("T")
 Id = int | str
@@ -61,10 +62,10 @@ def read_coco(path: Path, images: NamedImages, split: str | None, literal: bool)
     kept = [replace(sample, instances=tuple(instances[id_])) for id_, sample in samples.items() if sample]
     if split is not None:
         splits = [str(record.get("split") or "").strip() for record in records["images"]]
-        if split not in splits:
+        if (wanted := spelled(split, splits)) is None:
             known = ", ".join(sorted(set(splits) - {""})) or "no 'split' field, so give that file, unsplit"
-            raise ValueError(f"{path}: no image is of the split {split!r}; they have {known}")
-        kept = [sample for sample, its in zip(kept, splits, strict=True) if its == split]
+            raise SplitError(f"{path}: no image is of the split {split!r}; they have {known}")
+        kept = [sample for sample, its in zip(kept, splits, strict=True) if its == wanted]
     if any(captions.values()) and not any(instances.values()):
         kept = [each for sample in kept for each in captions[sample.id]]
     return Dataset(str(path), tuple(kept), tuple(filter(None, categories.values())), parent)

@@ -8,6 +8,8 @@ from typing import Any
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2 in pixels
 Spans = tuple[tuple[int, int], ...]  # half-open characters of a caption
 
+DETECTION = "<OD>"  # the one prompt whose answer labels every object
+
 
 @dataclass(frozen=True)
 class Category:
@@ -44,6 +46,7 @@ class Sample:
     incomplete: frozenset[int] = frozenset()  # LVIS: the classes of which not every instance is labelled
     exhaustive: bool = True  # false where SA-Co says so, or where `label`'s answer was cut off
     model_labelled: bool = False
+    exchange: tuple[str, str] | None = None  # a prompt of Florence-2's and its answer, as they are written
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ class Dataset:
     samples: tuple[Sample, ...]
     categories: tuple[Category, ...]
     parent_id: int | None = None  # of Roboflow's category that only heads the others
+
+
+def expect_only(prompt: str, dataset: Dataset) -> None:
+    """A sample of another prompt would pass for an image with nothing in it."""
+    for sample in dataset.samples:
+        if sample.exchange and sample.exchange[0] != prompt:
+            raise ValueError(
+                f"{dataset.source}: line {sample.id} answers {sample.exchange[0]!r:.60}, which only "
+                f"Florence-2 learns, without --task; for anything else, give a file of {prompt} lines alone"
+            )
 
 
 def folded(label: str) -> str:

@@ -3,12 +3,13 @@
 import re
 import unicodedata
 from pathlib import Path
-from xml.etree import ElementTree
 
 from . import fields
 from .dataset import Box, Dataset, Instance, Sample
 from .fields import Problems
 from .folders import NamedImages, name_parts
+from .splits import SplitError
+from .voc import edges_of, parse_xml
 
 _PHRASE = re.compile(r"\[/EN#(\d+)/\S+ ([^\[\]]+?) ?\]")
 _NOT_VISUAL = 0
@@ -52,7 +53,7 @@ def _image_ids(folder: Path, split: str | None, problems: Problems) -> list[str]
         return sorted(path.stem for path in (folder / "Sentences").glob("[!.]*.txt"))
     if not (listing := folder / f"{split}.txt").is_file():
         known = ", ".join(sorted(path.stem for path in folder.glob("*.txt"))) or "no lists"
-        raise ValueError(f"{folder} has no {split}.txt to list that split; it has {known}")
+        raise SplitError(f"{folder} has no {split}.txt to list that split; it has {known}")
     ids: dict[str, None] = {}
     for line_number, line in fields.numbered_lines(fields.read_text(listing)):
         image_id = "".join(name_parts(line)[-1:]).removesuffix(".jpg")
@@ -66,9 +67,9 @@ def _image_ids(folder: Path, split: str | None, problems: Problems) -> list[str]
 def _read_boxes(path: Path, problems: Problems) -> tuple[str | None, tuple[int, int], dict[int, list[Box]]]:
     """The image's name and size, and each chain's boxes."""
     try:
-        root = ElementTree.fromstring(fields.read_bytes(path))
+        root = parse_xml(path)
         size = fields.image_size(root.findtext("{*}size/{*}width"), root.findtext("{*}size/{*}height"))
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
+    except ValueError as error:
         raise ValueError(f"Annotations/{path.name} must be XML with the image's size: {error}") from None
     boxes: dict[int, list[Box]] = {}
     for number, item in enumerate(root.iterfind("{*}object"), 1):
@@ -78,12 +79,7 @@ def _read_boxes(path: Path, problems: Problems) -> tuple[str | None, tuple[int, 
                 raise ValueError("has no <name> with the id of its chain")
             for edges in item.iterfind("{*}bndbox"):
                 # The files count from 1, and the official reader takes 1 from all four.
-                x1, y1, x2, y2 = (
-                    fields.number(edges.findtext(f"{{*}}{edge}"), edge) - 1
-                    for edge in ("xmin", "ymin", "xmax", "ymax")
-                )
-                if x2 < x1 or y2 < y1:
-                    raise ValueError("its box has a negative size; it needs xmin <= xmax and ymin <= ymax")
+                x1, y1, x2, y2 = (edge - 1 for edge in edges_of(edges))
                 box = fields.on_image((x1, y1, x2, y2), size)
                 for chain in chains:
                     boxes.setdefault(chain, []).append(box)

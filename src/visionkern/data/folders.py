@@ -8,9 +8,11 @@ import warnings
 from pathlib import Path, PureWindowsPath
 from urllib.parse import unquote
 
+from .images import IMAGE_SUFFIXES
+
 Parts = tuple[str, ...]
 
-_IMAGE_FOLDERS = "images", "flickr30k-images"
+_IMAGE_FOLDERS = "images", "flickr30k-images", "JPEGImages"
 # Label Studio names an image by its place in the server's own storage, and exports it to images/.
 # The number is its project's. A year is the user's own folder.
 _STORED_ELSEWHERE = re.compile(r"(images|.*\bupload)/(?!(19|20)\d\d/)\d+/[^/]+$|.*\blocal-files/")
@@ -21,6 +23,24 @@ def name_parts(name: str) -> Parts:
     """A path's folders and file in NFC, whichever system wrote it."""
     path = PureWindowsPath(unicodedata.normalize("NFC", name))
     return path.parts[1:] if path.anchor else path.parts
+
+
+def relative_name(path: Path, folder: Path) -> str:
+    return "/".join(name_parts(os.path.relpath(path, folder)))
+
+
+def files_in(folder: Path, *suffixes: str) -> list[Path]:
+    """Sorted, and without hidden ones."""
+    return sorted(x for x in folder.glob("[!.]*") if x.suffix.lower() in suffixes and not x.is_dir())
+
+
+def images_under(folder: Path, deep: bool = True) -> list[Path]:
+    found = files_in(folder, *IMAGE_SUFFIXES)
+    for inner in sorted(folder.glob("[!.]*")) if deep else ():
+        loops = inner.is_symlink() and folder.resolve().is_relative_to(inner.resolve())
+        if inner.is_dir() and inner.name not in ("__MACOSX", "@eaDir") and not loops:
+            found += images_under(inner)
+    return found
 
 
 def image_roots(folder: Path, images: str | os.PathLike[str] | None) -> list[Path]:
@@ -42,6 +62,9 @@ class ImageFolder:
         parts, foreign = name_parts(name), _is_foreign(name)
         found = self._search(parts, len(parts) if foreign else 1)
         return found or self.roots[0].joinpath(*(parts[-1:] if foreign else parts))
+
+    def exact(self, parts: Parts) -> Path | None:
+        return self._search(parts, 1)
 
     def _search(self, parts: Parts, endings: int) -> Path | None:
         """The longest of a path's first endings that is under a root."""

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,13 @@ from torch import Tensor
 
 from . import output
 from .checkpoint import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILES,
     FORMAT_VERSION,
     QUANTIZED_FILE,
     QUANTIZED_KEY,
     QUANTIZED_VERSION,
+    SETTINGS,
     VERSION_KEY,
     WEIGHT_FILES,
     Checkpoint,
@@ -63,6 +67,18 @@ def write(
 def add_quantized(folder: Path, kind: str, tensors: Mapping[str, Tensor]) -> None:
     write_config(folder, json.loads((folder / _CONFIG).read_bytes()) | {QUANTIZED_KEY: kind})
     _write_tensors(folder / QUANTIZED_FILE, tensors)
+
+
+def write_adapter(
+    folder: Path, model: Path, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
+    """As PEFT saves one, with the settings files of the `model` that it was merged into."""
+    with output.staging(folder) as scratch:
+        for name in (x for x in chain(*SETTINGS) if (model / x).is_file()):
+            shutil.copy(model / name, scratch / name)
+        (scratch / ADAPTER_CONFIG).write_text(as_json(settings), "utf-8")
+        _write_tensors(scratch / ADAPTER_FILES[0], tensors)
+        output.publish(output.files_of(scratch, folder), overwrite=True)
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:

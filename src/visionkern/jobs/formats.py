@@ -1,7 +1,9 @@
 """Writes a finished job's records, one at a time, as JSON Lines, COCO or YOLO files."""
 
 import json
-from collections.abc import Iterable, Iterator
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -9,12 +11,16 @@ from typing import Any, NamedTuple, TextIO
 from ..data.dataset import folded
 from ..data.images import load_image
 from ..data.result import class_name
+from ..data.rle import Masks
+from ..data.splits import groups_to_hold
 from .inputs import CREDIT, Inputs, Item
 from .job import Job
 from .journal import Journal, Record
+from .outlines import outline
 
 FORMATS = {".jsonl": "jsonl", ".json": "coco", "": "yolo"}  # by the suffix of the output
 
+_VALIDATION_SHARE = 0.2
 _YOLO_SUFFIXES = ".bmp", ".jpeg", ".jpg", ".png", ".webp"  # loaders differ on TIFFs, and lack the others
 
 
@@ -134,24 +140,55 @@ def _place(item: Item, folder: Path) -> str:
     return target.name
 
 
+def _row(box: _Box, record: Record) -> list[float]:
+    """Loaders misread a file that mixes boxes with polygons, so one without a mask is then a rectangle."""
+    (left, top, right, bottom), size = box.corners, tuple(record["size"])
+    if not record["masks"]:
+        values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+    elif (ring := outline(Masks(size, (record["masks"][box.place]["counts"],))[0].numpy())) is not None:
+        values = ring.ravel().tolist()
+    else:
+        values = [left, top, right, top, right, bottom, left, bottom]
+    return [x / size[i % 2] for i, x in enumerate(values)]
+
+
+def _write_splits(folder: Path, pictures: dict[str, list[tuple[str, set[int]]]]) -> list[str]:
+    """Each file's pictures go to one split. Gives a note if they cannot."""
+    members = {
+        file: Counter[Hashable](x for _, found in own for x in (None, *found))
+        for file, own in pictures.items()
+    }
+    held = groups_to_hold(members, _VALIDATION_SHARE, 0)
+    names, notes = {name for file in held for name, _ in pictures[file]}, []
+    if not held and (longest := max(pictures.values(), key=len, default=[]))[1:]:
+        names = {name for name, _ in longest[-math.ceil(_VALIDATION_SHARE * len(longest)) :]}
+        notes = ["No whole file could be spared, so val is the end of one, which flatters a model."]
+    for split, out in ("train", False), ("val", True):
+        listed = (name for own in pictures.values() for name, _ in own if (name in names) == out)
+        (folder / f"{split}.txt").write_text("".join(f"./images/{name}\n" for name in listed), "utf-8")
+    return notes
+
+
 def write_yolo(folder: Path, labels: Labels) -> None:
     (names, classes), cut = _classes(labels), []
+    pictures: dict[str, list[tuple[str, set[int]]]] = {}  # of each file, with their classes
     for name in "images", "labels":
         (folder / name).mkdir(parents=True, exist_ok=True)
     for _, item, record in labels.good():
-        picture, (width, height), lines = _place(item, folder / "images"), record["size"], []
-        for _, name, (left, top, right, bottom) in _boxes(record):
-            shares = (left + right) / 2 / width, (top + bottom) / 2 / height
-            shares_of_size = (right - left) / width, (bottom - top) / height
-            lines.append(f"{classes[name]} {' '.join(f'{x:.6f}' for x in (*shares, *shares_of_size))}\n")
+        picture, boxes = _place(item, folder / "images"), list(_boxes(record))
+        lines = (
+            f"{classes[x.name]} {' '.join(f'{share:.6f}' for share in _row(x, record))}\n" for x in boxes
+        )
         (folder / "labels" / f"{item.stem}.txt").write_text("".join(lines))
+        pictures.setdefault(item.file.stem, []).append((picture, {classes[x.name] for x in boxes}))
         cut += [f"images/{picture}\n"] if record["truncated"] else []
     notes = [f"{CREDIT} Model: {json.dumps(labels.models[0])}"]
     notes += [f"{name} at commit {commit}" for name, commit in (labels.job.commits or {}).items()]
+    notes += _write_splits(folder, pictures)
     if cut:  # a file of labels can hold no comment
         (folder / "truncated.txt").write_text("".join(cut), "utf-8")
         notes.append(f"The labels of the {len(cut)} images in truncated.txt were cut off at the token limit.")
     # Loaders need a class. A JSON string is a YAML one, but for the pairs in which JSON escapes an emoji.
     listed = (f"  {i}: {json.dumps(x, ensure_ascii=False)}\n" for i, x in enumerate(names or ["object"]))
-    header = "".join(f"# {note}\n" for note in notes) + "train: images\nval: images\nnames:\n"
+    header = "".join(f"# {note}\n" for note in notes) + "train: train.txt\nval: val.txt\nnames:\n"
     (folder / "data.yaml").write_text(header + "".join(listed), "utf-8", "replace")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ..data.captions import with_captions
-from ..data.dataset import Dataset, Sample, folded
+from ..data.dataset import DETECTION, Dataset, Sample, expect_only, folded
 from ..data.result import Result
 from . import needs
 from .counts import f1
@@ -75,6 +75,7 @@ def prepare(dataset: Dataset, metric: str, classes: Sequence[str] | None = None)
     if classes is not None:
         dataset = _of_classes(dataset, classes)
     if needs.phrases in checks and dataset.categories:
+        expect_only(DETECTION, dataset)
         dataset = with_captions(dataset)
     for check in checks:
         check(dataset)

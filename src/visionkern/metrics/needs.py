@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..data.dataset import Dataset, Instance, Sample, folded
+from ..data.dataset import DETECTION, Dataset, Instance, Sample, expect_only, folded
 from ..data.fields import Problems
 from ..extras import needs_extra
 
@@ -13,6 +13,7 @@ def targets(sample: Sample) -> list[Instance]:
 
 
 def classes(dataset: Dataset) -> None:
+    expect_only(DETECTION, dataset)
     if any(instance.spans for sample in dataset.samples for instance in sample.instances):
         raise ValueError(
             f"{dataset.source} labels only what its captions name, so classes cannot be scored on it; "
@@ -79,6 +80,7 @@ def true_text(sample: Sample) -> str:
 
 
 def texts(dataset: Dataset) -> None:
+    expect_only("<OCR>", dataset)
     if not any(true_text(sample) for sample in dataset.samples):
         raise ValueError(f"{dataset.source} has no text to compare with; give annotations a 'text'")
 

@@ -59,6 +59,8 @@ class Family:
     adaptable: bool = True  # whether its loader merges PEFT's adapters
     load_options: tuple[Option, ...] = ()
     predict_options: tuple[Option, ...] = ()  # beside the flags that all families share
+    exporter: str | None = None  # (model, names, image size) -> the `Network` that goes into an ONNX file
+    stack: str = ""  # the package that loads its saved folders, if it has no exporter
     # Training.
     recipes: Mapping[str, str] = field(default_factory=dict)  # by `Predictor.family`
     train_options: tuple[Option, ...] = ()

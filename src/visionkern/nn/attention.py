@@ -69,7 +69,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         return ops.hybrid_attention(q, k, v, mask)
     q, k, v = (x.unflatten(0, (mask.sequences, -1)).transpose(1, 2) for x in (q, k, v))
     visible = None if mask.visible is None else mask.visible[:, None, None]
-    out = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=q.shape[1] != k.shape[1])
+    out = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=bool(q.shape[1] != k.shape[1]))
     return out.transpose(1, 2).flatten(0, 1)
 
 

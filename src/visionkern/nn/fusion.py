@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..ops import detection, falcon, fused, gemm, trained_linear
 from ..ops.memory import empty
 from ..reference import falcon as plain
+from ..reference.capture import exporting
 from ..reference.fused import activate, upsample
 from ..reference.int8 import GROUP
 from ..runtime import gate
@@ -148,6 +149,11 @@ def max_pool(x: Tensor, size: int, stride: int, out: Concat | None = None) -> Te
 
 
 def adaptive_max_pool(x: Tensor, side: int) -> Tensor:
+    if exporting():  # ONNX has no pool of uneven windows
+        for axis, n in (1, int(x.shape[1])), (2, int(x.shape[2])):
+            spans = ((i * n // side, -(-(i + 1) * n // side)) for i in range(side))
+            x = torch.stack([x.narrow(axis, start, end - start).amax(axis) for start, end in spans], axis)
+        return x
     if not gate.allows(x):
         return F.adaptive_max_pool2d(x.movedim(3, 1), side).movedim(1, 3)
     detection.max_pool(y := x.new_empty(len(x), side, side, x.shape[3]), x, 0, 1)

@@ -1,5 +1,6 @@
 """What the families' records say of training: a model's recipe, and the models that a run can start."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -51,4 +52,5 @@ def warm_started(
 def _texts(dataset: Dataset) -> Iterator[str]:
     yield from (category.phrase for category in dataset.categories)
     for sample in dataset.samples:
+        yield from (re.sub(r"<loc_\d+>", " ", text) for text in sample.exchange or ())
         yield from filter(None, (sample.caption, *(instance.text for instance in sample.instances)))

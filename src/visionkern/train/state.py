@@ -13,8 +13,10 @@ from ..data import output
 from ..data.checkpoint import SETTINGS, WEIGHT_FILES, stamp
 from ..data.errors import CheckpointError, first_line
 from ..data.saving import as_json
+from .pictures import CONFUSION, CURVES, PREDICTIONS
 
 STATE_FILE, LOG_FILE, ORIGIN_FILE = "training_state.pt", "training_log.jsonl", "training_origin.json"
+BEST_FOLDER, ADAPTER_FOLDER = "best", "adapter"
 _VERSION = 1
 
 
@@ -25,6 +27,9 @@ def expect_room(folder: Path) -> None:
         if sorted(json.loads((folder / ORIGIN_FILE).read_bytes())) == ["commits", "model"]:
             log = ()  # they are a killed run's
     output.expect_free(folder / name for name in chain(*SETTINGS, WEIGHT_FILES[:1], log))
+    output.expect_free(
+        folder / name for name in (BEST_FOLDER, ADAPTER_FOLDER, CURVES, CONFUSION, PREDICTIONS)
+    )
 
 
 def has_latest_model(folder: Path) -> bool:
@@ -35,12 +40,16 @@ def has_latest_model(folder: Path) -> bool:
 
 
 def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
-    """The state of the run that `identity` describes, or None if the folder holds no run."""
+    """The state of the run that `identity` describes, or None if the folder holds no run.
+
+    One that has ended may be given more steps.
+    """
     if (state := _load(folder)) is None:
         return None
     stored = state["identity"]
     for name, value in identity.items():
-        if stored.get(name) != value:
+        ended = state["step"] == stored.get("steps") or state.get("stopped")
+        if stored.get(name) != value and not (name == "steps" and ended and value > stored[name]):
             raise ValueError(
                 f"{folder} holds a run whose {name} is {stored.get(name)!r}, not {value!r}; "
                 "repeat its command to resume it, or choose another folder"
@@ -48,10 +57,10 @@ def read_state(folder: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
     return state
 
 
-def precision_in(folder: Path) -> str | None:
-    """Of the run that the folder holds, which may have begun on another card or under another default."""
+def identity_in(folder: Path) -> dict[str, Any] | None:
+    """Of the run that the folder holds, which may have begun on another card or under other defaults."""
     state = _load(folder, mmap=True)  # so the weights are not read
-    return None if state is None else state["identity"].get("precision")
+    return None if state is None else dict(state["identity"])
 
 
 def _load(folder: Path, mmap: bool = False) -> dict[str, Any] | None:

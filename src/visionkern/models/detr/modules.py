@@ -1,6 +1,7 @@
 """The trainable DETR. Tokens of all images are packed along one axis."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,13 @@ from ...nn.attention import Blocks, CrossAttention, Mask, separate
 from ...nn.resnet import Padding, ResNet
 from ...nn.transformer import PostNormLayer
 from .config import DetrConfig
+
+
+class Prediction(NamedTuple):
+    """Of one sample, after each decoder layer, in float32. DQ-DETR's noised queries come last."""
+
+    boxes: Tensor  # [layers, queries, 4]: centre x, centre y, width and height, from 0 to 1
+    logits: Tensor  # [layers, queries, classes or tokens + 1], the last for no object
 
 
 def sine_positions(
@@ -76,17 +84,25 @@ class Detr(nn.Module):
         )
 
     def forward(
-        self, pixel_values: Tensor, unpadded: tuple[int, int] | None = None, *, extents: Tensor | None = None
+        self,
+        pixel_values: Tensor,
+        unpadded: tuple[int, int] | None = None,
+        *,
+        extents: Tensor | None = None,
+        features: Tensor | None = None,
+        every_layer: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Logits and boxes of normalised images [batch, 3, height, width].
 
         Logits are [batch, queries, labels + 1], the last for no object. Boxes are [batch, queries, 4]: centre
         x, centre y, width and height, as fractions of the image. `unpadded` is the width and height of
         images that are padded right and below, whose padding the backbone sees. With `extents`, those of
-        `nn.resnet.Padding`, each image gives what it would alone.
+        `nn.resnet.Padding`, each image gives what it would alone. The backbone's `features` may stand for
+        the images. `every_layer` puts an axis of the decoder's layers first.
         """
         padding = None if extents is None else Padding(extents, pixel_values.shape[2:])
-        features = self.backbone(pixel_values, padding) if padding else self.backbone(pixel_values)
+        if features is None:
+            features = self.backbone(pixel_values, padding) if padding else self.backbone(pixel_values)
         grid = fusion.conv(self.input_projection, features.movedim(1, 3))
         if unpadded is not None:  # to mask the padding's cells is to leave them out
             rows, columns = map(_unpadded_cells, unpadded[::-1], pixel_values.shape[2:], grid.shape[1:3])
@@ -106,9 +122,9 @@ class Detr(nn.Module):
         positions = self.query_position_embeddings(torch.arange(self.config.num_queries, device=device))
         positions = positions.repeat(batch, 1)
         x, key_ranges = torch.zeros_like(positions), separate(queries, queries, device)
-        for layer in self.decoder:
-            x = layer(x, positions, key_ranges, *context)
-        x = fusion.norm(self.decoder_norm, x).view(batch, -1, dim)
+        states = [x := layer(x, positions, key_ranges, *context) for layer in self.decoder]
+        x = fusion.norm(self.decoder_norm, torch.cat(states) if every_layer else x)
+        x = x.view(*[len(states)] * every_layer, batch, -1, dim)
         return self.class_labels_classifier(x), self.bbox_predictor(x).float().sigmoid()
 
 

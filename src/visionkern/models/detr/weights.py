@@ -43,6 +43,12 @@ def our_name(name: str) -> str | None:
     return None if name.endswith(".num_batches_tracked") else weights.rename(name, _TO_OURS)
 
 
+def peer_name(layer: str) -> str:
+    """Of a layer outside the backbone, in transformers' model. Its files keep older names."""
+    rules = *_TO_STORED, (r"\.out_proj\.", ".o_proj."), (r"\.(fc\d)\.", r".mlp.\1.")
+    return weights.rename(f"{layer}.", rules)[:-1]
+
+
 def load_module(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Detr:
     with weights.without_storage():
         module = Detr(DetrConfig.from_json(checkpoint.config))

@@ -10,6 +10,7 @@ FAMILY = Family(
     "DQ-DETR",
     model_types=(MODEL_TYPE,),
     loader="predictor:DqDetrPredictor.from_checkpoint",
+    exporter="exporting:network",
     recipes={"DQ-DETR": "recipe:DqDetrRecipe"},
     train_options=(
         Option("dropout", "float", "its probability (0.1)"),

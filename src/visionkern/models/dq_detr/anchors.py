@@ -22,7 +22,8 @@ def waves(values: Tensor, dim: int) -> Tensor:
 def cell_centres(height: int, width: int, device: torch.device, cells: Tensor | None = None) -> Tensor:
     """[height * width, 2], as y and x. `cells` are the height and width of an image that the grid pads."""
     sides = zip((height, width), (height, width) if cells is None else cells, strict=True)
-    return torch.cartesian_prod(*((torch.arange(n, device=device) + 0.5) / extent for n, extent in sides))
+    axes = [(torch.arange(n, device=device) + 0.5) / extent for n, extent in sides]
+    return torch.stack(torch.meshgrid(*axes, indexing="ij"), 2).flatten(0, 1)
 
 
 def spread_anchors(count: int) -> Tensor:

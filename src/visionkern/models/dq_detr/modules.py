@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,20 +13,13 @@ from ...nn.attention import Blocks, Mask, separate
 from ...nn.resnet import Padding, ResNet
 from ...reference.precision import einsum, widen
 from ..detr.config import DetrConfig
-from ..detr.modules import EncoderLayer, sine_positions
+from ..detr.modules import EncoderLayer, Prediction, sine_positions
 from .anchors import cell_centres, pass_centres, spread_anchors, waves
 from .config import DqDetrConfig
 from .decoder import DecoderLayer, Memory
 from .roberta import Roberta
 
 _EPS = 1e-4  # keeps an anchor's logits finite
-
-
-class Prediction(NamedTuple):
-    """Of one sample, after each decoder layer, in float32. Noised pairs follow the learned ones."""
-
-    boxes: Tensor  # [layers, pairs, 4]: centre x, centre y, width and height, from 0 to 1
-    logits: Tensor  # [layers, pairs, tokens + 1], the last for no phrase
 
 
 def mlp(*widths: int) -> nn.Sequential:

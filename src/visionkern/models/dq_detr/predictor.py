@@ -18,13 +18,14 @@ from ...runtime.device import Download, Row
 from .. import weights
 from ..config import Preprocessing, read_preprocessing
 from ..detr.framing import DetrLike, corners
+from ..detr.modules import Prediction
 from ..frames import Framed
 from ..phrases import one_sentence
 from ..predictor import Predictor
 from ..steps import Encoded, Group, Options, Prepared, Size
 from . import MODEL_TYPE
 from .config import DqDetrConfig
-from .modules import DqDetr, Prediction, phrase_tokens
+from .modules import DqDetr, phrase_tokens
 from .roberta import Caption, Captions
 from .weights import warm_started
 

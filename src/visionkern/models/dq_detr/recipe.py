@@ -1,7 +1,7 @@
 """How DQ-DETR is trained."""
 
 import random
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import tee
 from typing import Any, ClassVar, NamedTuple
@@ -11,33 +11,28 @@ from torch import Tensor
 
 from ... import metrics
 from ...data.captions import captioned
-from ...data.dataset import Dataset, Instance, Sample
+from ...data.dataset import DETECTION, Dataset, Instance, Sample, expect_only
 from ...data.fields import Problems
-from ...data.images import load_image
 from ...data.result import Result
-from ...nn.transformer import PostNormLayer
-from ..detr.framing import resized
+from ..detr.losses import WEIGHTS, Targets, noised_anchors
+from ..detr.recipe import DetrLikeRecipe, Seen, centred
 from ..steps import Encoded
-from ..training.recipe import Recipe
-from ..training.settings import FLIPS, Settings
-from ..training.validation import has_classes, headline
+from ..training.settings import Settings
+from ..training.validation import has_classes
 from . import DETR, ROBERTA
-from .losses import WEIGHTS, Targets, losses, noised_anchors
 from .predictor import DqDetrPredictor
 from .roberta import Caption
 
-_SHORT_SIDES = range(480, 801, 32)
+NO_PHRASE_WEIGHT = 0.05
+
 _WARM_UP, _DROP = 0.01, 0.8  # shares of the run
-_CACHE_BYTES = 4 << 30
 _PARTS = {"backbone": "backbone", "text_encoder": "text", "encoder": "encoder", "input_projection": "encoder"}
 _PARTS |= dict.fromkeys(("anchors", "bbox_predictor", "phrase_head"), "heads")
 
 
 class Example(NamedTuple):
-    key: Hashable  # of the pixels
-    pixels: Tensor
+    seen: Seen
     token_ids: Tensor
-    targets: Targets
     noised: Tensor
 
 
@@ -57,9 +52,8 @@ def warm_start(
     return DqDetrPredictor.warm_started(detr, text_encoder, commits), f"{detr} and {text_encoder}"
 
 
-class DqDetrRecipe(Recipe[Example]):
+class DqDetrRecipe(DetrLikeRecipe[Example]):
     rates: ClassVar = {"backbone": 0.1, "text": 0.5, "encoder": 1.0, "decoder": 1.0, "heads": 5.0}
-    weight_decay, max_gradient_norm = 1e-4, 0.1
 
     model: DqDetrPredictor
 
@@ -67,21 +61,10 @@ class DqDetrRecipe(Recipe[Example]):
         super().__init__(model, dataset, settings)
         module = model.module
         module.text_encoder.config = text = replace(module.config.text, hidden_dropout_prob=settings.dropout)
-        module.config = replace(module.config, text=text, dropout=settings.dropout)
-        for layer in *module.text_encoder.layers, *module.encoder, *module.decoder:
-            assert isinstance(layer, PostNormLayer)
-            layer.dropout = settings.dropout
-        if settings.image_size:
-            size = dict(zip(("width", "height"), settings.image_size, strict=True))
-            model.preprocessing = replace(model.preprocessing, size=size)
-        rule = model.preprocessing.size
-        self._size = resized(rule, (1, 1)) if isinstance(rule, dict) and rule.get("width") else None
-        self._features: dict[Hashable, Tensor] = {}
+        module.config = replace(module.config, text=text)
 
     def part_of(self, name: str) -> str | None:
-        if name.startswith(("backbone.conv1.", "backbone.layer1.")):
-            return None  # as in DETR
-        return _PARTS.get(name.partition(".")[0], "decoder")
+        return None if self._is_fixed(name) else _PARTS.get(name.partition(".")[0], "decoder")
 
     def schedule(self, part: str, progress: float) -> float:
         settled = (1 - progress) / (1 - _WARM_UP) if part == "text" else 1 if progress <= _DROP else 0.1
@@ -97,6 +80,7 @@ class DqDetrRecipe(Recipe[Example]):
             raise ValueError(
                 f"{dataset.source} has captions, which a flip would falsify; train without flips"
             )
+        expect_only(DETECTION, dataset)
         if not any(sample.instances for sample in dataset.samples):
             raise ValueError(f"{dataset.source} has no boxes")
         problems = Problems(dataset.source)
@@ -115,32 +99,22 @@ class DqDetrRecipe(Recipe[Example]):
         if sample.caption is None:
             sample = captioned(sample, self.dataset.categories, chance)
         caption = self.model.captions(sample.caption or "")
-        targets = self._targets(sample, caption)
-        size = self._size or resized(chance.choice(_SHORT_SIDES), sample.size)
-        pixels = self.model.preprocessing.apply(load_image(sample.path), size)
-        axes = [axis for axis in range(FLIPS.index(self.settings.flips)) if chance.random() < 0.5]
-        for axis in axes:
-            pixels, targets.boxes[:, axis] = pixels.flip(3 - axis), 1 - targets.boxes[:, axis]
-        noised = noised_anchors(targets.boxes, torch.Generator().manual_seed(chance.getrandbits(63)))
-        return Example((sample.path, *axes), pixels, caption.ids, targets, noised)
+        seen = self._seen(sample, self._targets(sample, caption), chance)
+        noised = noised_anchors(seen.targets.boxes, torch.Generator().manual_seed(chance.getrandbits(63)))
+        return Example(seen, caption.ids, noised)
 
     def weights(self, example: Example) -> dict[str, float]:
-        return dict.fromkeys(WEIGHTS, len(example.targets.boxes))
+        return dict.fromkeys(WEIGHTS, len(example.seen.targets.boxes))
 
     def forward(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        module, device = self.model.module, self.model.device
-        predictions = module(
+        seen = [example.seen for example in examples]
+        predictions = self.module(
             None,
             [example.token_ids for example in examples],
-            features=[self._backbone(example) for example in examples],
-            noised=[example.noised.to(device) for example in examples],
+            features=[*map(self._backbone, seen)],
+            noised=[example.noised.to(self.model.device) for example in examples],
         )
-        targets = [Targets(*(x.to(device) for x in example.targets)) for example in examples]
-        with torch.autocast(device.type, enabled=False):
-            found = [
-                losses(*pair, module.config.num_queries) for pair in zip(predictions, targets, strict=True)
-            ]
-        return {name: torch.stack([each[name] for each in found]).sum() for name in WEIGHTS}
+        return dict(zip(WEIGHTS, self._losses(predictions, seen, NO_PHRASE_WEIGHT), strict=True))
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
         if not has_classes(dataset):
@@ -150,31 +124,13 @@ class DqDetrRecipe(Recipe[Example]):
         grounding = metrics.predict(_OnEncoded(self.model, first), dataset, "cmap")
         detecting = metrics.predict(_OnEncoded(self.model, second), dataset, "box")
         grounded, detected = zip(*zip(grounding, detecting, strict=True), strict=True)
-        return metrics.score(dataset, grounded, "cmap") | headline(metrics.score(dataset, detected, "box"))
-
-    def _backbone(self, example: Example) -> Tensor:
-        """A frozen one runs once for each picture, while there is room."""
-        device, backbone = self.model.device, self.model.module.backbone
-        if "backbone" not in self.settings.frozen:
-            return backbone(example.pixels.to(device))[0]
-        if example.key in self._features:
-            return self._features[example.key].to(device)
-        with torch.no_grad():
-            features = backbone(example.pixels.to(device))[0]
-        if self._size and (len(self._features) + 1) * features.nbytes <= _CACHE_BYTES:
-            self._features[example.key] = features.cpu()
-        return features
+        return metrics.score(dataset, grounded, "cmap") | self.scored(dataset, detected, "box")
 
     @staticmethod
     def _targets(sample: Sample, caption: Caption) -> Targets:
-        """Crowds and boxes with no area inside the image teach nothing."""
-        boxes, tokens = [torch.empty(0, 4)], [torch.empty(0, len(caption.ids), dtype=torch.bool)]
-        for instance in sample.instances:
-            low, high = (torch.tensor([instance.box]) / torch.tensor(sample.size * 2)).clamp(0, 1).chunk(2, 1)
-            if not instance.crowd and (low < high).all():
-                boxes.append(torch.cat([(low + high) / 2, high - low], 1))
-                tokens.append(_tokens_of(instance, caption)[None])
-        return Targets(torch.cat(boxes), torch.cat(tokens))
+        boxes, instances = centred(sample)
+        none = torch.empty(0, len(caption.ids), dtype=torch.bool)
+        return Targets(boxes, torch.cat([none, *(_tokens_of(x, caption)[None] for x in instances)]))
 
 
 def _tokens_of(instance: Instance, caption: Caption) -> Tensor:

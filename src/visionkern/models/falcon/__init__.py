@@ -27,6 +27,7 @@ FAMILY = Family(
     },
     loader="variants:load_falcon",
     gpu_dtype=torch.bfloat16,  # it overflows float16
+    stack="falcon-perception",
     quantizable=dict.fromkeys(("int8", "float16"), ("layers.*", "output")),
     predict_options=(
         Option("mask_threshold", "float", "the probability above which a pixel is inside"),

@@ -100,7 +100,7 @@ class FalconPerceptionRecipe(FalconRecipe):
         masks = "segment" in self.model.tasks and has_masks(dataset)
         most = max(len(sample.instances) for sample in dataset.samples)
         # A model that has yet to learn to stop would go on for thousands of tokens.
-        return finding(self.model, dataset, masks, max_new_tokens=6 * most + 8)
+        return finding(self, dataset, masks, max_new_tokens=6 * most + 8)
 
     def _mask_logits(self, example: Example, states: Tensor, tokens: Tensor) -> Tensor:
         patches = self.patch_states(example, states).unflatten(0, example.grid)

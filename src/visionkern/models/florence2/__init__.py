@@ -11,6 +11,7 @@ FAMILY = Family(
         for size in ("base", "base-ft", "large", "large-ft")
     },
     loader="predictor:Florence2Predictor.from_checkpoint",
+    stack="transformers",
     quantizable={
         "int8": ("vision_tower.blocks.*", "multi_modal_projector.*", "language_model.*"),
         "float16": ("language_model.*",),

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import metrics
-from ...data.dataset import Dataset, Sample
+from ...data.dataset import DETECTION, Dataset, Sample, expect_only
 from ...data.fields import Problems
 from ...data.images import load_image
 from ...nn.transformer import PostNormLayer
@@ -20,8 +20,9 @@ from ..training.settings import Settings
 from ..training.validation import finding, has_masks, mean_losses
 from .bart import Stack
 from .predictor import Florence2Predictor
-from .targets import TAGS, Query, Targets
+from .targets import AS_WRITTEN, TAGS, Query, Targets
 from .tasks import COMMON_NAMES
+from .weights import native_layers
 
 _PARTS = {"vision_tower": "backbone", "multi_modal_projector": "encoder"}
 _PARTS |= {"language_model.encoder": "encoder", "language_model.decoder": "decoder"}
@@ -70,19 +71,26 @@ class Florence2Recipe(Recipe[Example]):
     def part_of(self, name: str) -> str:
         return next((part for start, part in _PARTS.items() if name.startswith(start)), "embeddings")
 
+    def peer_names(self, layer: str) -> list[str]:
+        return native_layers(layer)
+
     def check(self, dataset: Dataset) -> None:
         problems, source = Problems(dataset.source), Targets(self.model.vocabulary, dataset)
+        if self.tags != [AS_WRITTEN]:
+            expect_only("<OCR>" if "<OCR>" in self.tags else DETECTION, dataset)
         if not any(self._teaches(source, tag) for tag in self.tags):
             raise ValueError(f"{dataset.source} has nothing for the tasks {', '.join(self.tags)}")
         for sample in dataset.samples:
             # A token is at least a byte.
-            if "<CAPTION_TO_PHRASE_GROUNDING>" in self.tags and len((sample.caption or "").encode()) > 64:
+            grounded = sample.caption if "<CAPTION_TO_PHRASE_GROUNDING>" in self.tags else None
+            if len((sample.exchange[0] if sample.exchange else grounded or "").encode()) > 64:
                 with problems.of(f"image {sample.id}"):
                     self._queries(source, sample, Flip(sample.size), random.Random(0), len(TAGS))
         problems.raise_any()
 
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
-        return self._example(self._targets, sample, Flip.drawn(self.settings.flips, sample, chance), chance)
+        flips = "none" if self.tags == [AS_WRITTEN] else self.settings.flips
+        return self._example(self._targets, sample, Flip.drawn(flips, sample, chance), chance)
 
     def weights(self, example: Example) -> dict[str, float]:
         return {"tokens": sum(len(self._labels(query)) for query in example.queries)}
@@ -122,18 +130,22 @@ class Florence2Recipe(Recipe[Example]):
         # A model that has yet to learn to stop would go on for a thousand tokens.
         limit: dict[str, Any] = {"max_new_tokens": min(2 * max(lengths) + 16, self._positions)}
         has = {tag for tag in self.tags if self._teaches(source, tag)}
+        if AS_WRITTEN in has and len(asked := {x.exchange[0] for x in dataset.samples if x.exchange}) == 1:
+            has = asked & {"<OD>", "<OCR>"}
         if "<OPEN_VOCABULARY_DETECTION>" in has:
-            figures |= finding(model, dataset, **limit)
+            figures |= finding(self, dataset, **limit)
         elif "<OD>" in has:
             results = model.predict_many([sample.path for sample in dataset.samples], task="<OD>", **limit)
-            figures |= metrics.score(dataset, results, "f1")
+            figures |= self.scored(dataset, results, "f1")
         if "<REFERRING_EXPRESSION_SEGMENTATION>" in has and has_masks(dataset):
-            figures["mask_F1"] = finding(model, dataset, masks=True, **limit)["mask_F1"]
+            figures["mask_F1"] = finding(self, dataset, masks=True, **limit)["mask_F1"]
         if "<OCR>" in has:
             figures |= metrics.evaluate(model, dataset, "ocr", **limit)
         return figures
 
     def _tags(self, tasks: Sequence[str]) -> list[str]:
+        if not tasks and any(sample.exchange for sample in self.dataset.samples):
+            return [AS_WRITTEN]
         teaching = [tag for tag in TAGS if self._teaches(self._targets, tag)]
         if not tasks:
             spans = any(each.spans for sample in self.dataset.samples for each in sample.instances)

@@ -1,6 +1,7 @@
 """The prompts and answers of each Florence-2 task, from boxes, polygons, quads and text."""
 
 import random
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from ..training.flips import Flip
 from ..training.phrases import Phrases, targets
 from .tasks import TASKS
 from .vocabulary import Vocabulary
+
+AS_WRITTEN = "the prompts as they are written"  # in place of a tag
 
 Ids = list[int]
 # What stands in the task's template, and a call that makes the answer.
@@ -31,6 +34,9 @@ class Targets:
 
     def queries(self, tag: str, sample: Sample, flip: Flip, chance: random.Random) -> Iterator[Query]:
         """All that the sample can teach of a task, in a random order."""
+        if tag == AS_WRITTEN:
+            yield from map(self._written, filter(None, [sample.exchange]))
+            return
         view, words = _View(self, sample, flip, chance), self.vocabulary
         asked = list(_TASKS[tag](view))
         chance.shuffle(asked)
@@ -41,6 +47,15 @@ class Targets:
             else:
                 body = words.encode(before) + view.boxes([given]) + words.encode(after)
             yield Query([words.bos, *body, words.eos], answer())
+
+    def _written(self, exchange: tuple[str, str]) -> Query:
+        """A tag of its own becomes its sentence, as in the released processor. Any other stays text."""
+        (prompt, answer), words = exchange, self.vocabulary
+        if (start := re.match(r"<\w+>", prompt)) and (task := TASKS.get(start[0])):
+            prompt = task.template.replace("{}", prompt[start.end() :].strip())
+        return Query(
+            [words.bos, *words.encode(prompt, tags=True), words.eos], words.encode(answer, tags=True)
+        )
 
 
 class _View:

@@ -51,6 +51,13 @@ def our_name(name: str) -> str:
     return weights.rename(name, _TO_OURS)
 
 
+def native_layers(layer: str) -> list[str]:
+    """transformers' names for the layers that one of ours holds, in the order of its outputs."""
+    fused = layer.endswith(".self_attn.qkv")
+    parts = [f"{layer.removesuffix('qkv')}{x}_proj" for x in "qkv"] if fused else [layer]
+    return [weights.rename(f"{part}.", _TO_NATIVE)[:-1] for part in parts]
+
+
 def load_module(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Florence2:
     config = Florence2Config.from_json(checkpoint.config)
     tensors, tied = read_tensors(checkpoint, our_name, device, dtype)

@@ -1,17 +1,17 @@
 """PEFT's low-rank adapters, put into a module and merged for whoever predicts with it or saves it."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...extras import needs_extra
 
 
-def adapt(module: nn.Module, rank: int, unadapted: Sequence[str]) -> None:
+def adapt(module: nn.Module, rank: int, unadapted: Sequence[str], whole: Sequence[str]) -> None:
     """Freezes the module. Linear layers and ungrouped convolutions that were learning get adapters."""
     with needs_extra("train", "LoRA"):
         from peft import LoraConfig, inject_adapter_in_model
@@ -25,15 +25,45 @@ def adapt(module: nn.Module, rank: int, unadapted: Sequence[str]) -> None:
     ]
     if not targets:
         raise ValueError("the parts that are not frozen have no layer that takes an adapter; freeze fewer")
-    # A list would also match every layer whose name ends as one of these does.
-    pattern = "|".join(name.replace(".", r"\.") for name in targets)
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=pattern), module)
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=rank, target_modules=_only(targets)), module)
+    for name in whole:
+        module.get_submodule(name).requires_grad_()
+
+
+def as_peft_saves(
+    module: nn.Module, peer_names: Callable[[str], list[str]], whole: Sequence[str]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The adapter's settings and tensors. The parts of a fused layer share its first factor."""
+    tensors, targets, rank = {}, [], 0
+    for name, layer in _adapted(module).items():
+        down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        targets += (parts := peer_names(name))
+        for part, rows in zip(parts, up.chunk(len(parts)), strict=True):
+            tensors |= {f"{part}.lora_A.weight": down.clone(), f"{part}.lora_B.weight": rows.clone()}
+        rank = len(down)
+    for name in whole:
+        tensors |= module.get_submodule(name).state_dict(prefix=f"{peer_names(name)[0]}.")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "inference_mode": True}
+    settings |= {
+        "target_modules": _only(targets),
+        "modules_to_save": [peer_names(x)[0] for x in whole] or None,
+    }
+    return settings, {f"base_model.model.{name}": x for name, x in tensors.items()}
+
+
+def _only(layers: Sequence[str]) -> str:
+    """A list would also match every layer whose name ends as one of these does."""
+    return "|".join(name.replace(".", r"\.") for name in layers)
+
+
+def _adapted(module: nn.Module) -> dict[str, Any]:
+    return {name: x for name, x in module.named_modules() if hasattr(x, "base_layer")}
 
 
 @contextmanager
 def merged(module: nn.Module) -> Iterator[None]:
     """Stands merged copies in for the adapted layers. Unmerging in place would round the frozen weights."""
-    adapted: dict[str, Any] = {name: x for name, x in module.named_modules() if hasattr(x, "base_layer")}
+    adapted = _adapted(module)
     try:
         for name, layer in adapted.items():
             plain = copy.deepcopy(layer.base_layer)

@@ -2,13 +2,15 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from ... import metrics
 from ...data.dataset import Dataset, Sample
+from ...data.result import Result
 from ..predictor import Predictor
 from . import lora
 from .settings import Settings
@@ -16,6 +18,7 @@ from .settings import Settings
 Example = TypeVar("Example")
 
 _WARM_UP, _LAST_SHARE = 0.04, 0.01
+_LEAST_SHOWN = 0.25  # of the scores of a ranking
 
 
 class Recipe(nn.Module, ABC, Generic[Example]):
@@ -27,6 +30,7 @@ class Recipe(nn.Module, ABC, Generic[Example]):
     scratch_defaults: ClassVar[dict[str, Any]] = {}  # and where they differ again for random weights
     rates: ClassVar[dict[str, float]]  # of each part of the module, as a share of the learning rate
     unadapted: ClassVar[tuple[str, ...]] = ()  # layers that get no LoRA, by a piece of their names
+    trained_whole: ClassVar[tuple[str, ...]] = ()  # new layers, which learn in full beside LoRA
     weight_decay: ClassVar[float]
     max_gradient_norm: ClassVar[float]
 
@@ -45,7 +49,8 @@ class Recipe(nn.Module, ABC, Generic[Example]):
         if not any(parameter.requires_grad for parameter in self.parameters()):
             raise ValueError("every part is frozen, so there is nothing to train")
         if settings.lora:
-            lora.adapt(self.module, settings.lora, self.unadapted)
+            lora.adapt(self.module, settings.lora, self.unadapted, self.trained_whole)
+        self.found: tuple[Dataset, list[Result]] | None = None  # the boxes of the last validation, to draw
 
     @abstractmethod
     def part_of(self, name: str) -> str | None:
@@ -69,6 +74,32 @@ class Recipe(nn.Module, ABC, Generic[Example]):
     def validate(self, dataset: Dataset) -> dict[str, float]:
         """The figures that the log keeps of held-out data, if the family has any."""
         return {}
+
+    def scored(self, dataset: Dataset, results: Iterable[Result], metric: str) -> dict[str, float]:
+        """By a metric of classes. Of the metric box, the log keeps only the headlines."""
+        shown: list[Result] = []
+
+        def noted(result: Result) -> Result:
+            assert result.boxes is not None and result.labels is not None
+            ranked = metric == "box" and result.scores is not None
+            kept = [i for i in range(len(result.boxes)) if not ranked or result.scores[i] > _LEAST_SHOWN]  # type: ignore[index]
+            scores = None if result.scores is None else result.scores[kept]
+            shown.append(
+                Result(boxes=result.boxes[kept], scores=scores, labels=[result.labels[i] for i in kept])
+            )
+            return result
+
+        figures = metrics.score(dataset, map(noted, results), metric)
+        self.found = dataset, shown
+        return {
+            name: x
+            for name, x in figures.items()
+            if metric != "box" or name in ("mAP", "mAP50") or name.startswith("AP50/")
+        }
+
+    def peer_names(self, layer: str) -> list[str]:
+        """In the family's own stack, the layers that one of ours stands for, in the order of its outputs."""
+        return [layer]
 
     def micro_batches(self, examples: Sequence[Example], size: int) -> list[Sequence[Example]]:
         """What each forward and backward pass takes. Their losses add up to the batch's."""

@@ -8,16 +8,14 @@ from typing import Any
 
 import torch
 
-from ... import metrics
-from ...data.dataset import Category, Dataset, Sample
-from ..predictor import Predictor
+from ...data.dataset import DETECTION, Category, Dataset, Sample, expect_only
 from .phrases import Phrases, targets
 from .recipe import Example, Recipe
 
 _ALL_ASKED = 16  # with more classes than this, an image is asked for only some of those that it lacks
 
 
-def finding(model: Predictor, dataset: Dataset, masks: bool = False, **options: Any) -> dict[str, float]:
+def finding(recipe: Recipe[Any], dataset: Dataset, masks: bool = False, **options: Any) -> dict[str, float]:
     """The figures of the metric f1 or mask-f1, over each image's own phrases and some absent ones."""
     phrases, ids, samples, prompts = Phrases(dataset), dict[str, int](), [], []
     for index, sample in enumerate(dataset.samples):
@@ -33,8 +31,8 @@ def finding(model: Predictor, dataset: Dataset, masks: bool = False, **options: 
             prompts.append(asked)
     classes = Dataset(dataset.source, tuple(samples), tuple(Category(i, x, x) for x, i in ids.items()))
     task, metric = ("segment", "mask-f1") if masks else ("detect", "f1")
-    results = model.predict_many([each.path for each in samples], prompts=prompts, task=task, **options)
-    return metrics.score(classes, results, metric)
+    results = recipe.model.predict_many([x.path for x in samples], prompts=prompts, task=task, **options)
+    return recipe.scored(classes, results, metric)
 
 
 @torch.no_grad()
@@ -52,11 +50,6 @@ def mean_losses(
     return {"val_loss": sum(sums[name] / max(weights[name], 1) for name in sums)}
 
 
-def headline(figures: dict[str, float]) -> dict[str, float]:
-    """Those of the metric box that the log keeps."""
-    return {name: x for name, x in figures.items() if name in ("mAP", "mAP50") or name.startswith("AP50/")}
-
-
 def has_classes(dataset: Dataset) -> bool:
     return all(sample.caption is None for sample in dataset.samples)
 
@@ -66,6 +59,7 @@ def has_masks(dataset: Dataset) -> bool:
 
 
 def expect_phrases(dataset: Dataset) -> Phrases:
+    expect_only(DETECTION, dataset)
     phrases = Phrases(dataset)
     if not any(map(phrases.present, dataset.samples)):
         raise ValueError(f"{dataset.source} has no boxes with a category or with words of a caption")

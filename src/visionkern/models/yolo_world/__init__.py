@@ -33,6 +33,7 @@ FAMILY = Family(
         for size, file in _RELEASES.items()
     },
     loader="predictor:YoloWorldPredictor.from_checkpoint",
+    exporter="exporting:network",
     quantizable={"int8": ("*.conv",)},
     adaptable=False,
     load_options=(_TEXT_ENCODER,),

@@ -16,7 +16,7 @@ from ..training.flips import Flip
 from ..training.phrases import Phrases
 from ..training.recipe import Recipe
 from ..training.settings import Settings
-from ..training.validation import expect_phrases, finding, has_classes, headline
+from ..training.validation import expect_phrases, finding, has_classes
 from .framing import Letterbox
 from .losses import WEIGHTS, Truths, losses
 from .mosaic import composed
@@ -123,8 +123,8 @@ class YoloWorldRecipe(Recipe[Example]):
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
         if not has_classes(dataset):
-            return finding(self.model, dataset)
-        return headline(metrics.evaluate(self.model, dataset, "box"))
+            return finding(self, dataset)
+        return self.scored(dataset, metrics.predict(self.model, dataset, "box"), "box")
 
     def _vocabulary(self, samples: list[Sample], shown: list[str], chance: random.Random) -> list[str]:
         """The online vocabulary: what the canvas shows, then what it lacks, then blanks."""

@@ -1,4 +1,4 @@
-"""DQ-DETR's losses, summed over targets and decoder layers, and its noised anchors."""
+"""The losses of DETR and DQ-DETR, summed over targets and layers. A class is a phrase of one token."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from ..detr.framing import corners
+from .framing import corners
 from .modules import Prediction
 
 WEIGHTS = {"phrase": 1.0, "l1": 5.0, "giou": 2.0}
-NO_PHRASE_WEIGHT = 0.05
 _PHRASE_COST = 2.0
 _GROUPS, _NOISE, _MOST_NOISED = 5, 0.4, 500
 
@@ -51,8 +50,11 @@ def match(prediction: Prediction, targets: Targets) -> tuple[Tensor, Tensor]:
     return pairs, owners
 
 
-def losses(prediction: Prediction, targets: Targets, learned: int) -> dict[str, Tensor]:
-    """Weighted. Pairs after the first `learned` are the noised groups, which need no matching."""
+def losses(prediction: Prediction, targets: Targets, learned: int, unmatched: float) -> dict[str, Tensor]:
+    """Weighted. Pairs after the first `learned` are the noised groups, which need no matching.
+
+    `unmatched` is the weight of a pair that is to find nothing.
+    """
     (boxes, logits), device = prediction, prediction.boxes.device
     pairs, owners = match(Prediction(boxes[:, :learned], logits[:, :learned]), targets)
     noised = torch.arange(boxes.shape[1] - learned, device=device).expand(len(boxes), -1)
@@ -64,7 +66,7 @@ def losses(prediction: Prediction, targets: Targets, learned: int) -> dict[str, 
     chosen = torch.arange(len(boxes), device=device)[:, None], pairs
 
     wanted = torch.zeros_like(logits)
-    wanted[..., -1] = NO_PHRASE_WEIGHT
+    wanted[..., -1] = unmatched
     spread = F.pad(targets.tokens / targets.tokens.sum(1, keepdim=True), (0, 1))
     wanted[chosen] = spread[owners] * shares[:, None]
     found, true = boxes[chosen], targets.boxes[owners]

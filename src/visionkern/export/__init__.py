@@ -1,0 +1,1 @@
+"""Writes a detector as an ONNX file, and checks that against `predict`."""
