@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 import warnings
@@ -10,24 +11,10 @@ import torch
 from PIL import Image
 
 import visionkern as vk
+from visionkern.apps import cli
 from visionkern.apps.cli import main
 from visionkern.models.load import build
 from visionkern.ops.registry import names_on
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch, photos):
-    """Runs a command in a folder that holds cat.png, and returns its status, stdout and lines of stderr."""
-    monkeypatch.chdir(tmp_path)
-    photos[1].save("cat.png")
-
-    def run(*arguments):
-        capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        return status, out, err.splitlines()
-
-    return run
 
 
 def test_run_prints_what_predict_gives(run, florence, florence_peer):
@@ -99,6 +86,13 @@ def test_pictures_overwrite_neither_inputs_nor_each_other(run, detr_peer, photos
     ("arguments", "message"),
     [
         ("--model ./nowhere", "no such folder"),
+        ("--model detr-resnet50", "did you mean 'detr-resnet-50'"),
+        ("--task detcet", "did you mean 'detect'"),
+        ("--prompt cat,dog", "each name apart"),
+        ("--out seen.mp4", "cat.png is no video"),
+        ("--out found.json", "the JSON is on stdout"),
+        ("--tile 8", "tile must be"),
+        ("--every 0", "every must be"),
         ("--task caption", "DETR has no task"),
         ("--num-beams 2", "no option 'num_beams'"),
         ("--out cat.png/", "cannot be made a folder"),
@@ -117,8 +111,32 @@ def test_quantize_reaches_load(run, yolo_files, command):
     box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [1, 1, 9, 9]}
     content = {"images": [image], "annotations": [box], "categories": [{"id": 1, "name": "cat"}]}
     Path("val.json").write_text(json.dumps(content))
-    status, out, err = run(*command.split(), "--model", yolo_files[2], "--quantize", "int8")
+    status, out, err = run(*command.split(), "--model", yolo_files[2], "--quantize", "float16")
     assert (status, out, len(err)) == (1, "", 1) and "is for Florence-2" in err[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "meant"),
+    [
+        ("rnu", "run"),
+        ("run x --promt a", "--prompt"),
+        ("run x --conf=1", "--threshold"),
+        ("run x --dtype flaot32", "float32"),
+    ],
+)
+def test_a_mistyped_word_suggests_the_nearest(arguments, meant, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert f"did you mean {meant!r}" in (said := capsys.readouterr().err) and said.count("\n") == 1
+
+
+@pytest.mark.parametrize("command", cli._COMMANDS)
+def test_help_ends_with_examples_that_parse(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    examples = capsys.readouterr().out.split("examples:\n")[1].splitlines()
+    with mock.patch.object(cli._COMMANDS[command], "main", return_value=7):
+        assert {main(shlex.split(line)[1:]) for line in examples} == {7}
 
 
 def test_a_warning_gets_one_line(run, detr_peer):

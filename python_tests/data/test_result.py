@@ -9,6 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco
 
 from visionkern import Generation, Masks, Result
+from visionkern.data.tags import placed
 
 
 @pytest.fixture
@@ -96,3 +97,73 @@ def test_plot_needs_the_right_image(result):
         result.plot()
     with pytest.raises(ValueError, match=r"size is \(5, 5\)"):
         result.plot(Image.new("RGB", (5, 5)))
+
+
+def test_instances_are_chosen_as_in_numpy(result):
+    result.track_ids, result.frame = torch.tensor([4, -1]), 0
+    assert len(result) == 2 and not len(result[[]]) and result[[]] and Result(text="a") and not list(Result())
+    for chosen in (
+        1,
+        -1,
+        slice(1, None),
+        [1],
+        torch.tensor([1]),
+        result.scores < 0.5,
+        [False, True],
+        np.int8(1),
+    ):
+        one = result[chosen]
+        assert (one.labels, one.spans, one.polygons, one.track_ids.tolist()) == ([""], [[]], [[]], [-1])
+        assert one.masks == result.masks[1:] and one.boxes.tolist() == [[110, 90, 70, -5]] and one.frame == 0
+    assert result[::-1][::-1] == result == Result.from_dict(result.to_dict())
+    assert [x.labels for x in result] == [[x] for x in result.labels]
+    assert result.to_supervision().tracker_id.tolist() == [4, -1]
+    for wrong, error in (
+        (2, IndexError),
+        ([True], IndexError),
+        ("boxes", TypeError),
+        (0.0, TypeError),
+        (True, TypeError),
+    ):
+        with pytest.raises(error):
+            result[wrong]
+    assert "frame" not in Result().to_dict()
+
+
+def test_a_result_is_shown_cropped_and_saved(result, tmp_path):
+    assert result._repr_jpeg_() is None
+    result.labels, picture = ["cat", "cat"], Image.effect_noise((120, 80), 50).convert("RGB")
+    assert repr(result) == "<Result 120 x 80, 2 cat, with masks>" and len(repr(Result(text="a" * 999))) < 99
+    first, inverted = result.of(picture)[:].crops()
+    assert first == picture.crop((10, 30, 50, 70)) and inverted.size == (1, 1)
+    assert result._repr_jpeg_().startswith(b"\xff\xd8")
+    assert Image.open(result.save(tmp_path / "a/b.PNG")).tobytes() == result.plot().tobytes()
+    assert Result.from_dict(json.loads(result.save(tmp_path / "b.json").read_text())) == result
+    with pytest.raises(FileExistsError):
+        result.save(tmp_path / "b.json")
+    with pytest.raises(ValueError, match="not as 'b"):
+        result.save(tmp_path / "b.txt")
+    bare = Result(size=result.size, boxes=result.boxes, class_ids=torch.tensor(result.label_numbers()))
+    assert result.plot(labels=False, scores=False, masks=False) == bare.plot(picture) != result.plot()
+
+
+@given(st.lists(st.tuples(*[st.integers(-20, 400)] * 2, *[st.integers(3, 30)] * 2), min_size=1, max_size=60))
+def test_tags_hide_neither_each_other_nor_a_small_object(rows):
+    boxes = [(x, y, x + width, y + height) for x, y, width, height in rows]
+    tags, objects = np.zeros((2, 400, 400), int)
+    for x1, y1, x2, y2 in np.clip(boxes, 0, None):
+        objects[y1 + 1 : max(0, y2 - 1), x1 + 1 : max(0, x2 - 1)] = 1
+    for tag in placed((400, 400), boxes, dict.fromkeys(range(len(boxes)), ("cat 0.50", "cat")), set()):
+        tags[tag.box[1] : tag.box[3], tag.box[0] : tag.box[2]] += 1
+    assert (tags + objects).max() <= 1
+    assert [x.instance for x in placed((400, 400), boxes, {0: ["cat"]}, {0})] == [0]
+
+
+@given(*[st.integers(1, 9)] * 2, *[st.integers(0, 2)] * 4, st.sampled_from([0, 0.5, 1]))
+def test_masks_are_pasted_and_united_as_their_pixels_are(width, height, left, right, top, bottom, share):
+    dense = torch.rand(2, height, width) < share
+    masks = Masks.from_packed(torch.from_numpy(np.packbits(dense, 2)), (width, height))
+    pasted = masks.pasted((left, top), size := (left + width + right, top + height + bottom))
+    wanted = torch.nn.functional.pad(dense, (left, right, top, bottom))
+    assert pasted == Masks.from_packed(torch.from_numpy(np.packbits(wanted, 2)), size)
+    assert torch.equal(pasted.united([[0, 1], [1]]).dense(), torch.stack([wanted.any(0), wanted[1]]))

@@ -120,6 +120,10 @@ def text():
     return bool(found.spans) and json.loads(command(f"label . --captions captions.csv {flags}"))["boxes"] > 0
 
 
+def track():
+    return "track_ids" in command("run clip.mp4 --model detr --track --out seen.mp4")
+
+
 def train():
     short = "--steps 2 --batch-size 2 --image-size 96"
     command(f"train data --model florence-2-tiny --from-scratch --out new {short}")
@@ -133,7 +137,8 @@ def video():
 
 
 EXTRAS = {
-    job.__name__: job for job in (cpt, export, layout, pdf, plot, ray, serve, supervision, text, train, video)
+    job.__name__: job
+    for job in (cpt, export, layout, pdf, plot, ray, serve, supervision, text, track, train, video)
 }
 EXTRAS["eval"] = evaluate
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from visionkern.jobs.inputs import find_inputs
+from visionkern.data.inputs import find_inputs
 from visionkern.jobs.journal import Journal
 
 

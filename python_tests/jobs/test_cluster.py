@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 
+from visionkern.data.inputs import File, Item
 from visionkern.jobs import processes
 from visionkern.jobs.actor import Died, Loaded
 from visionkern.jobs.cluster import Cluster
-from visionkern.jobs.inputs import File, Item
 
 
 class Actors:

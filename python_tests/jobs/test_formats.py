@@ -17,8 +17,8 @@ import visionkern as vk
 from visionkern.apps.cli import main
 from visionkern.data.annotations import read_dataset
 from visionkern.data.coco import mask_of
-from visionkern.jobs.inputs import File, Item
-from visionkern.jobs.reader import Reader
+from visionkern.data.inputs import File, Item
+from visionkern.data.reader import Reader
 
 from .files import lines, write_video
 
@@ -168,7 +168,7 @@ def test_large_pages_are_not_read_far_ahead(folder):
         read=mock.Mock(side_effect=lambda part: Image.new("1", (9, 9) if part < 2 else (4000, 4000))),
     )
     items = (Item(File("a.pdf", "a.pdf", unit="page"), part) for part in range(20))
-    with mock.patch("visionkern.jobs.reader.open_pages", return_value=pages), closing(Reader(200)) as reader:
+    with mock.patch("visionkern.data.reader.open_pages", return_value=pages), closing(Reader(200)) as reader:
         for taken, _ in enumerate(reader.pictures(items), 1):
             reader._decoder.submit(int).result()
             assert pages.read.call_count <= max(taken + 1, 4)
@@ -177,7 +177,7 @@ def test_large_pages_are_not_read_far_ahead(folder):
 
 def test_lack_of_memory_is_no_pictures_fault(label, yolo):
     write_video("clip.mp4", 2)
-    with mock.patch("visionkern.jobs.reader.open_pages", side_effect=OSError(errno.ENOMEM, "no memory")):
+    with mock.patch("visionkern.data.reader.open_pages", side_effect=OSError(errno.ENOMEM, "no memory")):
         assert "error: out of memory" in label("clip.mp4", "--out", "out.jsonl", *yolo, status=1)
     assert not list(Path().glob("out*"))
 

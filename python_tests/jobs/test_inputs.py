@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
+from visionkern.data.inputs import _stem, find_inputs
 from visionkern.data.pages import open_pages
-from visionkern.jobs.inputs import _stem, find_inputs
 
 from .files import write_video
 

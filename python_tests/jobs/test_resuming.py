@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from visionkern.data import output
-from visionkern.jobs.inputs import File, Item
+from visionkern.data.inputs import File, Item
 from visionkern.jobs.journal import Journal
 from visionkern.jobs.output import Output
 

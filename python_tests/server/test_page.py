@@ -4,13 +4,12 @@ import base64
 import io
 import shutil
 
-import numpy as np
 import pytest
-import torch
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import visionkern as vk
+from visionkern.data.output import encoded
 
 from .serving import KEY, png
 
@@ -35,14 +34,16 @@ def page(server):
 
 
 def test_drop_type_and_see(page):
-    status, markup = page.get_by_role("status"), "<b>dog</b>"
+    status, markup = page.get_by_role("status"), "<b>dog</b>, big"
     expect.set_options(timeout=60_000)
     expect(page.get_by_label("Task")).to_have_value("segmentation")
     page.get_by_role("button", name="Run").click()
     expect(status).to_have_text("Choose an image first.")
-    page.evaluate(DROP, list(png(Image.new("RGB", (140, 100), "black"))))
-    expect(page.locator("canvas")).to_be_visible()
-    page.get_by_label("Prompt").fill(f"{markup}, cat")
+    page.evaluate(DROP, list(png(black := Image.new("RGB", (140, 100), "black"))))
+    expect(page.locator("#picture")).to_be_visible()
+    page.get_by_label("Prompt").fill(markup)
+    page.get_by_role("button", name="Add a name").click()
+    page.keyboard.type("cat")
     page.keyboard.press("Enter")
     expect(status).to_contain_text("API key")
 
@@ -53,12 +54,19 @@ def test_drop_type_and_see(page):
     expect(status).to_contain_text(f"{len(reply['masks'])} found")
     expect(page.locator("#timings")).to_contain_text("total")
     assert page.locator("#found td:first-child").all_inner_texts() == reply["result"]["labels"]
-    assert markup in reply["result"]["labels"]
+    assert (
+        markup in reply["result"]["labels"]
+        and page.locator("#picture").get_attribute("src") == reply["picture"]
+    )
+    drawn = Image.open(io.BytesIO(base64.b64decode(reply["picture"].partition(",")[2])))
+    wanted = vk.Result.from_dict(reply["result"]).plot(black)
+    assert drawn.tobytes() == Image.open(io.BytesIO(encoded(wanted, ".jpg", quality=92))).tobytes()
+    assert [x["prompt"] for x in reply["result"]["generations"]] == [markup, "cat"]
 
-    # A mask, with its box and tag out of the way, is painted on just its own pixels.
-    mask = torch.rand(100, 140) > 0.7
-    mask[:, 20:60] = True
-    (rle,) = vk.Masks.from_packed(torch.from_numpy(np.packbits(mask, 1))[None], (140, 100)).rle()
-    page.evaluate("x => draw(140, 100, [x])", reply["masks"][0] | {"rle": rle, "bbox": [0, 999, 1, 999]})
-    drawn = base64.b64decode(page.evaluate("$('canvas').toDataURL()").partition(",")[2])
-    assert np.array_equal(np.array(Image.open(io.BytesIO(drawn)).convert("L"))[5::10, 5::10] > 20, mask)
+
+def test_the_schema_is_shown_once_it_has_the_key(page, server):
+    page.goto(str(server.base_url.join("docs")))
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    expect(page.locator("main")).to_contain_text("POST /v1/chat/completions")
+    expect(page.locator("main")).to_contain_text("max_completion_tokens")

@@ -7,10 +7,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Any, NoReturn
 
+from ..checks import nearest
 from ..data.errors import out_of_memory
 from ..data.fields import AnnotationError
 from . import bench, doctor, evaluate, export, label, run, serve, train
+from .examples import EXAMPLES
 from .report import report
 
 _COMMANDS = {
@@ -25,12 +28,38 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    """Suggests what a mistyped command, flag or choice was meant to be."""
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        try:
+            super()._check_value(action, value)
+        except argparse.ArgumentError as error:
+            raise argparse.ArgumentError(
+                action, error.message + nearest(value, map(str, action.choices or ()))
+            ) from None
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        found, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            hint = nearest(unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
+        return found, unknown
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}; see --help\n")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="visionkern", description="Fast vision-language perception.")
+    parser = _Parser(prog="visionkern", description="Fast vision-language perception.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('visionkern')}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+        examples = "examples:" + "".join(f"\n  visionkern {name} {x}" for x in EXAMPLES[name])
+        texts: dict[str, Any] = {"help": command.__doc__, "description": command.__doc__, "epilog": examples}
+        command.add_arguments(
+            commands.add_parser(name, formatter_class=argparse.RawDescriptionHelpFormatter, **texts)
+        )
     args = parser.parse_args(arguments)
     report_once = functools.cache(report)
     try:

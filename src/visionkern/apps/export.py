@@ -21,6 +21,7 @@ from .options import (
     model_help,
     refuse,
     source_options,
+    warn_of_commas,
 )
 
 _NMS = {"threshold": 0.25, "iou_threshold": 0.7, "max_detections": 300}
@@ -56,6 +57,7 @@ def main(args: argparse.Namespace) -> int:
     for name, limits in ("threshold", (0, 1)), ("iou_threshold", (0, 1)), ("max_detections", (1, 30_000)):
         expect_number(name, rule[name], *limits)
     nms = {"score_threshold": rule.pop("threshold"), **rule} if args.nms else None
+    warn_of_commas(args)
     image = args.image and load_image(args.image.expanduser())
     family = (source := identify(args.model, **source_options(args))).family
     if not family.exporter:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..checks import nearest
 from ..models.load import load
 from ..models.predictor import Predictor
 from . import train
@@ -23,7 +24,8 @@ def fit(model: PathLike | Predictor, data: PathLike, *, out: PathLike, **options
     train.add_arguments(parser := argparse.ArgumentParser(add_help=False, exit_on_error=False))
     flags = {x.option_strings[0][2:].replace("-", "_"): x for x in parser._actions if x.option_strings}
     if unknown := options.keys() - (flags.keys() - {"model", "out"}):
-        raise TypeError(f"fit() has no option {min(unknown)!r}; it has {', '.join(flags)}")
+        hint = nearest(name := min(unknown), flags)
+        raise TypeError(f"fit() has no option {name!r}{hint}; it has {', '.join(flags)}")
     words = [word for name, value in options.items() for word in _words(flags[name], value)]
     try:
         args = parser.parse_args([f"--out={os.fspath(out)}", *words, "--", os.fspath(data)])

@@ -13,10 +13,10 @@ from typing import Any
 from tqdm import tqdm
 
 from ..data import output
+from ..data.inputs import Inputs, examine
 from ..jobs import migration
 from ..jobs.cluster import Cluster
 from ..jobs.formats import Labels
-from ..jobs.inputs import Inputs, examine
 from ..jobs.job import Job
 from ..jobs.journal import Journal
 from ..jobs.on_ray import RayActors
@@ -25,16 +25,15 @@ from ..jobs.processes import Processes
 from ..jobs.worker import Worker, failure
 from ..models.load import read_devices
 from .label_options import add_arguments, read_inputs, read_job, read_output
-from .options import public_name
+from .options import public_name, warn_of_commas
 from .report import report
 
 __all__ = ["add_arguments", "main"]
 
-_MOST_NAMED = 20  # of the files that are skipped for one reason
-
 
 def main(args: argparse.Namespace) -> int:
     job = read_job(args, out := read_output(args))
+    warn_of_commas(args)
     with output.staging(out.path.parent, out.path.name):
         try:
             job, inputs, journal = _open(args, job, out)
@@ -77,9 +76,8 @@ def _open(args: argparse.Namespace, job: Job, out: Output) -> tuple[Job, Inputs,
     job, inputs = read_inputs(args, job, out)
     named = (os.path.expanduser(x) for x in (*args.inputs, args.captions, *job.models) if x)
     output.expect_apart(out.paths, chain(named, (file.path for file in inputs.files)))
-    for reason, names in inputs.skipped.items():
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        report(f"skipped ({reason}): {', '.join(names[:_MOST_NAMED])}{more}")
+    for note in inputs.notes():
+        report(note)
     begun: dict[str, Any] = journal.header if journal else {"commits": {}, "of_first_release": is_old}
     sources = replace(job, commits=begun["commits"]).sources()
     commits = {name: commit for source in sources for name, commit in source.commits.items()}

@@ -9,9 +9,9 @@ from pathlib import Path
 from ..checks import expect_number
 from ..data.caption_lists import read_captions
 from ..data.folders import image_roots
+from ..data.inputs import DPI, Inputs, captioned_inputs, find_inputs
 from ..data.output import expect_apart
 from ..jobs.formats import FORMATS
-from ..jobs.inputs import Inputs, captioned_inputs, find_inputs
 from ..jobs.job import Job
 from ..jobs.output import Output
 from ..labelling.proposals import phrases_of
@@ -24,13 +24,17 @@ from ..models.source import folder_or_id
 from . import options
 from .options import given, refuse
 
-_DPI = 200
 _WITH_CAPTIONS = "threshold", "iou_threshold", "image_size", "max_new_tokens", "device", "dtype"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="*", metavar="INPUT", help="a folder, a .txt list, an image, a PDF or a video")
+    add(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="a folder, a quoted glob, a .txt list, an image, a PDF or a video",
+    )
     add(
         "--out", type=Path, required=True, help="a .jsonl file, a COCO .json file, or a folder for YOLO files"
     )
@@ -45,8 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         *options.add_request(group),
         add("--format", choices=list(FORMATS.values()), help="default: by the suffix of --out"),
         add("--previews", type=Path, metavar="DIR", help="write an annotated picture of each image here"),
-        add("--every", type=int, metavar="N", help="take every Nth frame of a video (1)"),
-        add("--dpi", type=float, metavar="N", help=f"at which a PDF is drawn ({_DPI})"),
+        *options.add_reading(group),
     ]
     about = "INPUT is the images' folder, and --out a COCO file. Repeat --model for agreement."
     add = parser.add_argument_group("from captions", about).add_argument
@@ -108,7 +111,7 @@ def read_job(args: argparse.Namespace, out: Output) -> Job:
     refuse(() if args.ray else given(args, "workers"), "needs --ray")
     for name, value in given(args, "every", "workers").items():
         expect_number(flag_of(name), value, 1, whole=True)
-    expect_number("--dpi", dpi := _DPI if args.dpi is None else args.dpi, 1, 2400)
+    expect_number("--dpi", dpi := DPI if args.dpi is None else args.dpi, 1, 2400)
     previews = args.previews and _resolved(args.previews)
     if previews and previews.is_relative_to(out.path):
         raise ValueError("--previews cannot be inside --out, which appears only when the job is done")

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ..data.inputs import DPI
 from ..models.families import Purpose, in_words, option_names, own_options, short_names
 from ..models.load import DTYPES, build, read_devices
 from ..models.predictor import Predictor
 from ..models.record import Option, flag_of
 from ..models.source import identify
 from ..nn.quantized import QUANTIZE
+from .report import report
 
 _NUMBER_OPTIONS = {
     "threshold": (float, "the lowest score kept"),
@@ -19,6 +21,8 @@ _NUMBER_OPTIONS = {
     "num_beams": (int, "beams of the search; 1 is greedy"),
     "no_repeat_ngram_size": (int, "no run of so many tokens comes twice; 0 allows repeats"),
     "iou_threshold": (float, "NMS drops a box or mask whose IoU with one of a higher score is above this"),
+    "tile": (int, "also find objects in square tiles of so many pixels, for a large image"),
+    "tile_overlap": (float, "the least share of a tile that its neighbour sees too (0.15)"),
     "batch_size": (int, "images or queries that run together"),
 }
 _READING: dict[str, dict[str, Any]] = {  # by `Option.kind`
@@ -38,7 +42,29 @@ def add_request(parser: argparse._ActionsContainer) -> list[argparse.Action]:
     add = parser.add_argument
     return [
         add("--task", help="detect (the default), ground, segment, caption, ocr, or a Florence-2 tag"),
-        add("--prompt", action="append", help="a name or a sentence; repeat it for several"),
+        add(
+            "--prompt",
+            action="append",
+            help="a name or a sentence; repeat it for several. A comma is part of it",
+        ),
+    ]
+
+
+def warn_of_commas(args: argparse.Namespace) -> None:
+    """Other tools take a list of names in one string."""
+    if (
+        getattr(args, "task", None) in (None, "detect", "segment")
+        and len(args.prompt or ()) == 1
+        and "," in args.prompt[0]
+    ):
+        report(f"warning: {args.prompt[0]!r:.60} is one name, with its commas; repeat --prompt for several")
+
+
+def add_reading(parser: argparse._ActionsContainer) -> list[argparse.Action]:
+    add = parser.add_argument
+    return [
+        add("--every", type=int, metavar="N", help="take every Nth frame of a video (1)"),
+        add("--dpi", type=float, metavar="N", help=f"at which a PDF is drawn ({DPI})"),
     ]
 
 

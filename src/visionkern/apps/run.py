@@ -1,89 +1,144 @@
-"""Run a model on images, and print one line of JSON for each."""
+"""Run a model on images, folders, videos or PDFs, and print one line of JSON for each picture."""
 
 import argparse
 import json
-import os
+import sys
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ..data import output
 from ..data.errors import out_of_memory
+from ..data.inputs import DPI, Inputs, Item
+from ..data.reader import Reader
 from ..data.result import Result
+from ..data.tracks import Tracker
 from ..models.load import DEFAULT_MODEL
-from .options import add_options, add_overwrite, add_request, load_model, model_help, predict_options
+from ..models.sources import expect_reading, predicted
+from .options import (
+    add_options,
+    add_overwrite,
+    add_reading,
+    add_request,
+    load_model,
+    model_help,
+    predict_options,
+    warn_of_commas,
+)
 from .report import report
-
-# How Pillow is to write each suffix.
-_FORMATS: dict[str, dict[str, int]] = {
-    ".png": {"compress_level": 1},
-    **{suffix: {"quality": 95} for suffix in (".jpeg", ".jpg", ".webp")},
-    **{suffix: {} for suffix in (".bmp", ".gif", ".tif", ".tiff")},
-}
+from .run_inputs import ENDLESS, read_inputs
+from .run_outputs import DOCUMENT, Outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("images", nargs="+", metavar="IMAGE")
+    add(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="what `label` takes, a URL, - for stdin, or a camera's number",
+    )
     add("--model", default=DEFAULT_MODEL, help=f"{model_help()} (default: %(default)s)")
     add_request(parser)
-    add("--out", help="a folder for an annotated picture of each image, or a name such as result.jpg")
-    add_overwrite(parser, "a picture of the same name, unless it is an input, and do not number the new one")
+    add(
+        "--out", help="a folder for annotated pictures and videos, or a name: result.jpg, seen.mp4, report.md"
+    )
+    add_overwrite(parser, "a file of the same name, unless it is an input, and do not number the new one")
+    add("--track", action="store_true", help="follow objects from frame to frame, as track_ids")
+    add_reading(parser)
     add("--region", type=float, nargs=4, metavar=("X1", "Y1", "X2", "Y2"), help="a pixel box")
     add_options(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     options = predict_options(args) | ({} if args.region is None else {"region": args.region})
-    model = load_model(args)
-    results = model.predict_many(args.images, args.prompt, task=args.task, on_error="record", **options)
-    pictures = _Pictures(args.out, args.images, args.overwrite) if args.out else None
-    failed, start = False, time.perf_counter()
-    for done, result in enumerate(results, 1):
-        print(json.dumps(result.to_dict()), flush=True)
-        error, outcome = result.error, _summary(result)
-        if pictures and not error:
+    expect_reading(
+        every := 1 if args.every is None else args.every, dpi := DPI if args.dpi is None else args.dpi
+    )
+    follow = Tracker() if args.track else lambda result: result
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="visionkern-")))
+        outputs = stack.enter_context(Outputs(args.out, args.overwrite)) if args.out else None
+        given = {Path(x).expanduser().resolve() for x in args.inputs}
+        own = (
+            [outputs.folder] if outputs and not outputs.kind and outputs.folder.resolve() not in given else []
+        )
+        inputs = read_inputs(args.inputs, own, every, dpi, scratch)
+        if outputs:
+            outputs.expect(inputs)
+        model = load_model(args)
+        if (
+            outputs
+            and outputs.kind == DOCUMENT
+            and "layout" in model.options
+            and not options.keys() & {"kind", "region"}
+        ):
+            options = {"layout": True, "figures": True} | options
+        if any(file.parts == ENDLESS for file in inputs.files):
+            options = {"batch_size": 1} | options
+        options |= {"prompt": args.prompt, "task": args.task, "on_error": "record"}
+        predict = partial(model.predict_many, **options)
+        predict([])
+        warn_of_commas(args)
+        for note in inputs.notes():
+            report(note)
+        pictures = stack.enter_context(closing(Reader(dpi))).pictures(iter(inputs))
+        return _write_all(((item, follow(x)) for item, x in predicted(predict, pictures)), inputs, outputs)
+
+
+def _write_all(found: Iterator[tuple[Item, Result]], inputs: Inputs, outputs: Outputs | None) -> int:
+    progress, failed = _Progress(inputs), False
+    try:
+        for item, result in found:
+            print(json.dumps(result.to_dict()), flush=True)
+            error, outcome = result.error, _summary(result)
             try:
-                outcome += f" -> {pictures.write(result)}"
+                if outputs and (path := outputs.write(item, result)):
+                    outcome += f" -> {path}"
             except (OSError, ValueError) as failure:
                 if isinstance(failure, output.WriteError) or out_of_memory(failure):
                     raise
                 error = f"its picture was not written: {failure}"
-        if error:
-            failed = True
-            report(f"error: {result.source}: {error.removeprefix(f'{result.source}: ')}")
-        else:
-            seconds = time.perf_counter() - start
-            report(f"[{done}/{len(args.images)}, {seconds:.1f} s] {result.source}: {outcome}")
+            progress.count(item, None if error else outcome)
+            if error:
+                failed = True
+                report(f"error: {item}: {error.removeprefix(f'{result.source}: ')}")
+                if item.file.parts == ENDLESS:
+                    break
+    finally:
+        if (
+            outputs
+            and outputs.kind == DOCUMENT
+            and (item_left := next(islice(inputs, progress.done, None), None))
+        ):
+            outputs.stopped_before(item_left)
     return int(failed)
 
 
-class _Pictures:
-    """Names each picture after its image, or as `--out` does, with a number where that name is taken."""
+class _Progress:
+    """A line for each picture, but for only some of a video's frames."""
 
-    def __init__(self, out: str, inputs: list[str], overwrite: bool) -> None:
-        path = Path(out).expanduser()
-        named = path.suffix.lower() in _FORMATS and out.endswith(path.suffix) and not path.is_dir()
-        self._folder, self._stem, self._suffix = (
-            (path.parent, path.stem, path.suffix) if named else (path, "", ".png")
-        )
-        self._overwrite, self._spared = overwrite, set(map(self._key, inputs))
-        self._names: dict[str, Iterator[Path]] = {}  # by stem, each where it left off
-        output.make_folder(self._folder)
+    def __init__(self, inputs: Inputs) -> None:
+        self._total = None if any(file.parts == ENDLESS for file in inputs.files) else len(inputs)
+        self.done, self._every, self._interval = 0, inputs.every, 1 if sys.stderr.isatty() else 10
+        self._start = self._last = time.perf_counter()
 
-    def write(self, result: Result) -> Path:
-        stem = self._stem or Path(result.source or "image").stem
-        free = (
-            x for x in output.numbered(self._folder, stem, self._suffix) if self._key(x) not in self._spared
-        )
-        content = output.encoded(result.plot(), self._suffix, **_FORMATS[self._suffix.lower()])
-        path = output.write_file(content, self._names.setdefault(stem, free), self._overwrite)
-        self._spared.add(self._key(path))
-        return path
-
-    @staticmethod
-    def _key(path: str | Path) -> str:
-        return os.path.realpath(path).casefold()  # some file systems ignore case
+    def count(self, item: Item, outcome: str | None) -> None:
+        self.done, now = self.done + 1, time.perf_counter()
+        midway = item.file.unit == "frame" and 0 < item.part < item.file.parts - self._every
+        if outcome and not (midway and now - self._last < self._interval):
+            self._last, each = now, (now - self._start) / self.done
+            rate = f"{1 / each:.1f} a second" if each <= 1 else f"{each:.1f} s each"
+            state = (
+                f"{self.done}/{self._total}, {rate}, {each * (self._total - self.done):.0f} s left"
+                if self._total
+                else f"{self.done}, {rate}"
+            )
+            report(f"[{state}] {item}: {outcome}")
 
 
 def _summary(result: Result) -> str:

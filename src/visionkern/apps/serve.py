@@ -1,4 +1,4 @@
-"""Serve a model over HTTP, with the Falcon server's routes and a page to try it on."""
+"""Serve a model over HTTP, with the Falcon server's routes, OpenAI's chat, and a page to try it on."""
 
 import argparse
 import ipaddress
@@ -38,6 +38,7 @@ def main(args: argparse.Namespace) -> int:
     with needs_extra("serve", "the server"):
         import fastapi  # noqa: F401
         import httpx  # noqa: F401
+        import prometheus_client  # noqa: F401
         import python_multipart  # noqa: F401
         import uvicorn
     from .server.access import host_name

@@ -77,7 +77,7 @@ def _read_folder(folder: Path, images: PathLike | None, split: str | None, liter
         listed = ", ".join(sorted(x.name for x in files.values()))
         raise SplitError(f"{folder} holds {missing}{listed}; give one of them, or its name as the split")
     if files:
-        return _read_file(*files.values(), images, split, literal)
+        return _read_file(next(iter(files.values())), images, split, literal)
     if inner:
         return _read_folder(inner[splits.chosen(split, inner, folder)], images, None, literal)
     if files_in(finder.roots[0], ".txt") and files_in(finder.roots[0], *IMAGE_SUFFIXES):

@@ -15,6 +15,13 @@ from typing import Any
 
 from PIL import Image
 
+# How Pillow is to write each suffix.
+PICTURES: dict[str, dict[str, int]] = {
+    ".png": {"compress_level": 1},
+    **{suffix: {"quality": 95} for suffix in (".jpeg", ".jpg", ".webp")},
+    **{suffix: {} for suffix in (".bmp", ".gif", ".tif", ".tiff")},
+}
+
 _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS
 _MOST_SYNCED = 100  # files; waiting for each of a dataset would take minutes
 _NAME_BYTES = 200  # of an output's name, in those of its lock and its scratch folder

@@ -7,8 +7,9 @@ from ..extras import needs_extra
 from .decoding.base import Pages
 from .decoding.stills import Stills
 
-__all__ = ["VIDEO_SUFFIXES", "Pages", "has_pages", "open_pages"]
+__all__ = ["CAMERAS", "VIDEO_SUFFIXES", "Pages", "has_pages", "open_pages"]
 
+CAMERAS = Path("camera:")  # CAMERAS / "0" is the first; the path of a file is absolute by now
 VIDEO_SUFFIXES = (
     *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".mxf"),
     *(".ogv", ".ts", ".webm", ".wmv"),
@@ -20,6 +21,10 @@ def has_pages(path: Path) -> bool:
 
 
 def open_pages(path: Path, dpi: float) -> Pages:
+    if path.parent == CAMERAS:
+        with needs_extra("video", "a camera"):
+            from .decoding.video import Camera
+        return Camera(path)
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError("it is not a regular file")
     if path.suffix.lower() == ".pdf":

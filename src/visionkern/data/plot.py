@@ -1,17 +1,17 @@
 """Draws a result on its image."""
 
 import colorsys
-import functools
 import textwrap
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont
+import torch
+from PIL import Image, ImageDraw
 from torch import Tensor
 
 from .rle import Masks
+from .tags import font_of, largest_font, placed
 
 Colour = tuple[int, ...]
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 _MASK_OPACITY = 110
 _LABEL_CHARACTERS = 60
@@ -22,36 +22,38 @@ def draw(
     picture: Image.Image,
     numbers: Sequence[int],
     *,
-    boxes: Tensor | None,
-    quads: Tensor | None,
-    masks: Masks | None,
-    labels: Sequence[str] | None,
-    scores: Tensor | None,
-    text: str | None,
+    boxes: Tensor | None = None,
+    quads: Tensor | None = None,
+    masks: Masks | None = None,
+    labels: Sequence[str] | None = None,
+    scores: Tensor | None = None,
+    track_ids: Tensor | None = None,
+    text: str | None = None,
 ) -> Image.Image:
     """Paints on `picture`, and returns it or a taller copy with the text beneath. `numbers` pick colours."""
-    font_size = max(11, round(max(picture.size) / 55))
-    font, thickness = _font(font_size), max(2, round(font_size / 7))
-    colours = [colour_of(number) for number in numbers]
+    font_size, colours = largest_font(picture.size), [colour_of(number) for number in numbers]
     for mask, colour in zip(masks or (), colours, strict=False):
         picture.paste(colour, mask=Image.fromarray(mask.byte().mul_(_MASK_OPACITY).numpy()))
 
-    canvas = ImageDraw.Draw(picture)
-    rows = [] if boxes is None else boxes.tolist()
+    canvas, reach = ImageDraw.Draw(picture), 2 * max(picture.size)
+    corners = torch.empty(0, 4) if boxes is None else boxes.nan_to_num().clamp(-reach, reach)
+    rows = corners.view(-1, 2, 2).sort(1)[0].flatten(1).tolist()
     for i, (x1, y1, x2, y2) in enumerate(rows):
-        outline = [x1, y1, x2, y1, x2, y2, x1, y2]
-        corners = outline if quads is None else quads[i].flatten().tolist()
-        canvas.line(corners + corners[:4], colours[i], thickness, joint="curve")
-    # Tags come last, so that no outline crosses one, and the first instance's lies on top.
-    for i, (x1, y1, x2, y2) in reversed(list(enumerate(rows))):
-        label = " ".join(labels[i].split())[:_LABEL_CHARACTERS] if labels else ""
-        score = "" if scores is None else f"{scores[i]:.2f}"
-        if tag := f"{label} {score}".strip():
-            width, height = canvas.textlength(tag, font) + 2 * thickness, font_size * 1.3
-            left = max(0, min(x1, x2, picture.width - width))
-            top = max(0, min(y1, y2, picture.height) - height)
-            canvas.rectangle((left, top, left + width, top + height), colours[i])
-            canvas.text((left + thickness, top), tag, "black", font)
+        outline = [x1, y1, x2, y1, x2, y2, x1, y2] if quads is None else quads[i].flatten().tolist()
+        thickness = max(1, round(min(font_size / 7, (x2 - x1) / 12, (y2 - y1) / 12)))
+        canvas.line(outline + outline[:4], colours[i], thickness, joint="curve")
+
+    wordings, sure = {}, [] if scores is None else scores.tolist()
+    for i in sorted(range(len(rows)), key=lambda i: -sure[i] if sure else 0):
+        track = "" if track_ids is None or track_ids[i] < 0 else f"#{track_ids[i]}"
+        name = f"{track} {' '.join(labels[i].split())[:_LABEL_CHARACTERS] if labels else ''}".strip()
+        wordings[i] = [x for x in (f"{name} {sure[i]:.2f}".strip() if sure else "", name, track) if x]
+    # The best of each class tells what its colour means. Lines of text are no classes.
+    best = {} if quads is not None else {numbers[i]: i for i in reversed(wordings)}
+    for tag in placed(picture.size, rows, wordings, {*best.values()}):
+        left, top, right, bottom = tag.box
+        canvas.rectangle((left, top, right - 1, bottom - 1), colours[tag.instance])
+        canvas.text(((left + right) / 2, (top + bottom) / 2), tag.text, "black", tag.font, "mm")
     return _with_text(picture, text, font_size) if text and not rows else picture
 
 
@@ -63,16 +65,8 @@ def _with_text(picture: Image.Image, text: str, font_size: int) -> Image.Image:
     sheet.paste(picture)
     for i, line in enumerate(lines):
         corner = font_size // 2, picture.height + font_size // 2 + i * leading
-        ImageDraw.Draw(sheet).text(corner, line, "black", _font(font_size))
+        ImageDraw.Draw(sheet).text(corner, line, "black", font_of(font_size))
     return sheet
-
-
-@functools.cache
-def _font(size: int) -> Font:
-    try:
-        return ImageFont.truetype("DejaVuSans.ttf", size)  # Pillow's own font has little beyond ASCII
-    except OSError:
-        return ImageFont.load_default(size)
 
 
 def colour_of(number: int) -> Colour:

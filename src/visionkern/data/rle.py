@@ -86,6 +86,32 @@ class Masks(Sequence[Tensor]):
             masks[i] = mask
         return masks
 
+    def pasted(self, corner: tuple[int, int], size: tuple[int, int]) -> "Masks":
+        """In a larger image, which is never held whole."""
+        from pycocotools import mask as coco
+
+        (width, height), counts = size, []
+        for mask in self:
+            x, y = np.nonzero(np.diff(mask.numpy().T, axis=1, prepend=False, append=False))
+            edges = (x + corner[0]) * height + y + corner[1]
+            # A run that fills a column goes on in the next.
+            edges, times = np.unique(edges, return_counts=True)
+            edges = edges[(times == 1) & (edges < width * height)]
+            rle: Any = {
+                "size": [height, width],
+                "counts": np.diff([0, *edges, width * height]).astype(np.uint32),
+            }
+            counts.append(coco.frPyObjects([rle], height, width)[0]["counts"].decode())
+        return Masks(size, tuple(counts))
+
+    def united(self, groups: Iterable[list[int]]) -> "Masks":
+        """The union of each group."""
+        from pycocotools import mask as coco
+
+        rles: Any = self.rle()
+        unions = (coco.merge([rles[i] for i in group])["counts"] for group in groups)
+        return Masks(self.size, tuple(x if isinstance(x, str) else x.decode() for x in unions))
+
     def rle(self) -> list[dict[str, Any]]:
         """Each mask as COCO writes it in JSON; its `size` is [height, width]."""
         return [{"size": [self.size[1], self.size[0]], "counts": counts} for counts in self.counts]

@@ -55,11 +55,12 @@ def _suppressed(
     own = classes[:, None] == torch.arange(scores.shape[2])[:, None]
     limits = (torch.tensor([x]) for x in (max_detections, float(iou_threshold), float(score_threshold)))
     found = _NonMaxSuppression.apply(boxes, torch.where(own, best[:, None], -1.0), *limits)
-    places, none = found[:, 0] * best.shape[1] + found[:, 2], torch.zeros_like(best).flatten()
-    kept = none.scatter(0, places, (places >= 0).float()).view_as(best)
+    # No size is read from a tensor, as the exporter may take the batch for a constant.
+    places = found[:, 0] * (count := int(best.shape[1])) + found[:, 2]
+    kept = (0 * best.view(-1)).scatter(0, places, (places >= 0).float()).view(-1, count)
     rows = torch.cat([boxes, best[..., None], classes[..., None].float()], 2) * kept[..., None]
-    order = rows[..., 4].topk(min(max_detections, int(best.shape[1])))[1]
-    return rows.gather(1, order[..., None].expand(-1, -1, 6))
+    order = rows[..., 4].topk(min(max_detections, count))[1]
+    return rows.gather(1, torch.stack([order] * 6, 2))
 
 
 def traced(network: Network, nms: Mapping[str, Any] | None) -> onnx.ModelProto:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from ..data.inputs import Item
 from ..models.steps import Call
-from .inputs import Item
 from .job import Job
 from .journal import Record
 from .worker import Worker

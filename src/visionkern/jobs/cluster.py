@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from ..data.inputs import Item
 from .actor import Actors, Died
-from .inputs import Item
 from .job import Job
 from .journal import Record
 from .worker import failure

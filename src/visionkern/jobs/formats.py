@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TextIO
 
 from ..data.dataset import folded
 from ..data.images import load_image
+from ..data.inputs import CREDIT, Inputs, Item
 from ..data.result import class_name
 from ..data.rle import Masks
 from ..data.splits import groups_to_hold
-from .inputs import CREDIT, Inputs, Item
 from .job import Job
 from .journal import Journal, Record
 from .outlines import outline

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data import output
-from .inputs import Item, examine, was_deleted
+from ..data.inputs import Item, examine, was_deleted
 
 VERSION = 2
 
@@ -140,3 +140,8 @@ def _key(identity: list[Any]) -> str:
 
 def _line(content: dict[str, Any]) -> bytes:
     return json.dumps(content).encode() + b"\n"
+
+
+def still_of(stills: Path, item: Item) -> Path:
+    """By identity, since a stem may change when files are added."""
+    return stills / f"{key_of(item)}.jpg"

@@ -11,12 +11,12 @@ from typing import Any
 from ..data import output
 from ..data.checkpoint import stamp
 from ..data.images import shown_size
+from ..data.inputs import Inputs, Item, examine, was_deleted
+from ..data.reader import Reader
 from ..models.source import folder_or_id, resolved_name
-from .inputs import Inputs, Item, examine, was_deleted
 from .job import Job
 from .journal import Journal, Record, digest, expect_settings, read_header
 from .output import Output, stills_in
-from .reader import Reader
 
 _WEIGHTS = ".safetensors", ".bin", ".pt", ".pth"
 

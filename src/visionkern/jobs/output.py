@@ -5,15 +5,17 @@ import os
 import re
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..data import output
 from ..data.dataset import Sample
+from ..data.inputs import Inputs
+from ..data.reader import Reader
 from ..labelling.captions import as_coco
 from . import formats
 from .formats import Labels
-from .inputs import Inputs
-from .reader import Reader, still_of
+from .journal import still_of
 
 _LIST = ".visionkern-files.json"  # of a YOLO folder, to which people add their own
 
@@ -131,8 +133,8 @@ def _gather_stills(labels: Labels, folder: Path) -> None:
     if (stills := labels.job.stills) is None:
         return
     folder.mkdir(parents=True)
-    with closing(Reader(labels.job.dpi, stills)) as reader:
+    with closing(Reader(labels.job.dpi, partial(still_of, stills))) as reader:
         for item in (item for _, item, _ in labels.good() if item.file.unit):
-            if not still_of(item, stills).exists() and (error := reader.read(item).error):
+            if not still_of(stills, item).exists() and (error := reader.read(item).error):
                 raise OSError(f"{item}: {error}; repeat the command to resume")
-            still_of(item, stills).rename(folder / f"{item.stem}.jpg")
+            still_of(stills, item).rename(folder / f"{item.stem}.jpg")

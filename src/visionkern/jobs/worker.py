@@ -1,14 +1,14 @@
 """Turns some of a job's pictures into records, in one process."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from PIL import Image
-
 from ..data import output
 from ..data.dataset import Sample
+from ..data.inputs import Item, has_gone
+from ..data.reader import Reader
 from ..data.result import Result
 from ..labelling.captions import label
 from ..labelling.proposals import expect_detector
@@ -16,10 +16,9 @@ from ..labelling.rescoring import Clip
 from ..labelling.selection import Rules
 from ..models.generative import Generative
 from ..models.load import build, build_any_family, read_device
-from .inputs import Item, has_gone
+from ..models.sources import predicted
 from .job import Job
-from .journal import Record
-from .reader import Picture, Reader
+from .journal import Record, still_of
 
 # Of pictures. Each model of a vote has its turn on so many, and then a CPU frees what is cached of them,
 # since a job's pictures never come again.
@@ -41,7 +40,7 @@ class Worker:
             else:
                 model.predict_many([], job.prompt, task=job.task, **job.options)
         self._clip = Clip(job.clip, read_device(job.loading.get("device"))) if job.clip else None
-        self._reader = Reader(job.dpi, job.stills)
+        self._reader = Reader(job.dpi, partial(still_of, job.stills) if job.stills else None)
 
     @property
     def classes(self) -> list[str]:
@@ -76,25 +75,16 @@ class Worker:
             )
 
     def _predicted(self, items: Iterator[Item]) -> Iterator[tuple[Item, Record]]:
-        job, taken = self._job, deque[Picture]()
+        job = self._job
 
-        def image_of(picture: Picture) -> Path | Image.Image | bytes:
-            taken.append(picture._replace(image=None))
-            return picture.image or b""  # a bad one keeps its place
-
-        def record_of(result: Result) -> tuple[Item, Record]:
-            item, _, time, error = taken.popleft()
+        def record_of(found: tuple[Item, Result]) -> tuple[Item, Record]:
+            item, result = found
             if job.previews and not result.error:
                 self._preview(result, item, job.previews)
-            record = result.to_dict() | {"error": error or result.error} | _place(item)
-            return item, record | ({"time": time} if item.file.unit == "frame" else {})
+            return item, result.to_dict() | ({"time": result.time} if item.file.unit == "frame" else {})
 
-        # Loops would keep the last picture alive while the next is decoded.
-        images = map(image_of, self._reader.pictures(items))
-        results = self._models[0].predict_many(
-            images, job.prompt, task=job.task, on_error="record", **job.options
-        )
-        return map(record_of, results)
+        predict = partial(self._models[0].predict_many, prompt=job.prompt, task=job.task, on_error="record")
+        return map(record_of, predicted(partial(predict, **job.options), self._reader.pictures(items)))
 
     def _preview(self, result: Result, item: Item, folder: Path) -> None:
         drawn = result.plot()
@@ -107,9 +97,5 @@ class Worker:
 
 
 def failure(item: Item, error: str) -> Record:
-    record = Result(error=error).to_dict() | _place(item)
+    record = Result(error=error).to_dict() | item.place
     return record | ({"time": None} if item.file.unit == "frame" else {})
-
-
-def _place(item: Item) -> Record:
-    return {item.file.unit: item.number} if item.file.unit else {}

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -74,7 +74,7 @@ class Pipeline(Generic[Plan, Frame, Features, Output]):
         self._reader = Reader[Frame, Features](min(torch.get_num_threads(), _MOST_READERS) if gpu else 0)
         self._failure: Exception | None = None
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Generator[Result, None, None]:
         """Closing this cancels what is under way."""
         try:  # as `guard.finishing`, which cannot yield
             try:

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 
 from ..data.errors import out_of_memory
 from ..data.images import ImageLike
+from ..data.inputs import DPI
 from ..data.result import Result
 from ..data.saving import saving
+from ..data.tracks import Tracker
 from ..guard import finishing
 from ..ops.backend import on_gpu
 from ..runtime.graph import Graphs
@@ -25,8 +27,8 @@ from ..runtime.modes import defaulting_to_cpu, in_eval_mode, with_modes
 from ..runtime.state import ModuleState
 from . import quantized
 from .pipeline import Pipeline
+from .sources import results_of
 from .steps import (
-    Call,
     Encoded,
     Features,
     Frame,
@@ -41,6 +43,7 @@ from .steps import (
     read_picture,
     start,
 )
+from .tiles import call_of
 
 T = TypeVar("T")
 
@@ -88,7 +91,7 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
         **options: Any,
     ) -> Result:
         """Runs a task on one image. `tasks` and `options` list what this model takes."""
-        call = Call(self, task, options)
+        call = call_of(self, task, options)
         try:
             work = Work(call, image, call.plan(image, prompt))
             picture = call.prepare(image)
@@ -106,30 +109,50 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
                 raise memory from None
             raise
 
+    def __call__(self, image: ImageLike | Encoded[Features], prompt: Prompt = None, **options: Any) -> Result:
+        """`predict`."""
+        return self.predict(image, prompt, **options)
+
     def predict_many(
         self,
-        images: Iterable[ImageLike | Encoded[Features]],
+        images: Iterable[ImageLike | Encoded[Features]] | str | os.PathLike[str],
         prompt: Prompt = None,
         *,
         prompts: Iterable[Prompt] | None = None,
         task: str | None = None,
         on_error: Literal["raise", "record"] = "raise",
+        track: bool = False,
         **options: Any,
     ) -> Iterator[Result]:
         """Results in the order of `images`, which are read a little ahead. Closing it cancels the rest.
 
         `prompts` gives each image its own prompt. With `on_error="record"`, a bad image or prompt gives a
         result with `error` set; with "raise", the results before it are still yielded.
+
+        One path stands for the pictures of a folder, a glob, a .txt list, a video or a PDF; those take the
+        options `every` and `dpi`. `track` follows objects from one picture to the next, as `track_ids`.
         """
-        if isinstance(images, str | bytes | os.PathLike | Image.Image | Encoded):
+        if isinstance(images, bytes | Image.Image | Encoded):
             raise TypeError("images must be a list or other iterable of images; predict takes a single one")
+        if track:
+            follow = Tracker()
+            results = self.predict_many(
+                images, prompt, prompts=prompts, task=task, on_error=on_error, **options
+            )
+            return (follow(result) for result in results)
+        if isinstance(images, str | os.PathLike):
+            reading = options.pop("every", 1), options.pop("dpi", DPI)
+            asked: dict[str, Any] = {"prompt": prompt, "task": task, "on_error": on_error, **options}
+            self.predict_many([], prompts=None if prompts is None else [], **asked)
+            predict = partial(self.predict_many, prompts=prompts, **asked)
+            return results_of(predict, os.fspath(images), *reading, on_error == "record")
         if on_error not in ("raise", "record"):
             raise ValueError(f"on_error must be 'raise' or 'record', not {on_error!r}")
         if prompts is not None and (prompt is not None or isinstance(prompts, str)):
             raise TypeError("give either prompt, for all the images, or prompts, a list with one for each")
         if isinstance(images, Sized) and isinstance(prompts, Sized) and len(images) != len(prompts):
             raise ValueError(f"there are {len(images)} images but {len(prompts)} prompts")
-        call = Call(self, task, options)
+        call = call_of(self, task, options)
         if prompts is None:
             call.plan(None, prompt)  # a mistake that every image shares is raised at once
         pairs = zip(images, repeat(prompt) if prompts is None else prompts, strict=prompts is not None)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..checks import nearest
 from ..data import hub
 from ..data.checkpoint import ADAPTER_CONFIG, SUBFOLDER_HINT, Checkpoint
 from ..data.errors import CheckpointError
@@ -67,8 +68,9 @@ def _release(name: str, revision: str | None, commits: Mapping[str, str]) -> Rel
     release = Release(name)
     if "/" not in name and not (name and os.path.exists(os.path.expanduser(name))):
         if name.lower() not in short_names():
+            hint = nearest(name, short_names())
             advice = f"the short names are {', '.join(short_names())}"
-            raise CheckpointError(f"{name}: no such folder or file; {_address(name) or advice}")
+            raise CheckpointError(f"{name}: no such folder or file{hint}; {_address(name) or advice}")
         release = short_names()[name.lower()]
     return release._replace(revision=commits.get(release.repository) or revision or release.revision)
 

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..checks import expect_number
+from ..checks import expect_number, nearest
 from ..data.errors import out_of_memory
 from ..data.images import MAX_PIXELS, DeviceImage, ImageLike, load_image, source_of
 from ..data.result import Result
@@ -164,8 +164,11 @@ class Call(Generic[Plan, Frame, Features, Output]):
     ) -> None:
         self.model, self.task = model, model.tasks[0] if task is None else task
         if self.task not in model.tasks:
-            raise ValueError(f"{model.family} has no task {task!r}; it has {', '.join(model.tasks)}")
-        given = read_options(model, options, (*model.options, "batch_size"))
+            raise ValueError(
+                f"{model.family} has no task {task!r}{nearest(task, model.tasks)}; "
+                f"it has {', '.join(model.tasks)}"
+            )
+        given = read_options(model, options, (*model.options, "batch_size", "tile", "tile_overlap"))
         self.device = model.device
         self.options = {"batch_size": default_batch_size(self.device)} | given
         expect_number("batch_size", self.options["batch_size"], 1, MAX_BATCH_SIZE, whole=True)
@@ -180,7 +183,9 @@ class Call(Generic[Plan, Frame, Features, Output]):
 
     def _options_for(self, encoded: Encoded[Features]) -> Options:
         if encoded.model is not self.model:
-            raise ValueError("this image was encoded by another model; encode it with this one")
+            raise ValueError(
+                "this image was encoded by another model, or is to be tiled; pass the image itself"
+            )
         used = self.model._frame_options(encoded.size, encoded.options)
         for name in "image_size", *self.model.encode_options:
             if self.options.get(name) not in (None, used.get(name)):
@@ -285,7 +290,8 @@ def read_prompt(prompt: Prompt) -> list[str]:
 def read_options(model: Steps, options: Options, names: Sequence[str]) -> dict[str, Any]:
     known = sorted((*names, "image_size"))
     if unknown := options.keys() - known:
-        raise ValueError(f"{model.family} has no option {min(unknown)!r}; it has {', '.join(known)}")
+        hint = nearest(name := min(unknown), known)
+        raise ValueError(f"{model.family} has no option {name!r}{hint}; it has {', '.join(known)}")
     given = {name: value for name, value in options.items() if value is not None}
     if (size := given.get("image_size")) is not None:
         sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)

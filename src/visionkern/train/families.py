@@ -44,7 +44,9 @@ def warm_started(
     """A new model from others' weights, and which those are."""
     family = warm_starts()[name]
     parts = {
-        x.name: options[x.name] for x in family.train_options if x.kind == "model" and options.get(x.name)
+        x.name: options[x.name]
+        for x in family.train_options
+        if x.kind in ("model", "text") and options.get(x.name)
     }
     return family.code(family.warm_starts[name])(commits, **parts)
 

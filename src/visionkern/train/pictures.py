@@ -103,12 +103,7 @@ def _drawn(picture: Image.Image, scale: float, result: Result, dataset: Dataset)
     ids = {folded(x.phrase): i for i, x in enumerate(dataset.categories)}
     numbers = [ids.get(folded(label), len(ids)) for label in result.labels or ()]
     boxes = None if result.boxes is None else result.boxes * scale
-    shown: Any = {
-        "labels": result.labels,
-        "scores": result.scores,
-        **dict.fromkeys(("quads", "masks", "text")),
-    }
-    return draw(picture, numbers, boxes=boxes, **shown)
+    return draw(picture, numbers, boxes=boxes, labels=result.labels, scores=result.scores)
 
 
 def _figure(fill: Callable[[Any], None], *inches: float) -> bytes:

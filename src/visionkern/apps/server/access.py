@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from .limits import Limits
 
-_OPEN = "/", "/v1/health"  # the page asks for the key, and a load balancer has none
+_OPEN = "/", "/docs", "/v1/health"  # the pages ask for the key, and a load balancer has none
 
 
 def expect_access(request: Request, limits: Limits) -> None:

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
@@ -13,12 +14,13 @@ from ...data.errors import CheckpointError, out_of_memory
 from ...data.images import ImageTooLarge
 from ...models.pipeline import BAD_INPUT
 
+CHAT_ROUTE = "/v1/chat/completions"
 _FAILURES = ArithmeticError, ImportError, LookupError, MemoryError, RuntimeError
 ANSWERED = HTTPException, RequestValidationError, *BAD_INPUT, *_FAILURES
 
 
-async def refuse(_: Request, error: Exception) -> Response:
-    response = _refusal(error)
+async def refuse(request: Request, error: Exception) -> Response:
+    response = refusal(error, request.scope["path"] == CHAT_ROUTE)
     # Its frames hold the body or the image, and often the error too: a cycle, which is collected late.
     link: BaseException | None = error
     while link and link.__traceback__:
@@ -26,16 +28,26 @@ async def refuse(_: Request, error: Exception) -> Response:
     return response
 
 
-def _refusal(error: Exception) -> Response:
+def refusal(error: Exception, for_chat: bool) -> Response:
+    """OpenAI's clients look for `error`."""
+    detail, status, headers = _explained(error)
+    said = (
+        detail if isinstance(detail, str) else f"{'.'.join(map(str, detail[0]['loc']))}: {detail[0]['msg']}"
+    )
+    theirs = {"message": said, "type": "server_error" if status >= 500 else "invalid_request_error"}
+    return as_json({"detail": detail} | ({"error": theirs} if for_chat else {}), status, headers)
+
+
+def _explained(error: Exception) -> tuple[Any, int, Mapping[str, str] | None]:
     """Quotes little of the input, which may be a whole image."""
     log = logging.getLogger("uvicorn.error")
     if out_of_memory(error):  # also where FastAPI has called it a bad request
         log.error("out of memory; try a smaller --image-size, --batch-size, --memory or --max-megapixels")
-        return as_json({"detail": "the server is out of memory; try again"}, 503, {"Retry-After": "5"})
+        return "the server is out of memory; try again", 503, {"Retry-After": "5"}
     if isinstance(error, HTTPException):
         if isinstance(error.__cause__, RecursionError):
-            return as_json({"detail": "the JSON is nested too deeply"}, 422)
-        return as_json({"detail": error.detail}, error.status_code, error.headers)
+            return "the JSON is nested too deeply", 422, None
+        return error.detail, error.status_code, error.headers
     if isinstance(error, RequestValidationError):
         faults = [
             {
@@ -45,11 +57,11 @@ def _refusal(error: Exception) -> Response:
             }
             for each in error.errors()[:20]
         ]
-        return as_json({"detail": faults}, 422)
+        return faults, 422, None
     if isinstance(error, BAD_INPUT) and not isinstance(error, CheckpointError):
-        return as_json({"detail": f"{error!s:.2000}"}, 413 if isinstance(error, ImageTooLarge) else 400)
+        return f"{error!s:.2000}", 413 if isinstance(error, ImageTooLarge) else 400, None
     log.error("a request failed", exc_info=error)
-    return as_json({"detail": f"the model failed: {error!s:.300}"}, 500)
+    return f"the model failed: {error!s:.300}", 500, None
 
 
 def as_json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

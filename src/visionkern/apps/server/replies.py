@@ -1,11 +1,14 @@
 """A result in the Falcon server's fields."""
 
+import base64
 import json
 import time
 import uuid
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
+from ...data.output import encoded
 from ...data.plot import colour_of
 from ...data.result import Result
 from ...models.predictor import Predictor
@@ -15,13 +18,14 @@ if TYPE_CHECKING:
     from ...models.falcon.predictor import FalconPredictor
 
 _MAX_BYTES = 256_000_000
+_PICTURE_SIDE = 1600
 _SPAN_BYTES = 200  # as a list in memory, and as text
 
 
 def reply(
     model: Predictor, name: str, query: str, result: Result, job: Job, arrived: float
 ) -> dict[str, Any]:
-    _expect_size(result)
+    expect_size(result)
     whole, (width, height) = result.to_dict(), result.size or (0, 0)
     is_page = result.texts is not None and result.quads is None
     return {
@@ -41,7 +45,7 @@ def reply(
     }
 
 
-def _expect_size(result: Result) -> None:
+def expect_size(result: Result) -> None:
     """Each object repeats its name and its spans, so a long prompt is multiplied. Most come twice."""
     names = sum(count * len(json.dumps(name)) for name, count in Counter(result.labels or ()).items())
     masks = sum(map(len, result.masks.counts)) if result.masks else 0
@@ -80,7 +84,7 @@ def _text(model: Predictor, result: Result) -> str:
 
 def _costs(result: Result, job: Job, arrived: float) -> dict[str, float]:
     """The names of one request run side by side, so of their seconds the longest counts."""
-    usages, requests = [x.usage for x in job.tickets], [x.request for x in job.tickets]
+    usages = [x.usage for x in job.tickets]
     waited = min((x.joined - job.submitted for x in usages), default=0)
     seconds = {
         "inference_time": job.finished - job.started - waited,
@@ -92,8 +96,7 @@ def _costs(result: Result, job: Job, arrived: float) -> dict[str, float]:
         "finalize_time": job.finished - job.generated,
     }
     company = sum(x.company for x in usages) / max(1, sum(x.rounds for x in usages))
-    contexts = {request.context for request in requests}
-    tokens = sum(context.tokens for context in contexts) + sum(len(request.lead) + 1 for request in requests)
+    tokens, generated = token_counts(result, job)
     return {f"{name}_ms": round(1e3 * value, 2) for name, value in seconds.items()} | {
         "num_decode_steps": max((x.search.steps for x in job.tickets), default=0),
         "avg_decode_batch_size": round(company, 2),
@@ -101,5 +104,20 @@ def _costs(result: Result, job: Job, arrived: float) -> dict[str, float]:
         "prefill_tokens": tokens,
         "num_preemptions": sum(x.preemptions for x in job.tickets),
         "input_tokens": tokens,
-        "output_tokens": sum(len(each.token_ids) for each in result.generations or ()),
+        "output_tokens": generated,
     }
+
+
+def token_counts(result: Result, job: Job) -> tuple[int, int]:
+    """Read, and generated."""
+    requests = [x.request for x in job.tickets]
+    read = sum(x.tokens for x in {request.context for request in requests}) + sum(
+        len(x.lead) + 1 for x in requests
+    )
+    return read, sum(len(each.token_ids) for each in result.generations or ())
+
+
+def picture(result: Result, image: bytes) -> str:
+    """As a data URL."""
+    (drawn := replace(result, text=None).plot(image)).thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    return f"data:image/jpeg;base64,{base64.b64encode(encoded(drawn, '.jpg', quality=92)).decode()}"

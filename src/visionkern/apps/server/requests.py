@@ -6,9 +6,11 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 from pydantic_core import PydanticCustomError
 
+from ...checks import nearest
 from ...models.predictor import Predictor
 from ...models.record import flag_of
 from ...models.steps import Call
+from ...models.tiles import call_of
 
 _OFFICIAL_TASKS = {"segmentation": "segment", "detection": "detect", "ocr_plain": "ocr", "ocr_layout": "ocr"}
 _SHORTEST_SIDE = 256  # the Falcon server's, for OCR too
@@ -24,7 +26,7 @@ def unknown_field(given: Iterable[str], known: Collection[str]) -> str | None:
         if name not in known:
             misplaced = name in Options.model_fields and "options" in known
             advice = "it goes inside options" if misplaced else f"there are {', '.join(known)}"
-            return f"there is no field {name[:80]!r} here; {advice}"
+            return f"there is no field {name[:80]!r} here{nearest(name, known)}; {advice}"
     return None
 
 
@@ -60,6 +62,7 @@ class Question(Fields):
     min_image_size: int | None = None
     max_image_size: int | None = None
     options: Options = Options()
+    picture: bool = False
 
 
 class ImageSource(Fields):
@@ -91,7 +94,9 @@ def interpret(question: Question, model: Predictor, defaults: dict[str, Any]) ->
     known = supported_tasks(model)
     task = question.task or known[0]
     if task not in (*known, *model.tasks):
-        raise ValueError(f"{model.family} has no task {task!r:.80}; it has {', '.join(known)}")
+        raise ValueError(
+            f"{model.family} has no task {task!r:.80}{nearest(task, known)}; it has {', '.join(known)}"
+        )
     options = dict(defaults)
     if task == "ocr_layout":
         options = {"layout": True} | options
@@ -115,7 +120,7 @@ def interpret(question: Question, model: Predictor, defaults: dict[str, Any]) ->
         texts = []
     "".join(texts).encode()  # JSON can spell half a character, which no tokenizer takes
     # The Falcon server demands a query for OCR too, and does not read it.
-    return Asked(Call(model, task, options), texts if texts and task != "ocr" else None)
+    return Asked(call_of(model, task, options), texts if texts and task != "ocr" else None)
 
 
 def _expect_at_most(field: str, value: int, most: int, option: str) -> None:

@@ -1,7 +1,9 @@
 """The routes."""
 
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import cache, partial
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Annotated, Any
@@ -10,24 +12,28 @@ import torch
 from fastapi import Depends, FastAPI, Form, HTTPException, Request, UploadFile
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Json
 
 from ...models.predictor import Predictor
-from .errors import ANSWERED, refuse
+from .chat import Chat
+from .errors import ANSWERED, CHAT_ROUTE, refuse
 from .guard import Guard
 from .images import image_bytes
 from .limits import Limits, Load
+from .metrics import Metrics
 from .requests import Options, Prediction, Question, supported_tasks, unknown_field
 from .service import Service
 
-# The page loads nothing, and talks to this server alone.
+# The pages load nothing, and talk to this server alone.
 _PAGE_POLICY = "default-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 
 
 def make_app(models: Sequence[Predictor], name: str, defaults: dict[str, Any], limits: Limits) -> FastAPI:
     """`models` are copies of one model, each on its device."""
-    service = Service(models, name, defaults, limits)
-    replicas, page = service.replicas, files(__package__).joinpath("page.html").read_bytes()
+    metrics = Metrics(lambda: workers())
+    replicas = (service := Service(models, name, defaults, limits, metrics)).replicas
+    listing = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "visionkern"}
     load = Load(limits, [each.batch_size for each in replicas])
 
     @asynccontextmanager
@@ -42,11 +48,13 @@ def make_app(models: Sequence[Predictor], name: str, defaults: dict[str, Any], l
     )
     app.add_middleware(Guard, load=load)
     app.add_middleware(CORSMiddleware, allow_origins=limits.origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(metrics.around, routes=lambda: [getattr(x, "path", "") for x in app.routes])
     for kind in ANSWERED:
         app.add_exception_handler(kind, refuse)
 
     @app.post("/v1/predictions", dependencies=[Depends(_expect_known_fields)])
     async def predict(prediction: Prediction, request: Request) -> Response:
+        """Runs a task on an image that is given in base64 or by its URL."""
         claim = request.state.claim
         return await service.answer(prediction, image_bytes(prediction.image, load, claim), claim.address)
 
@@ -60,7 +68,9 @@ def make_app(models: Sequence[Predictor], name: str, defaults: dict[str, Any], l
         min_image_size: Annotated[int | None, Form()] = None,
         max_image_size: Annotated[int | None, Form()] = None,
         options: Annotated[Json[Options] | None, Form()] = None,
+        picture: Annotated[bool, Form()] = False,
     ) -> Response:
+        """The same, for a file."""
         question = Question(
             query=query if query and len(query) > 1 else "".join(query or ()),
             task=task,
@@ -68,8 +78,15 @@ def make_app(models: Sequence[Predictor], name: str, defaults: dict[str, Any], l
             min_image_size=min_image_size,
             max_image_size=max_image_size,
             options=options or Options(),
+            picture=picture,
         )
         return await service.answer(question, image.read(), request.state.claim.address)
+
+    @app.post(CHAT_ROUTE)
+    async def complete(chat: Chat, request: Request) -> Response:
+        """As OpenAI's, for one image and one text."""
+        claim = request.state.claim
+        return await service.chat(chat, partial(image_bytes, load=load, claim=claim), claim.address)
 
     def workers() -> list[dict[str, Any]]:
         """The requests that have no replica yet are spread over all."""
@@ -94,13 +111,37 @@ def make_app(models: Sequence[Predictor], name: str, defaults: dict[str, Any], l
 
     @app.get("/v1/models", name="models")
     async def names() -> dict[str, Any]:
-        return {"object": "list", "data": [{"id": name, "object": "model", "owned_by": "visionkern"}]}
+        return {"object": "list", "data": [listing]}
+
+    @app.get("/v1/models/{model:path}")
+    async def named(model: str) -> dict[str, Any]:
+        if model != name:
+            raise HTTPException(404, f"this server's model is {name!r}")
+        return listing
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        """In Prometheus's text format."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+        return _page("page.html")
+
+    @app.get("/docs", include_in_schema=False)
+    async def schema() -> Response:
+        return _page("schema.html")
 
     return app
+
+
+@cache
+def _text_of(name: str) -> bytes:
+    return files(__package__).joinpath(name).read_bytes()
+
+
+def _page(name: str) -> Response:
+    return HTMLResponse(_text_of(name), headers={"Content-Security-Policy": _PAGE_POLICY})
 
 
 async def _expect_known_fields(request: Request) -> None:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AsyncExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -15,14 +16,17 @@ from starlette.responses import Response
 from ...data.images import ImageTooLarge, shown_size
 from ...models.generative import Generative
 from ...models.predictor import Predictor
+from .chat import Chat, Completion
 from .dispatcher import Job
 from .errors import as_json
 from .limits import Limits
+from .metrics import Metrics
 from .replicas import Replica, least_loaded
-from .replies import reply
-from .requests import Asked, Question, interpret
+from .replies import picture, reply, token_counts
+from .requests import Asked, ImageSource, Question, interpret
 
 T = TypeVar("T")
+_Begun = Callable[[Job], None]
 
 _LONG_REQUESTS = 2  # of one address, for each replica
 _LARGE_PIXELS = 16_000_000
@@ -46,8 +50,14 @@ class _Slots:
 
 class Service:
     def __init__(
-        self, models: Sequence[Predictor], name: str, defaults: dict[str, Any], limits: Limits
+        self,
+        models: Sequence[Predictor],
+        name: str,
+        defaults: dict[str, Any],
+        limits: Limits,
+        metrics: Metrics,
     ) -> None:
+        self._tokens, self._painter = metrics.tokens, ThreadPoolExecutor(1, "visionkern-painter")
         self._model, self._name, self._defaults, self._limits = models[0], name, defaults, limits
         self.replicas = [Replica(model, defaults) for model in models]
         # There is one more of each than an address may take, so none holds them all.
@@ -57,22 +67,52 @@ class Service:
         self._by_address: WeakValueDictionary[str | None, _Slots] = WeakValueDictionary()
 
     async def answer(self, question: Question, image: Awaitable[bytes], address: str | None) -> Response:
-        arrived = time.perf_counter()
-        job = await self._admit(question, await image, address)
-        query = question.query if isinstance(question.query, str) else ", ".join(question.query)
+        arrived, data = time.perf_counter(), await image
+        job = await self._admit(question, self._defaults, data, address)
+        query, result = (
+            question.query if isinstance(question.query, str) else ", ".join(question.query),
+            job.done.result(),
+        )
+        drawn = (
+            {"picture": await _finished(self._painter.submit(picture, result, data))}
+            if question.picture
+            else {}
+        )
         return await run_in_threadpool(
-            lambda: as_json(reply(self._model, self._name, query, job.done.result(), job, arrived))
+            lambda: as_json(reply(self._model, self._name, query, result, job, arrived) | drawn)
         )
 
-    async def _admit(self, question: Question, data: bytes, address: str | None) -> Job:
-        asked = interpret(question, self._model, self._defaults)
-        own = self._by_address.setdefault(address, _Slots(self.replicas))
+    async def chat(
+        self, chat: Chat, fetch: Callable[[ImageSource], Awaitable[bytes]], address: str | None
+    ) -> Response:
+        question, image, sampling = chat.asked(self._model)
+        run = partial(self._admit, question, self._defaults | sampling, await fetch(image), address)
+        return await Completion(chat, self._model, self._name).respond(run)
+
+    async def _admit(
+        self,
+        question: Question,
+        defaults: dict[str, Any],
+        data: bytes,
+        address: str | None,
+        begun: _Begun = lambda _: None,
+    ) -> Job:
+        ask = partial(interpret, question, defaults=defaults)
+        asked, own = ask(self._model), self._by_address.setdefault(address, _Slots(self.replicas))
         if await self._pixels(data, own) <= _LARGE_PIXELS:
             with suppress(ImageTooLarge):  # its bands or tiles make it large; nothing was decoded
-                return await self._run(question, asked, data, own, large=False)
-        return await self._run(question, asked, data, own, large=True)
+                return await self._run(ask, asked, data, own, begun, large=False)
+        return await self._run(ask, asked, data, own, begun, large=True)
 
-    async def _run(self, question: Question, asked: Asked, data: bytes, own: _Slots, large: bool) -> Job:
+    async def _run(
+        self,
+        ask: Callable[[Predictor], Asked],
+        asked: Asked,
+        data: bytes,
+        own: _Slots,
+        begun: _Begun,
+        large: bool,
+    ) -> Job:
         call, prompt = asked
         max_pixels = self._limits.pixels if large else min(self._limits.pixels, _LARGE_PIXELS)
         async with AsyncExitStack() as until_done, AsyncExitStack() as until_begun:
@@ -87,13 +127,16 @@ class Service:
                 # As late as can be: an image is prepared for the model that will take it.
                 replica = until_done.enter_context(least_loaded(self.replicas, prompt))
                 if replica.model is not self._model:
-                    call = interpret(question, replica.model, self._defaults).call
+                    call = ask(replica.model).call
                 job = Job(call, prompt, await _finished(readers.submit(call.prepare, data, max_pixels)))
             until_done.callback(job.drop)
             replica.dispatcher.submit(job)
             await asyncio.wrap_future(job.begun)
             await until_begun.aclose()
-            await asyncio.wrap_future(job.done)
+            begun(job)
+            result = await asyncio.wrap_future(job.done)
+        for kind, count in zip(("input", "output"), token_counts(result, job), strict=True):
+            self._tokens.labels(kind).inc(count)
         return job
 
     async def _pixels(self, data: bytes, own: _Slots) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import struct
+import sys
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -39,14 +40,16 @@ class Video(Pages):
         self._framed = False
         self._to_sdr: tuple[object, Any] = None, None
 
-    def _packets(self) -> Iterator[Any]:
+    def _open(self) -> Any:
         # A name could be taken for a URL.
         options = {"protocol_whitelist": "file", "format_whitelist": _CONTAINERS}
         try:
-            file = av.open(f"file:{self._path}", container_options=options, metadata_errors="replace")
+            return av.open(f"file:{self._path}", container_options=options, metadata_errors="replace")
         except av.ArgumentError:
             raise ValueError("it is not a video file; playlists are not followed") from None
-        with file:
+
+    def _packets(self) -> Iterator[Any]:
+        with self._open() as file:
             stream: Any = file.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise ValueError("it has no video stream, or none that can be decoded")
@@ -119,6 +122,24 @@ class Video(Pages):
 
     def close(self) -> None:
         self._frames.close()
+
+
+class Camera(Video):
+    """The path's name is its number. Its clock starts at the first frame."""
+
+    _start: float | None = None
+
+    def _open(self) -> Any:
+        if sys.platform == "darwin":
+            return av.open(self._path.name, format="avfoundation", options={"framerate": "30"})
+        return av.open(f"/dev/video{self._path.name}", format="v4l2")
+
+    def read(self, index: int) -> Image.Image:
+        image = super().read(index)
+        if self.time is not None:
+            self._start = self.time if self._start is None else self._start
+            self.time = round(self.time - self._start, 6)
+        return image
 
 
 def _as_shown(image: Image.Image, stretch: float, matrix: Any) -> Image.Image:

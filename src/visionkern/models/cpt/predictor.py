@@ -122,18 +122,19 @@ class CPT(Predictor[_Plan, _Seen, _Seen, tuple[Regions, Tensor]]):
 
     def predict_many(
         self,
-        images: Iterable[ImageLike | Encoded[_Seen]],
+        images: Iterable[ImageLike | Encoded[_Seen]] | str | os.PathLike[str],
         prompt: Prompt = None,
         *,
         prompts: Iterable[Prompt] | None = None,
         task: str | None = None,
         on_error: Literal["raise", "record"] = "raise",
+        track: bool = False,
         **options: Any,
     ) -> Iterator[Result]:
         """As for every model. `regions` serves all the images, unless it maps each one's path to its own."""
         run, options = super().predict_many, options | {"task": task, "on_error": on_error}
-        results = run(images, prompt, prompts=prompts, **options)  # checks the call, and reads nothing yet
-        if not isinstance(options.get("regions"), Mapping):
+        results = run(images, prompt, prompts=prompts, track=track, **options)  # checks the call
+        if track or isinstance(images, str | os.PathLike) or not isinstance(options.get("regions"), Mapping):
             return results
         table = by_path(options["regions"])
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ...checks import expect_number, not_finite
+from ...checks import expect_number, nearest, not_finite
 from ...data import saving
 from ...data.checkpoint import Checkpoint
 from ...data.dataset import folded
@@ -66,7 +66,8 @@ class DetrPredictor(DetrLike[_Plan]):
             known, asked = {i: folded(labels[i]) for i in ids}, [folded(text) for text in texts]
             if unknown := [text for text in texts if folded(text) not in known.values()]:
                 listed = ", ".join(name for name in self.classes if name != "N/A")
-                raise ValueError(f"this DETR has no class {unknown[0]!r}; it has {listed}")
+                hint = " (give each name apart)" if "," in unknown[0] else nearest(unknown[0], self.classes)
+                raise ValueError(f"this DETR has no class {unknown[0]!r}{hint}; it has {listed}")
             ids = {i: asked.index(name) for i, name in known.items() if name in asked}
         class_ids = [ids.get(i, -1) for i in range(len(labels))]
         return _Plan(texts or labels, torch.tensor(class_ids), options.get("threshold", DEFAULT_THRESHOLD))

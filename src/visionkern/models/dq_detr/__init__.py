@@ -16,6 +16,12 @@ FAMILY = Family(
         Option("dropout", "float", "its probability (0.1)"),
         Option("text_encoder", "model", f"the RoBERTa of a new model ({ROBERTA})"),
         Option("detr", "model", f"the DETR of a new model ({DETR})"),
+        Option(
+            "decoder",
+            "text",
+            "of a new model: DETR's, extended (detr), or the paper's",
+            choices=("detr", "paper"),
+        ),
     ),
     warm_starts={"dq-detr": "recipe:warm_start"},
 )

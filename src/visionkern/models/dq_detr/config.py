@@ -40,6 +40,9 @@ class DqDetrConfig:
     phrase_dim: int = 64
     temperature: float = 0.07
     dropout: float = 0.1
+    # The decoder extends DETR's: each pair also has a learned position, which every layer's content sees, and
+    # a box is given whole. Or else it is the paper's, whose boxes are changes to their anchors.
+    detr_decoder: bool = False
 
     def __post_init__(self) -> None:
         if min(self.decoder_layers, self.num_queries, self.num_heads) < 1 or not self.temperature > 0:

@@ -44,7 +44,7 @@ class MemoryAttention(CrossAttention):
         first_place: Tensor | None,
         key_mask: Tensor | None,
     ) -> Tensor:
-        """In the first layer, which has a `first_place` for each pair, the contents get positions too."""
+        """In a layer that has a `first_place` for each pair, the contents get positions too."""
         q, (k, v) = fusion.linear(self.q_proj, x), self.keys_values(memory.tokens, memory.tokens)
         if first_place is not None:
             q, k = q + first_place[:, None], k + k_place.view(k.shape)

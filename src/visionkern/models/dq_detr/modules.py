@@ -63,7 +63,12 @@ class DqDetr(nn.Module):
         self.anchors = nn.Parameter(spread_anchors(config.num_queries).logit())
         self.anchor_position, self.wave_scale = mlp(2 * dim, dim, dim), mlp(dim, dim, dim)
         self.reference_size, self.bbox_predictor = mlp(dim, dim, 2), mlp(dim, dim, dim, 4)
-        self.decoder = nn.ModuleList(DecoderLayer(config, first=not i) for i in range(config.decoder_layers))
+        self.decoder = nn.ModuleList(
+            DecoderLayer(config, config.detr_decoder or not i) for i in range(config.decoder_layers)
+        )
+        self.query_positions = (
+            nn.Parameter(torch.zeros(config.num_queries, dim)) if config.detr_decoder else None
+        )
         self.decoder_norm, self.phrase_head = nn.LayerNorm(dim), PhraseHead(config)
         pass_centres(*self.anchor_position[::2])
         # At first no box moves, and no wave is scaled.
@@ -92,6 +97,8 @@ class DqDetr(nn.Module):
             raise ValueError(
                 f"each image needs one caption, but there are {len(features)} and {len(token_ids)}"
             )
+        if self.config.detr_decoder and any(map(len, noised or ())):
+            raise ValueError("denoising needs a decoder whose boxes are changes to their anchors")
         token_ids = list(token_ids)
         noised = [self.anchors.new_empty(0, 0, 4)] * len(features) if noised is None else noised
         count, lengths = self.config.num_queries, [len(ids) for ids in token_ids]
@@ -113,7 +120,8 @@ class DqDetr(nn.Module):
         for index, layer in enumerate(self.decoder):
             x = layer(x, *self._positions(x, anchors, scaled=index > 0), key_ranges, memory, text_mask)
             image_queries, text_queries = fusion.norm(self.decoder_norm, x).unbind(1)
-            boxes.append((anchors.logit(_EPS) + self.bbox_predictor(image_queries)).sigmoid())
+            start = torch.zeros_like(anchors) if self.config.detr_decoder else anchors.logit(_EPS)
+            boxes.append((start + self.bbox_predictor(image_queries)).sigmoid())
             logits.append(self.phrase_head(text_queries, keys, pairs))
             anchors = boxes[-1].detach()
             chosen = torch.cat([_text_mask(each, max(lengths)) for each in logits[-1]])
@@ -155,7 +163,8 @@ class DqDetr(nn.Module):
         for layer in self.encoder:
             x = layer(x, placed, mask)
         key_ranges = masks.full([0, *accumulate(2 * n for n in pairs)], starts).to(device)
-        return Memory(x, torch.cat(centres).to(x.dtype), key_ranges), x.split(lengths)[1::2]
+        places = placed if self.config.detr_decoder else torch.cat(centres).to(x.dtype)
+        return Memory(x, places, key_ranges), x.split(lengths)[1::2]
 
     def _query_ranges(self, noised: Sequence[Tensor]) -> Mask:
         """A query sees its sample's learned pairs, and its own noised group if it is in one."""
@@ -178,7 +187,10 @@ class DqDetr(nn.Module):
         sharpness = (self.reference_size(x).sigmoid() / anchors[:, None, 2:].clamp(min=0.01)).flip(2)
         centre = every[:, None, :dim] * sharpness.repeat_interleave(dim // 2, 2)
         centre = centre * self.wave_scale(x) if scaled else centre
-        return self.anchor_position(every.to(x.dtype)), centre.to(x.dtype)
+        position = self.anchor_position(every.to(x.dtype))
+        if self.query_positions is not None:
+            position = (position.view(-1, *self.query_positions.shape) + self.query_positions).flatten(0, 1)
+        return position, centre.to(x.dtype)
 
 
 def _text_mask(logits: Tensor, length: int) -> Tensor:

@@ -67,12 +67,12 @@ class DqDetrPredictor(DetrLike[_Plan]):
 
     @classmethod
     def warm_started(
-        cls, detr: str, roberta: str, commits: Mapping[str, str] | None = None
+        cls, detr: str, roberta: str, commits: Mapping[str, str] | None = None, detr_decoder: bool = True
     ) -> "DqDetrPredictor":
         """A model that has yet to be trained, from two folders or hub ids."""
         vision, text = (Checkpoint(name, (commits or {}).get(name)) for name in (detr, roberta))
         preprocessing = replace(read_preprocessing(vision, 800, Image.Resampling.BILINEAR), **_AS_TRAINED)
-        module = warm_started(vision, text)
+        module = warm_started(vision, text, detr_decoder)
         model = cls(module, Captions.from_checkpoint(text, module.config.text), preprocessing)
         model.commits = vision.commits | text.commits
         return model

@@ -47,9 +47,15 @@ class _OnEncoded:
 
 
 def warm_start(
-    commits: Mapping[str, str] | None, detr: str = DETR, text_encoder: str = ROBERTA
+    commits: Mapping[str, str] | None,
+    detr: str = DETR,
+    text_encoder: str = ROBERTA,
+    decoder: str | None = None,
 ) -> tuple[DqDetrPredictor, str]:
-    return DqDetrPredictor.warm_started(detr, text_encoder, commits), f"{detr} and {text_encoder}"
+    """A run that 0.1.0 began has no `commits`, and the paper's decoder."""
+    extends = decoder == "detr" or (decoder is None and commits is not None)
+    origin = f"{detr} and {text_encoder}" + " with DETR's decoder" * extends
+    return DqDetrPredictor.warm_started(detr, text_encoder, commits, extends), origin
 
 
 class DqDetrRecipe(DetrLikeRecipe[Example]):
@@ -101,7 +107,7 @@ class DqDetrRecipe(DetrLikeRecipe[Example]):
         caption = self.model.captions(sample.caption or "")
         seen = self._seen(sample, self._targets(sample, caption), chance)
         noised = noised_anchors(seen.targets.boxes, torch.Generator().manual_seed(chance.getrandbits(63)))
-        return Example(seen, caption.ids, noised)
+        return Example(seen, caption.ids, noised[:0] if self.model.module.config.detr_decoder else noised)
 
     def weights(self, example: Example) -> dict[str, float]:
         return dict.fromkeys(WEIGHTS, len(example.seen.targets.boxes))

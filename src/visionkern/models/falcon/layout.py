@@ -77,10 +77,11 @@ class PageDetector:
         )
 
 
-def regions_to_read(found: Result, threshold: float) -> list[Region]:
+def regions_to_read(found: Result, threshold: float, figures: bool = False) -> list[Region]:
     """Of a detector's result, in its order. A region is left out only for one that is read in its place.
 
     Of two that overlap, that is the larger, and then the higher score: never a matter of chance.
+    With `figures`, pictures are kept too, and give way only to each other.
     """
     if not isinstance(found, Result) or found.boxes is None:
         raise TypeError(f"a layout detector must return a Result with boxes, not {found!r:.80}")
@@ -100,7 +101,8 @@ def regions_to_read(found: Result, threshold: float) -> list[Region]:
     covered = alike | (nested & (areas > areas[:, None]))
     kept: list[int] = []
     for i in sorted(range(len(regions)), key=lambda i: (-float(areas[i]), -regions[i].score)):
-        if regions[i].kind and areas[i] > 0 and not covered[i, kept].any():
+        rivals = [j for j in kept if bool(regions[j].kind) == bool(regions[i].kind)]
+        if (regions[i].kind or figures) and areas[i] > 0 and not covered[i, rivals].any():
             kept.append(i)
     return [regions[i] for i in sorted(kept)]
 

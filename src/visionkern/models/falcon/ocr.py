@@ -31,6 +31,7 @@ class _Plan:
     region: Box | None
     detector: Detector | None
     threshold: float
+    figures: bool
     framing: Framing
     search: Search
 
@@ -38,7 +39,16 @@ class _Plan:
 class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
     family = "Falcon OCR"
     tasks = ("ocr",)
-    options = ("kind", "layout", "region", "threshold", "loop_tokens", *FRAMING_OPTIONS, *SEARCH_OPTIONS)
+    options = (
+        "kind",
+        "layout",
+        "figures",
+        "region",
+        "threshold",
+        "loop_tokens",
+        *FRAMING_OPTIONS,
+        *SEARCH_OPTIONS,
+    )
     shortest_side, most_new_tokens = 64, 4096
     special_tokens = ("OCR_PLAIN",)
 
@@ -56,9 +66,13 @@ class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
             raise ValueError("layout finds the regions and their kinds itself; leave out kind and region")
         if layout is False and "threshold" in options:
             raise ValueError("threshold is the lowest score of a region, so it needs layout=True")
+        if layout is False and options.get("figures"):
+            raise ValueError("figures are regions of a page, so they need layout=True")
         region, threshold = read_region(options.get("region")), options.get("threshold", 0.3)
         framing, search = self.framing(options), self._search(options)
-        return _Plan(kind, region, self._detector(layout), threshold, framing, search)
+        return _Plan(
+            kind, region, self._detector(layout), threshold, bool(options.get("figures")), framing, search
+        )
 
     def _detector(self, layout: Any) -> Detector | None:
         if layout is False or callable(layout):
@@ -92,10 +106,14 @@ class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
         return self._submit([self._reading(source, plan.kind, plan)], ())
 
     def _start_page(self, page: Image.Image, found: Result, plan: _Plan) -> _Reading:
-        regions = [each for each in regions_to_read(found, plan.threshold) if touches(each.box, page.size)]
-        regions = regions or [Region((0, 0, *page.size), "text", 1.0)]
-        crops = (plan.framing.frame(_crop(page, each.box), self.device) for each in regions)
-        requests = [self._reading(crop, each.kind, plan) for crop, each in zip(crops, regions, strict=True)]
+        regions = [
+            x for x in regions_to_read(found, plan.threshold, plan.figures) if touches(x.box, page.size)
+        ]
+        if not any(each.kind for each in regions):
+            regions.append(Region((0, 0, *page.size), "text", 1.0))
+        read = [each for each in regions if each.kind]
+        crops = (plan.framing.frame(_crop(page, each.box), self.device) for each in read)
+        requests = [self._reading(crop, each.kind, plan) for crop, each in zip(crops, read, strict=True)]
         return self._submit(requests, regions)
 
     def _reading(
@@ -110,6 +128,8 @@ class OcrPredictor(FalconPredictor[_Plan, Framed | Image.Image, _Reading]):
         generations = [Generation(None, list(each.tokens[1:]), None, each.truncated) for each in found]
         result = Result(text=texts[0], truncated=any(x.truncated for x in found), generations=generations)
         if regions:
+            read = iter(texts)
+            texts = [next(read) if each.kind else "" for each in regions]
             boxes, labels, scores = zip(*regions, strict=True)
             result.boxes, result.scores = (torch.tensor(x, dtype=torch.float32) for x in (boxes, scores))
             result.labels, result.texts, result.text = list(labels), texts, markdown(regions, texts)

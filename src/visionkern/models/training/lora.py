@@ -34,7 +34,7 @@ def as_peft_saves(
     module: nn.Module, peer_names: Callable[[str], list[str]], whole: Sequence[str]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The adapter's settings and tensors. The parts of a fused layer share its first factor."""
-    tensors, targets, rank = {}, [], 0
+    tensors, targets, rank = dict[str, Tensor](), [], 0
     for name, layer in _adapted(module).items():
         down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
         targets += (parts := peer_names(name))

@@ -1,17 +1,16 @@
-"""Decodes a job's pages and frames, a little ahead of the model."""
+"""Decodes pages and frames, a little ahead of the model."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image
 
-from ..data import output
-from ..data.pages import Pages, open_pages
+from . import output
 from .inputs import Item, cause
-from .journal import key_of
+from .pages import Pages, open_pages
 
 # One run of pictures is decoded while the last is used. A run ends at either limit.
 _RUN_PICTURES, _RUN_BYTES = 4, 32 << 20
@@ -25,7 +24,8 @@ class Picture(NamedTuple):
 
 
 class Reader:
-    def __init__(self, dpi: float, stills: Path | None = None) -> None:
+    def __init__(self, dpi: float, stills: Callable[[Item], Path] | None = None) -> None:
+        """`stills` names the JPEG that each page or frame is also saved as."""
         self._dpi, self._stills = dpi, stills
         self._decoder = ThreadPoolExecutor(1, "visionkern-decoder")  # PDFium allows no more
         self._open: tuple[str, Pages] | None = None
@@ -38,8 +38,9 @@ class Reader:
                 yield run.popleft()
 
     def read(self, item: Item) -> Picture:
-        """A page or a frame is also saved among the stills."""
         path = item.file.path
+        if item.file.error:
+            return Picture(item, None, error=item.file.error)
         if item.file.unit is None:
             return Picture(item, Path(path))
         try:
@@ -55,7 +56,7 @@ class Reader:
             except (OSError, ValueError) as error:
                 reason = f"it cannot be saved as a JPEG ({cause(error)}); write .jsonl"
                 return Picture(item, None, error=reason)
-            output.write_file(content, iter([still_of(item, self._stills)]), overwrite=True)
+            output.write_file(content, iter([self._stills(item)]), overwrite=True)
         return Picture(item, image, self._open[1].time)
 
     def close(self) -> None:
@@ -76,8 +77,3 @@ class Reader:
         if self._open:
             (_, pages), self._open = self._open, None
             pages.close()
-
-
-def still_of(item: Item, stills: Path) -> Path:
-    """By identity, since a stem may change when files are added."""
-    return stills / f"{key_of(item)}.jpg"

@@ -1,6 +1,7 @@
-"""The pictures of a job, numbered in an order that the same arguments always give."""
+"""The pictures in folders, lists and files, numbered in an order that the same arguments always give."""
 
 import errno
+import glob
 import os
 import re
 import stat
@@ -8,20 +9,23 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
-from ..data import fields
-from ..data.dataset import Sample
-from ..data.errors import out_of_memory
-from ..data.folders import ImageFolder
-from ..data.images import IMAGE_SUFFIXES
-from ..data.pages import VIDEO_SUFFIXES, has_pages, open_pages
+from . import fields
+from .dataset import Sample
+from .errors import out_of_memory
+from .folders import ImageFolder
+from .images import IMAGE_SUFFIXES
+from .pages import VIDEO_SUFFIXES, has_pages, open_pages
 
 CREDIT = "Model-labelled by visionkern; no person checked these labels."
 
-_SUFFIXES = *IMAGE_SUFFIXES, ".pdf", *VIDEO_SUFFIXES
+DPI = 200  # at which a PDF is drawn
+
+SUFFIXES = *IMAGE_SUFFIXES, ".pdf", *VIDEO_SUFFIXES
 _LISTS = ".txt", ".lst"
 _STEM_BYTES = 180
+_MOST_NAMED = 20  # of the files that are skipped for one reason
 
 
 class File(NamedTuple):
@@ -48,6 +52,10 @@ class Item(NamedTuple):
         """Pages count from 1, as they are printed, and frames from 0."""
         return self.part + (self.file.unit == "page")
 
+    @property
+    def place(self) -> dict[str, int]:
+        return {self.file.unit: self.number} if self.file.unit else {}
+
     def __str__(self) -> str:
         return self.file.source + (f", {self.file.unit} {self.number}" if self.file.unit else "")
 
@@ -67,12 +75,18 @@ class Inputs:
     def __iter__(self) -> Iterator[Item]:
         return (Item(file, part) for file in self.files for part in self._parts(file))
 
+    def notes(self) -> Iterator[str]:
+        """A line for each reason to skip."""
+        for reason, names in self.skipped.items():
+            more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+            yield f"skipped ({reason}): {', '.join(names[:_MOST_NAMED])}{more}"
+
     def _parts(self, file: File) -> range:
         return range(0, file.parts, self.every if file.unit == "frame" else 1)
 
 
 def find_inputs(given: Sequence[str], own: Iterable[Path], every: int, dpi: float) -> Inputs:
-    """From folders, lists and files, less the job's `own` outputs. Its previews are DIR/*.preview.jpg."""
+    """From folders, globs, lists and files, less our `own` outputs. Previews are DIR/*.preview.jpg."""
     given, found, walk = [*map(os.path.expanduser, given)], dict[str, str](), _Walk(own)
     for each in given:
         for source in _expand(each, walk):
@@ -161,15 +175,25 @@ class _Walk:
             return
         seen.add(real)
         for name in sorted(os.listdir(folder)):
-            hidden = name.startswith(".") and (name.startswith("._") or not name.lower().endswith(_SUFFIXES))
-            litter = name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
-            own = os.path.join(real, "*.preview.jpg" if name.endswith(".preview.jpg") else name) in self.own
-            if hidden or litter or own:
-                continue
-            if reason := _reason_to_skip(path := os.path.join(folder, name)):
-                self.skipped[_absolute(path)] = path, reason
-            else:
-                yield from self.files(path, seen) if os.path.isdir(path) else [path]
+            yield from self._entry(folder, real, name, seen)
+
+    def matched(self, path: str) -> Iterator[str]:
+        """What a glob found counts as it would in its folder."""
+        folder, name = os.path.split(path.rstrip(os.sep))
+        real = Path(os.path.realpath(folder))
+        if not any(str(x) in self.own for x in (real, *real.parents)):
+            yield from self._entry(folder, str(real), name, set())
+
+    def _entry(self, folder: str, real: str, name: str, seen: set[str]) -> Iterator[str]:
+        hidden = name.startswith(".") and (name.startswith("._") or not name.lower().endswith(SUFFIXES))
+        litter = name in ("__MACOSX", "@eaDir", "Thumbs.db", "desktop.ini")
+        own = os.path.join(real, "*.preview.jpg" if name.endswith(".preview.jpg") else name) in self.own
+        if hidden or litter or own:
+            return
+        if reason := _reason_to_skip(path := os.path.join(folder, name)):
+            self.skipped[_absolute(path)] = path, reason
+        else:
+            yield from self.files(path, seen) if os.path.isdir(path) else [path]
 
 
 def _reason_to_skip(path: str) -> str | None:
@@ -183,20 +207,24 @@ def _reason_to_skip(path: str) -> str | None:
     if os.path.exists(path) and not os.path.isfile(path):
         return "not a regular file"
     # A TypeScript file has the suffix of an MPEG stream.
-    if not name.lower().endswith(_SUFFIXES) or (name.endswith(".ts") and not _starts(path, "G")):
+    if not name.lower().endswith(SUFFIXES) or (name.endswith(".ts") and not _starts(path, "G")):
         return f"{os.path.splitext(name)[1].lower() or 'no suffix'}: not an image, PDF or video"
     return None
 
 
 def _expand(given: str, walk: _Walk) -> list[str]:
     if os.path.isdir(given):
-        if not (found := list(walk.files(given, set()))):
-            other = "".join(f"; {name} is skipped ({why})" for name, why in [*walk.skipped.values()][-1:])
-            raise ValueError(f"{given} holds no image, PDF or video{other}")
-        return found
+        return list(walk.files(given, set())) or _nothing_in(given, walk)
     if not os.path.exists(given):
+        if matches := sorted(glob.glob(given, recursive=True)):
+            return [path for each in matches for path in walk.matched(each)] or _nothing_in(given, walk)
         raise FileNotFoundError(f"{given}: no such file or folder")
     return _listed(Path(given)) if given.lower().endswith(_LISTS) else [given]
+
+
+def _nothing_in(given: str, walk: _Walk) -> NoReturn:
+    other = "".join(f"; {name} is skipped ({why})" for name, why in [*walk.skipped.values()][-1:])
+    raise ValueError(f"{given} holds no image, PDF or video{other}")
 
 
 def _starts(path: str, text: str) -> bool:
