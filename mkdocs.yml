@@ -43,6 +43,7 @@ nav:
   - Guides:
       - guides/loading.md
       - guides/predicting.md
+      - guides/everyday.md
       - guides/hooks.md
       - guides/serving.md
       - guides/gpu.md

@@ -39,6 +39,7 @@ PACKAGES = (
 BF16, INT8 = "--dtype bfloat16", "--dtype bfloat16 --quantize int8"
 STORED = "", "--quantize float16", "--quantize int8"
 NETWORKS = "tower --rounds 5", "yolo --classes 80", "yolo --classes 1203"
+COMPILED = "swin", "dinov2", "vit", "resnet", "detr", "rt-detr"  # the others take minutes each
 TABLES = {
     "models": [
         "models florence2-base detr yolo-80 yolo-1203",
@@ -64,7 +65,10 @@ TABLES = {
     "avx2-models": ["models florence2-base detr yolo-80 --rounds 1"],
     "avx2-networks": [f"networks {network} --peers OpenVINO --rounds 3" for network in ("tower", "yolo")],
     "nms": ["nms"],
-    "accelerate": [f"accelerate {host} --compile" for host in HOSTS],
+    "accelerate": [f"accelerate {host}{' --compile' * (host in COMPILED)}" for host in HOSTS],
+    "training": [f"training {family}" for family in ("detr", "yolo", "florence2")],
+    "tiles": ["everyday tiles {labels}"],
+    "video": ["everyday video"],
     "accelerate-training": ["accelerate swin timm-swin davit --train"],
     "accelerate-bfloat16": ["accelerate swin dinov2 vit resnet convnext detr --dtype bfloat16"],
     "jobs": ["jobs"],
@@ -113,8 +117,8 @@ def main():
     tables = [] if args.redraw else args.tables or list(TABLES)
     if unknown := set(tables) - set(TABLES):
         parser.error(f"there is no table {min(unknown)!r}")
-    if "quality" in tables and not (args.labels and args.labels.exists()):
-        parser.error("the table 'quality' needs --labels, a COCO file; or name the other tables")
+    if {"quality", "tiles"} & {*tables} and not (args.labels and args.labels.exists()):
+        parser.error("'quality' and 'tiles' need --labels, a COCO file; or name the other tables")
     for table in tables:
         commands = (command.format(labels=shlex.quote(str(args.labels))) for command in TABLES[table])
         publish.store(

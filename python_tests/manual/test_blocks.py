@@ -27,6 +27,7 @@ FLAGS = {
     "f1": "--max-new-tokens 8",
     "mask-f1": "--max-new-tokens 8",
     "more": "--threshold 0",
+    "--track": "--every 5",
     "serve": "--port 0",
     "bench": "--seconds 0.01",
     "--captions": "--threshold 0 --image-threshold 0 --agree 1 --image-size 64",

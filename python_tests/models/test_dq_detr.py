@@ -16,18 +16,24 @@ from visionkern.models.dq_detr.predictor import DqDetrPredictor
 from visionkern.ops import backend
 
 CAPTIONS = "a red square next to the blue one", "green", "Find every straße."
+BOTH = pytest.mark.parametrize("model", ["paper", "detr"], indirect=True)
 ALL = {"threshold": 0, "image_size": (96, 64)}
 
 
 @pytest.fixture(scope="module")
 def started(detr_peer, roberta_peer):
+    return DqDetrPredictor.warm_started(str(detr_peer[0]), str(roberta_peer[0]), detr_decoder=False)
+
+
+@pytest.fixture(scope="module")
+def extended(detr_peer, roberta_peer):
     return DqDetrPredictor.warm_started(str(detr_peer[0]), str(roberta_peer[0]))
 
 
 @pytest.fixture(scope="module")
-def model(started):
+def model(started, extended, request):
     """With no layer left at zero."""
-    model = copy.deepcopy(started)
+    model = copy.deepcopy(extended if getattr(request, "param", "") == "detr" else started)
     torch.manual_seed(0)
     for parameter in model.module.parameters():
         if not parameter.any():
@@ -61,6 +67,28 @@ def test_the_warm_start_takes_detrs_weights_and_leaves_the_anchors_alone(started
         torch.testing.assert_close(prediction.boxes, anchors.spread_anchors(40).expand(2, -1, -1))
 
 
+@torch.no_grad()
+def test_detrs_decoder_starts_with_detrs_boxes_but_for_the_caption(extended, detr_peer):
+    module, image = copy.deepcopy(extended.module), torch.randn(1, 3, 96, 128)
+    module.modalities.zero_()
+    attention, ids = vk.ops.hybrid_attention, extended.captions("a").ids
+
+    def blind(q, k, v, ranges, **options):
+        return attention(q, k, v, ranges.clamp(max=12) if len(k) == 12 + len(ids) else ranges)
+
+    with mock.patch.object(decoder.ops, "hybrid_attention", blind):
+        (found,) = module(image, [ids])
+    torch.testing.assert_close(found.boxes[-1:], vk.load(detr_peer[0]).module(image)[1], rtol=0, atol=1e-4)
+
+
+def test_a_checkpoint_of_the_first_release_has_the_papers_decoder(model, tmp_path):
+    model.save(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["detr_decoder"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert vk.load(tmp_path).module.config == model.module.config
+
+
 def test_each_head_starts_by_looking_near_its_anchor():
     queries, keys = (torch.nn.Linear(256, 256, bias=False) for _ in range(2))
     anchors.look_around_anchors(queries, keys, 8, 0.04)
@@ -72,6 +100,7 @@ def test_each_head_starts_by_looking_near_its_anchor():
 
 
 @pytest.mark.parametrize("learning", [False, True])
+@BOTH
 def test_the_kernels_give_what_the_references_do_and_a_batch_what_each_does_alone(model, learning):
     images, ids = batch(model)
     with torch.set_grad_enabled(learning):
@@ -82,6 +111,7 @@ def test_the_kernels_give_what_the_references_do_and_a_batch_what_each_does_alon
     torch.testing.assert_close(together, alone, rtol=1e-3, atol=1e-3)
 
 
+@BOTH
 def test_the_cuda_kernels_give_the_cpus_answer(model, photos, gpu, tmp_path):
     model.save(tmp_path)
     with backend.use("reference"):
@@ -179,6 +209,7 @@ def test_any_text_stays_text_and_every_character_has_a_token(model, text):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@BOTH
 def test_a_saved_model_gives_the_same_answer(model, photos, tmp_path, dtype):
     model.save(tmp_path)
     found, wanted = (

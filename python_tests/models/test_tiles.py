@@ -36,6 +36,7 @@ def seen(masks, window):
     st.booleans(),
 )
 def test_objects_come_whole_and_once_wherever_the_seams_are(rows, whole_sees):
+    torch.manual_seed(sum(map(sum, rows)))
     masks, size = np.zeros((4, 300, 300), bool), (300, 300)
     for i, (x, y, width, height) in enumerate(rows):
         masks[i, 150 * (i // 2) + y :, 150 * (i % 2) + x :][:height, :width] = True
@@ -57,7 +58,7 @@ def test_every_family_is_tiled(request, photos, family):
         "falcon": lambda: (get("falcon"), {"prompt": "cat", "task": "segment", "max_new_tokens": 12}),
     }[family]()
     photo, options = photos[1], options | {"image_size": 64}
-    tiles, found = windows(photo.size, 256, 0.15), model.predict(photo, tile=256, **options)
+    tiles, found = windows(photo.size, 256, 0.1), model.predict(photo, tile=256, **options)
     whole, *parts = (model.predict(x, **options) for x in (photo, *map(photo.crop, tiles)))
     wanted = merged(whole, parts, tiles)
     torch.testing.assert_close(found.boxes, wanted.boxes, rtol=0, atol=0.01)

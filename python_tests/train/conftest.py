@@ -7,13 +7,16 @@ from accelerate.state import AcceleratorState
 from python_tests.train import shapes
 from visionkern.apps.cli import main
 from visionkern.models.dq_detr.predictor import DqDetrPredictor
+from visionkern.train import pictures
 
 
 @pytest.fixture(autouse=True)
-def as_in_a_new_process(monkeypatch):
+def as_in_a_new_process(monkeypatch, request):
     # These models are too small for two threads to gain, while the other test process has the other core.
     torch.set_num_threads(1)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if "test_runs" not in request.node.nodeid:  # matplotlib would take most of the time
+        monkeypatch.setattr(pictures, "_figure", lambda *_: b"")
     yield
     AcceleratorState._reset_state(True)
 
@@ -30,10 +33,10 @@ def pages(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def start(detr_peer, roberta_peer, tmp_path_factory):
-    """A new DQ-DETR."""
+    """A new DQ-DETR, with the paper's decoder."""
     folder = tmp_path_factory.mktemp("start")
     torch.manual_seed(0)
-    DqDetrPredictor.warm_started(str(detr_peer[0]), str(roberta_peer[0])).save(folder)
+    DqDetrPredictor.warm_started(str(detr_peer[0]), str(roberta_peer[0]), detr_decoder=False).save(folder)
     return folder
 
 

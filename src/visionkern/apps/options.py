@@ -22,7 +22,7 @@ _NUMBER_OPTIONS = {
     "no_repeat_ngram_size": (int, "no run of so many tokens comes twice; 0 allows repeats"),
     "iou_threshold": (float, "NMS drops a box or mask whose IoU with one of a higher score is above this"),
     "tile": (int, "also find objects in square tiles of so many pixels, for a large image"),
-    "tile_overlap": (float, "the least share of a tile that its neighbour sees too (0.15)"),
+    "tile_overlap": (float, "the least share of a tile that its neighbour sees too (0.1)"),
     "batch_size": (int, "images or queries that run together"),
 }
 _READING: dict[str, dict[str, Any]] = {  # by `Option.kind`

@@ -19,25 +19,26 @@ Window = tuple[int, int, int, int]
 Boxes = NDArray[np.floating[Any]]
 
 _NEAR = 0.01  # a box this share of a tile from its edge may go on beyond it
-_REPEAT_IOU, _PIECE_IOU = 0.6, 0.5
+_SAME_IOU = 0.6
 
 
 def merged(whole: Result, parts: Sequence[Result], tiles: Sequence[Window]) -> Result:
     """NMS drops repeats of whole objects. A piece that a seam cut joins the object that it is part of."""
     assert whole.size is not None
-    size, frames = whole.size, [*tiles, (0, 0, *whole.size)]
-    results = [*(_moved(x, tile, size) for x, tile in zip(parts, tiles, strict=True)), whole]
+    size, frames = whole.size, np.array([*tiles, (0, 0, *whole.size)], np.float32)
+    side = float((frames[0, 2:] - frames[0, :2]).max())
+    results = [_moved(x, tile, size) for x, tile in zip(parts, tiles, strict=True)]
+    assert whole.boxes is not None
+    # What a tile can hold, the tiles see better.
+    results.append(whole[(whole.boxes[:, 2:] - whole.boxes[:, :2]).amax(1) > side])
     found = _joined(results)
     assert found.boxes is not None and found.scores is not None
-    seen = np.repeat(np.array(frames, np.float32), [*map(len, results)], 0)
+    seen = np.repeat(frames, [*map(len, results)], 0)
     boxes, classes = found.boxes.numpy(), np.array(found.label_numbers(), np.int64)
-    inner = seen != np.array([0, 0, *size])
-    cut = (inner & ((boxes - seen) * [1, 1, -1, -1] < _NEAR * (tiles[0][2] - tiles[0][0]))).any(1)
+    cut = (((boxes - seen) * [1, 1, -1, -1] < _NEAR * side) & (seen != frames[-1])).any(1)
     uncut = torch.from_numpy(np.flatnonzero(~cut))
     kept = uncut[
-        ops.batched_nms(
-            found.boxes[uncut], found.scores[uncut], torch.from_numpy(classes)[uncut], _REPEAT_IOU
-        )
+        ops.batched_nms(found.boxes[uncut], found.scores[uncut], torch.from_numpy(classes)[uncut], _SAME_IOU)
     ]
 
     groups, of_class = {i: [i] for i in kept.tolist()}, defaultdict[int, list[int]](list)
@@ -45,17 +46,19 @@ def merged(whole: Result, parts: Sequence[Result], tiles: Sequence[Window]) -> R
         of_class[classes[i]].append(i)
     scores = found.scores.numpy()
     for i in sorted(np.flatnonzero(cut).tolist(), key=lambda i: -scores[i]):
-        others = np.array(of_class[classes[i]], np.int64)
-        fits = _shared_iou(boxes[others], seen[others], boxes[i], seen[i]) * (seen[others] != seen[i]).any(1)
-        if not len(others) or fits.max() <= _PIECE_IOU:
-            groups[i] = [i]
-            of_class[classes[i]].append(i)
-        elif cut[owner := int(others[fits.argmax()])]:
-            groups[owner].append(i)
+        groups[i], kin = [i], of_class[classes[i]]
+        while (owner := _likest(i, kin, boxes, seen)) is not None and cut[owner]:
+            # The two together may fit a third.
+            kin.remove(owner)
+            groups[i] += groups.pop(owner)
+            scores[i] = max(scores[i], scores[owner])
             for x in boxes, seen:
-                x[owner] = *np.minimum(x[owner, :2], x[i, :2]), *np.maximum(x[owner, 2:], x[i, 2:])
+                x[i] = *np.minimum(x[owner, :2], x[i, :2]), *np.maximum(x[owner, 2:], x[i, 2:])
+        if owner is None:
+            kin.append(i)
         else:
             scores[owner] = max(scores[owner], scores[i])
+            del groups[i]
     order = sorted(groups, key=lambda i: -scores[i])
     result = found[order]
     if found.masks is not None:
@@ -67,11 +70,13 @@ def merged(whole: Result, parts: Sequence[Result], tiles: Sequence[Window]) -> R
     return result
 
 
-def _shared_iou(boxes: Boxes, frames: Boxes, box: Boxes, frame: Boxes) -> Boxes:
-    """Of two boxes, within what both their frames saw."""
-    mine, theirs = _within(box, frames), _within(boxes, frame)
+def _likest(piece: int, others: list[int], boxes: Boxes, seen: Boxes) -> int | None:
+    """By the IoU within what both were seen in. Two that one tile saw are two objects."""
+    frames = seen[others]
+    mine, theirs = _within(boxes[piece], frames), _within(boxes[others], seen[piece])
     both = _area(_within(mine, theirs))
-    return both / np.maximum(_area(mine) + _area(theirs) - both, 1e-9)
+    fits = both / np.maximum(_area(mine) + _area(theirs) - both, 1e-9) * (frames != seen[piece]).any(1)
+    return others[fits.argmax()] if fits.max(initial=0) > _SAME_IOU else None
 
 
 def _within(a: Boxes, b: Boxes) -> Boxes:

@@ -16,7 +16,7 @@ from .steps import MAX_IMAGE_SIDE, Call, Encoded, Options, Size, Steps
 
 T = TypeVar("T")
 
-OVERLAP, MOST_TILES = 0.15, 10_000
+OVERLAP, MOST_TILES = 0.1, 10_000
 
 
 def call_of(model: Steps, task: str | None, options: dict[str, Any]) -> Call:

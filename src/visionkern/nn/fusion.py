@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..ops import detection, falcon, fused, gemm, trained_linear
+from ..ops.checks import autocasting
 from ..ops.memory import empty
 from ..reference import falcon as plain
 from ..reference.capture import exporting
@@ -126,10 +127,27 @@ def conv(
         return gemm.conv(x, weight, scale, bias, *geometry, activation, residual, shortcut, target)
     if coarse is not None:
         x = torch.cat([upsample(coarse), x], 3)
+    frozen = torch.is_grad_enabled() and activation == "relu" and shortcut is None and not autocasting(x)
+    if frozen and gate.allows(x, (module, kinds.CONV), (norm, _FROZEN_NORM), differentiable=True):
+        return _trained_conv(module, x, norm, residual)
     y = module(x.movedim(3, 1))
     y = (y if norm is None else norm(y)).movedim(1, 3)
     y = activate(y if residual is None else y + residual, activation)
     return y if shortcut is None else shortcut + y
+
+
+def _trained_conv(module: Any, x: Tensor, norm: Any, residual: Tensor | None) -> Tensor:
+    """With a ReLU. A frozen norm goes into the weight, so the backward pass keeps one map and not three."""
+    scale, shift = norms.folded(module, norm)
+    assert scale is not None and shift is not None
+    if not any(
+        each is not None and each.requires_grad for each in (x, residual, module.weight, scale, shift)
+    ):
+        with torch.no_grad():
+            return conv(module, x, norm, "relu", residual=residual)
+    weight = (module.weight * scale[:, None, None, None]).to(x.dtype)
+    y = F.conv2d(x.movedim(3, 1), weight, shift.to(x.dtype), module.stride, module.padding)
+    return (y if residual is None else y.add_(residual.movedim(3, 1))).relu_().movedim(1, 3)
 
 
 def _is_foldable(norm: nn.Module | None) -> bool:

@@ -23,7 +23,8 @@ from . import DETR, ROBERTA
 from .predictor import DqDetrPredictor
 from .roberta import Caption
 
-NO_PHRASE_WEIGHT = 0.05
+# At the paper's, a pair that is matched once in nine times passes the default threshold, and repeats a box.
+NO_PHRASE_WEIGHT, _WITH_DETRS_DECODER = 0.05, 0.2
 
 _WARM_UP, _DROP = 0.01, 0.8  # shares of the run
 _PARTS = {"backbone": "backbone", "text_encoder": "text", "encoder": "encoder", "input_projection": "encoder"}
@@ -120,7 +121,8 @@ class DqDetrRecipe(DetrLikeRecipe[Example]):
             features=[*map(self._backbone, seen)],
             noised=[example.noised.to(self.model.device) for example in examples],
         )
-        return dict(zip(WEIGHTS, self._losses(predictions, seen, NO_PHRASE_WEIGHT), strict=True))
+        unmatched = _WITH_DETRS_DECODER if self.model.module.config.detr_decoder else NO_PHRASE_WEIGHT
+        return dict(zip(WEIGHTS, self._losses(predictions, seen, unmatched), strict=True))
 
     def validate(self, dataset: Dataset) -> dict[str, float]:
         if not has_classes(dataset):
