@@ -75,6 +75,7 @@ def bart(_):
     exact, tokenizer = load_bart("facebook/bart-large-cnn"), real_tokenizer()
     prompts = [torch.tensor([*ids, 2]) for ids in _passages(lambda text: tokenizer.encode(text).ids)]
     lengths = {"min_new_tokens": SUMMARY_TOKENS, "max_new_tokens": SUMMARY_TOKENS}
+    lengths["no_repeat_ngram_size"] = 3  # as released; without it, half of the summaries only repeat <s>
     search = SearchSettings(decoder_start_token_id=2, forced_bos_token_id=0, eos_token_id=2, **lengths)
     requests = [Request(Context((torch.zeros(0, 1024), ids.tolist()), len(ids)), search) for ids in prompts]
     summaries = [

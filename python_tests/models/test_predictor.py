@@ -129,5 +129,7 @@ def test_mistakes_are_named_before_any_image_is_read(model, error, message, give
 
 
 def test_one_path_is_not_taken_for_a_list_of_letters(model):
-    with pytest.raises(TypeError, match="predict takes a single one"):
+    with pytest.raises(FileNotFoundError, match=r"a\.jpg"):
         model.predict_many("a.jpg")
+    with pytest.raises(TypeError, match="predict takes a single one"):
+        model.predict_many(b"bytes")

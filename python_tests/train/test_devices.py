@@ -55,7 +55,7 @@ def test_a_rank_opens_its_own_card_alone(chosen, start, clip_folder, monkeypatch
 
 def test_a_run_resumes_in_the_precision_that_it_began_with(train, chosen, start, tmp_path):
     train(start, "--steps", 1)
-    assert state.precision_in(tmp_path / "out") == "float32"
+    assert state.identity_in(tmp_path / "out")["precision"] == "float32"
     AcceleratorState._reset_state(True)
     assert "whose precision is 'float32'" in train(start, "--steps", 1, "--precision", "bfloat16", fails=True)
     with pretend_cards(1):

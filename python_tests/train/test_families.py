@@ -186,7 +186,18 @@ def test_the_families_that_a_t4_trains_in_float16_keep_their_losses_in_it(checkp
 
 def test_two_processes_train_falcon_as_one_though_one_has_no_box(train, checkpoints, data, tmp_path):
     source, _, settings = checkpoints["falcon"]
-    options = "--steps", 3, "--batch-size", 2, "--images", data / "images", "--image-size", 96
+    options = (
+        "--steps",
+        3,
+        "--hold-out",
+        0,
+        "--batch-size",
+        2,
+        "--images",
+        data / "images",
+        "--image-size",
+        96,
+    )
     options += "--log-every", 1, "--learning-rate", 1e-3, "--device", "cpu", *flags(settings)
     command = "-m", "visionkern", "train", data / "train.json", "--model", source, "--out", tmp_path / "two"
     subprocess.run([*TORCHRUN, *map(str, (*command, *options))], check=True, capture_output=True)

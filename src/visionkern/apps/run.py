@@ -18,7 +18,7 @@ from ..data.reader import Reader
 from ..data.result import Result
 from ..data.tracks import Tracker
 from ..models.load import DEFAULT_MODEL
-from ..models.sources import expect_reading, predicted
+from ..models.sources import Predict, expect_reading, predicted
 from .options import (
     add_options,
     add_overwrite,
@@ -81,7 +81,7 @@ def main(args: argparse.Namespace) -> int:
         if any(file.parts == ENDLESS for file in inputs.files):
             options = {"batch_size": 1} | options
         options |= {"prompt": args.prompt, "task": args.task, "on_error": "record"}
-        predict = partial(model.predict_many, **options)
+        predict: Predict = partial(model.predict_many, **options)
         predict([])
         warn_of_commas(args)
         for note in inputs.notes():

@@ -95,7 +95,9 @@ def _unsplit(read: Callable[[], Dataset], source: Path, split: str | None) -> Da
 
 
 def _yolo_settings(folder: Path) -> Path | None:
-    found = [x for x in files_in(folder, *yolo.SETTINGS) if re.search(r"(?m)^\W?names\W?\s*:", read_text(x))]
+    found = [
+        x for x in files_in(folder, *yolo.SETTINGS) if re.search(r"(^|[\r\n])\W?names\W?\s*:", read_text(x))
+    ]
     if len(found := [x for x in found if x.stem == "data"] or found) > 1:
         raise ValueError(f"{folder} holds {', '.join(x.name for x in found)}; give one of them")
     return found[0] if found else None

@@ -36,12 +36,17 @@ class Florence2Scorer(TokenScorer):
             raise TypeError("this model is already loaded; give device and dtype to vk.load")
         if not isinstance(model, Florence2Predictor):
             raise TypeError(f"Florence2Scorer takes a Florence-2, not a {model.family}")
-        self.predictor, self.model, self.training = model, model.module, model.module.training
+        self._held, self.model, self.training = (model,), model.module, model.module.training
         self.image_size = read_options(model, {"image_size": image_size}, ()).get("image_size")
         self.image_size = self.image_size or model.image_size
         vocabulary = model.vocabulary
         self._question = [vocabulary.bos, *vocabulary.encode(TASKS["<CAPTION>"].template), vocabulary.eos]
         model.image_tokens(self.image_size)  # refuses a size that does not fit
+
+    @property
+    def predictor(self) -> Florence2Predictor:
+        """The gate would take a callable attribute for a patched method."""
+        return self._held[0]
 
     def encode(self, images: Sequence[Image.Image]) -> Tensor:
         """The encoder never sees the text, so all but the decoder runs once an image."""

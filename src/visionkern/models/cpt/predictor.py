@@ -59,6 +59,10 @@ class CPT(Predictor[_Plan, _Seen, _Seen, tuple[Regions, Tensor]]):
         detector_options: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> None:
+        if isinstance(scorer, Predictor):
+            raise TypeError(
+                "a scorer is a ViltScorer, a Florence2Scorer or a function; wrap a Florence-2 in one"
+            )
         self.scorer, self.module, self.detector = scorer, module_of(scorer), detector
         self.detector_prompt = read_prompt(detector_prompt) or None
         self.detector_options = dict(detector_options or {})
