@@ -181,3 +181,14 @@ def test_a_confusion_matrix_worked_out_on_paper():
         labels=["a", "a", "$b$", "$b$", "$b$"],
     )
     assert pictures.confusion(dataset, [found])[1].tolist() == [[1, 1, 0], [0, 0, 1], [1, 1, 0]]
+
+
+def test_a_dq_detr_run_of_the_first_release_resumes_with_the_papers_decoder(
+    train, detr_peer, roberta_peer, tmp_path
+):
+    parts = "dq-detr", "--detr", detr_peer[0], "--text-encoder", roberta_peer[0]
+    with mock.patch.object(pictures, "_figure", return_value=b""):
+        train(*parts, "--steps", 1, "--decoder", "paper")
+        (tmp_path / "out/training_origin.json").unlink()
+        assert train(*parts, "--steps", 2)["step"] == 2
+    assert not vk.load(tmp_path / "out").module.config.detr_decoder

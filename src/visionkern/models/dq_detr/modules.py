@@ -113,7 +113,7 @@ class DqDetr(nn.Module):
         keys, key_ranges = [self.phrase_head.keys(text) for text in texts], self._query_ranges(noised)
 
         learned = widen(self.anchors).sigmoid()
-        anchors = torch.cat([part for boxes in noised for part in (learned, boxes.flatten(0, 1))])
+        anchors = torch.cat([part for groups in noised for part in (learned, *groups)])
         is_noised = torch.cat([torch.arange(n, device=anchors.device) >= count for n in pairs])
         x, text_mask = self.modalities + is_noised[:, None, None] * self.noised_content, inside
         boxes, logits = [], []
