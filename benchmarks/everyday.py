@@ -3,7 +3,7 @@
     python -m benchmarks.everyday tiles instances_val.json
     python -m benchmarks.everyday video
 
-`tiles` runs DETR-R50 on a mosaic of the labelled photos, each at its own size. `video` runs YOLO-World-s on
+`tiles` runs DETR-R50 on a mosaic of the labelled photos, each at its own size. `video` runs detectors on
 a clip of 1280x720 that pans over a photo.
 """
 
@@ -24,7 +24,7 @@ from benchmarks.timing import Turns, emit, parser_for
 from visionkern.apps.cli import main as command
 from visionkern.data.dataset import Sample
 
-WIDTH, TILE, FRAMES = 4000, 640, 60
+WIDTH, TILE = 4000, 640
 
 
 def mosaic(labels):
@@ -65,12 +65,16 @@ def tiles(args):
 
 
 def video(_):
+    _clip("YOLO-World-s", checkpoints.yolo_world(), 60, 3, {"threshold": 0, "max_detections": 20})
+    _clip("DETR-R50", checkpoints.DETR, 8, 1, {"threshold": 0.5})
+
+
+def _clip(name, source, count, rounds, options):
     from visionkern.data.video_writer import VideoWriter
 
-    photo = Image.open(checkpoints.photo(1280 + 4 * FRAMES, 720))
-    frames = [photo.crop((4 * n, 0, 4 * n + 1280, 720)) for n in range(FRAMES)]
-    source = checkpoints.yolo_world()
-    model, options = vk.load(source, device="cpu"), {"threshold": 0, "max_detections": 20}
+    photo = Image.open(checkpoints.photo(1280 + 4 * count, 720))
+    frames = [photo.crop((4 * n, 0, 4 * n + 1280, 720)) for n in range(count)]
+    model = vk.load(source, device="cpu")
     model._frozen = True  # as the command's own is
     with TemporaryDirectory() as folder, mock.patch("visionkern.apps.run.load_model", return_value=model):
         writer = VideoWriter(clip := Path(folder, "clip.mp4"))
@@ -80,15 +84,14 @@ def video(_):
 
         def run(*flags):
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                usual = "--threshold=0", "--max-detections=20", f"--out={folder}/seen.mp4", "--overwrite"
+                usual = [f"--{name.replace('_', '-')}={x}" for name, x in options.items()]
+                usual += f"--out={folder}/seen.mp4", "--overwrite"
                 assert command(["run", str(clip), *usual, *flags]) == 0
 
-        calls = {"`predict_many` on decoded frames": lambda: len([*model.predict_many(frames, **options)])}
-        calls |= {"`run --out seen.mp4`": run, "with `--track`": lambda: run("--track")}
-        turns = Turns(calls, 3)
-    for name in calls:
-        share = turns.ratio(next(iter(calls)), name)
-        emit({"work": name, "frames a second": 1e3 * FRAMES / turns.ms(name), "of the first %": share})
+        calls = {"bare": lambda: len([*model.predict_many(frames, **options)]), "`run --out seen.mp4`": run}
+        turns = Turns(calls := calls | {"with `--track`": lambda: run("--track")}, rounds)
+    shares = {f"{work} %": turns.ratio("bare", work) for work in [*calls][1:]}
+    emit({"model": name, "`predict_many`, frames a second": 1e3 * count / turns.ms("bare")} | shares)
 
 
 def main():

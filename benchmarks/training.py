@@ -71,7 +71,7 @@ def florence2_peer(source, recipe):
 
 
 FAMILIES = {  # name, checkpoint, peer and its name, batch and image size
-    "detr": ("DETR-R50", checkpoints.detr, detr_peer, "transformers", 2, (640, 480)),
+    "detr": ("DETR-R50", lambda: checkpoints.DETR, detr_peer, "transformers", 2, (640, 480)),
     "yolo": ("YOLO-World-s", checkpoints.yolo_world, yolo_peer, "ultralytics", 4, (640, 640)),
     "florence2": ("Florence-2-base", checkpoints.florence2, florence2_peer, "transformers", 1, (768, 768)),
 }

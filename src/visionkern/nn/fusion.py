@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops import detection, falcon, fused, gemm, trained_linear
+from ..ops import detection, falcon, fused, gemm, trained_conv, trained_linear
 from ..ops.checks import autocasting
 from ..ops.memory import empty
 from ..reference import falcon as plain
@@ -127,27 +127,35 @@ def conv(
         return gemm.conv(x, weight, scale, bias, *geometry, activation, residual, shortcut, target)
     if coarse is not None:
         x = torch.cat([upsample(coarse), x], 3)
-    frozen = torch.is_grad_enabled() and activation == "relu" and shortcut is None and not autocasting(x)
-    if frozen and gate.allows(x, (module, kinds.CONV), (norm, _FROZEN_NORM), differentiable=True):
-        return _trained_conv(module, x, norm, residual)
-    y = module(x.movedim(3, 1))
+    if torch.is_grad_enabled() and gate.allows(x, (module, kinds.CONV), differentiable=True, cpu=True):
+        if gate.matches(norm, _FROZEN_NORM) and shortcut is None and not autocasting(x):
+            return _with_frozen_norm(module, x, norm, activation, residual)
+        y = _trained(module, x, module.weight, module.bias).movedim(3, 1)
+    else:
+        y = module(x.movedim(3, 1))
     y = (y if norm is None else norm(y)).movedim(1, 3)
     y = activate(y if residual is None else y + residual, activation)
     return y if shortcut is None else shortcut + y
 
 
-def _trained_conv(module: Any, x: Tensor, norm: Any, residual: Tensor | None) -> Tensor:
-    """With a ReLU. A frozen norm goes into the weight, so the backward pass keeps one map and not three."""
+def _trained(module: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if trained_conv.suits(x, weight):
+        return trained_conv.conv(x, weight, bias, module.stride[0], module.padding[0])
+    return F.conv2d(x.movedim(3, 1), weight, bias, module.stride, module.padding).movedim(1, 3)
+
+
+def _with_frozen_norm(module: Any, x: Tensor, norm: Any, activation: str, residual: Tensor | None) -> Tensor:
+    """A frozen norm goes into the weight, so the backward pass keeps one map and not three."""
     scale, shift = norms.folded(module, norm)
     assert scale is not None and shift is not None
     if not any(
         each is not None and each.requires_grad for each in (x, residual, module.weight, scale, shift)
     ):
         with torch.no_grad():
-            return conv(module, x, norm, "relu", residual=residual)
-    weight = (module.weight * scale[:, None, None, None]).to(x.dtype)
-    y = F.conv2d(x.movedim(3, 1), weight, shift.to(x.dtype), module.stride, module.padding)
-    return (y if residual is None else y.add_(residual.movedim(3, 1))).relu_().movedim(1, 3)
+            return conv(module, x, norm, activation, residual=residual)
+    y = _trained(module, x, (module.weight * scale[:, None, None, None]).to(x.dtype), shift.to(x.dtype))
+    y = y if residual is None else y + residual
+    return y.relu_() if activation == "relu" else activate(y, activation)
 
 
 def _is_foldable(norm: nn.Module | None) -> bool:

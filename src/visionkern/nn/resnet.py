@@ -59,7 +59,10 @@ class _Bottleneck(nn.Module):
         """`overwrite` lets a kernel put the result where x is."""
         y = fusion.conv(self.conv1, x := x.movedim(1, 3), self.bn1, "relu")
         y = fusion.conv(self.conv2, padding.cleared(y) if padding else y, self.bn2, "relu")
-        if gate.allows(x, (self.downsample, kinds.SEQUENTIAL)) and len(self.downsample) == 2:
+        if (
+            gate.allows(x, (self.downsample, kinds.SEQUENTIAL), differentiable=True)
+            and len(self.downsample) == 2
+        ):
             x = fusion.conv(self.downsample[0], x, self.downsample[1])
         elif self.downsample is not None:
             x = fusion.channels_last(self.downsample, x)
