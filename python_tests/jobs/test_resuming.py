@@ -246,6 +246,7 @@ def long_job(label, yolo, photos):
     torch.set_num_threads(1)
     env = {"OMP_NUM_THREADS": "1", "RAY_ADDRESS": "local", "RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}
     env |= {"HOME": os.getcwd()}  # for Ray's token
+    env |= {"RAY_worker_niceness": "0"}  # or the other tests would starve its workers
     label("photos", *yolo, "--out", "whole.jsonl")
     job, started = ("photos", *yolo, "--out", "out.jsonl"), []
 
