@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ... import _C
 from ...reference.fused import activate
 from .. import backend, fused, gemm
 from . import Cost, Draw, Peers, Samples, Timed, Work, register
@@ -204,7 +205,7 @@ def int8_cost(flops: float) -> Cost:
     """With VNNI an int8 GEMM has four times the peak of float32, and on AMX twice that of bfloat16."""
     if backend.current() == "amx":
         return Cost(flops / 2, torch.bfloat16, part="GEMM")
-    return Cost(flops / (4 if backend._C.has_byte_dot() else 3), torch.float32, part="GEMM")
+    return Cost(flops / (4 if _C.has_byte_dot() else 3), torch.float32, part="GEMM")
 
 
 def _convolve_cost(out: Tensor, weight: Tensor, stride: int, **_: object) -> Cost:
