@@ -19,7 +19,7 @@ from python_tests.gpu_check.table import table
 
 PLAIN_IMAGE = "torch torchvision transformers tokenizers timm accelerate safetensors numpy pillow"
 ITS_DEPENDENCIES = "filelock huggingface-hub packaging tqdm"
-UNUSED_BY_THE_CHECK = r"apps/server/|decoding/(pdf|fonts)|video"  # only an extra's feature imports these
+UNUSED_BY_THE_CHECK = r"apps/server/|decoding/(pdf|fonts)|video|export/"  # only an extra's feature needs them
 GPU_FIXTURES = {"kernels", "backend", "cuda_kernels", "gpu", "real_gpu"}
 PASSED = {"outcome": "passed", "seconds": 1, "note": ""}
 CARRIED = re.findall(r"^\w.*", (ROOT / "python_tests/gpu_check/wheels.txt").read_text(), re.M)

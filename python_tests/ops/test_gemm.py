@@ -11,8 +11,9 @@ from visionkern.reference.fused import activate
 
 @pytest.fixture(params=["ours", "onednn", "torch"], autouse=True)
 def provider(request, monkeypatch):
-    if request.param == "onednn" and gemm.provider("baseline", torch.float32) != "onednn":
-        pytest.skip("this torch has no oneDNN")
+    dtype = request.node.callspec.params.get("dtype", torch.float32)
+    if request.param == "onednn" and gemm.provider("baseline", dtype) != "onednn":
+        pytest.skip("this torch or this processor has no oneDNN for that dtype")
     monkeypatch.setattr(gemm, "provider", lambda *_: request.param)
 
 
