@@ -70,7 +70,8 @@ def assert_trains_alike(host, ours, run):
     assert list(ours.state_dict()) == list(host.state_dict())
     start, gradients = copy.deepcopy(host.state_dict()), []
     with torch.no_grad():
-        before = run(ours.eval())
+        run(ours.eval())  # a small model is handed back to torch after its first call
+        before = run(ours)
     for model in host, ours:
         torch.manual_seed(1)
         out = run(model.train())
