@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 import visionkern as vk
-from visionkern.apps.cli import main
 
 SMALL = ["--image-size", "64"]
 
@@ -20,18 +19,10 @@ def write(boxes=([10, 10, 30, 30],), name="cat", image=(), annotation=()):
 
 
 @pytest.fixture
-def run(capsys, tmp_path, monkeypatch, photos):
-    """Runs a command beside cat.png and val.json, and returns its status, stdout and lines of stderr."""
-    monkeypatch.chdir(tmp_path)
+def run(run, photos):
+    """With a smaller cat.png, and val.json."""
     photos[1].resize((90, 60)).save("cat.png")
     write()
-
-    def run(*arguments):
-        capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        return status, out, err.splitlines()
-
     return run
 
 
