@@ -1,6 +1,7 @@
 """One set of labels in every format that `read_dataset` takes."""
 
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -109,6 +110,12 @@ def roboflow_yolo(root, split):
     )
 
 
+def cvat(root, split):
+    rows(root / "images" / split, root / "labels" / split, split)
+    write(root / f"{split}.txt", "".join(f"data/images/{split}/{stem}.png\n" for stem in LABELS[split]))
+    write(root / "data.yaml", f"path: .\nTrain: train.txt\nValidation: val.txt\nnames: {[*NAMES]}\n")
+
+
 def darknet(root, split):
     rows(root / split, root / split, split)
     write(root / split / "_darknet.labels", "\n".join(NAMES) + "\n")
@@ -159,7 +166,7 @@ def score(dataset):
 
 
 @pytest.mark.parametrize(
-    "writer", [ultralytics, listed, roboflow_yolo, darknet, voc, roboflow_voc, florence2]
+    "writer", [ultralytics, listed, roboflow_yolo, cvat, darknet, voc, roboflow_voc, florence2]
 )
 def test_every_format_gives_the_same_labels_and_score(writer, tmp_path):
     root, coco = made(writer, tmp_path / "set"), made(roboflow_coco, tmp_path / "coco")
@@ -185,6 +192,34 @@ def test_polygons_keypoints_and_a_val_that_is_the_train(tmp_path):
         read_dataset(yaml, split="val")
     write(yaml, yaml.read_text() + "\nkpt_shape: [1, 2]")
     assert names == ["a", "1.10"] and read_dataset(yaml).samples[0].instances[0].box == (-30, 5, 70, 15)
+
+
+@pytest.mark.parametrize("inside", ["", "labels"])
+def test_labels_may_lie_apart_from_their_images(tmp_path, inside):
+    rows(tmp_path / "photos", tmp_path / "set" / inside, "val")
+    write(tmp_path / "set/classes.txt", "\n".join(NAMES))
+    assert [len(x.instances) for x in read_dataset(tmp_path / "set", tmp_path / "photos").samples] == [3, 0]
+
+
+def test_labels_are_found_under_a_folder_that_cannot_be_listed(tmp_path, monkeypatch):
+    wanted = read_dataset(root := made(ultralytics, tmp_path / "mine"), split="val")
+    listdir = os.listdir
+    monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path)
+    monkeypatch.setattr(os, "listdir", lambda path: pytest.fail() if path == tmp_path else listdir(path))
+    assert read_dataset(root, split="val") == wanted
+
+
+def test_vocs_splits_are_not_mixed(tmp_path):
+    with pytest.raises(SplitError, match="has the splits train, val"):
+        read_dataset(made(voc, tmp_path))
+
+
+@pytest.mark.parametrize(("writer", "file"), [(roboflow_voc, "d.xml"), (florence2, "annotations.jsonl")])
+def test_spellings_of_a_name_are_one_class(tmp_path, writer, file):
+    path = made(writer, tmp_path) / "val" / file
+    write(path, path.read_text("utf-8").replace("red cell", "No"))
+    dataset = read_dataset(tmp_path, split="val")
+    assert [dataset.categories[x.class_id].name for x in dataset.samples[0].instances] == ["No", "No", "é"]
 
 
 def test_captions_beside_images(tmp_path):

@@ -24,7 +24,6 @@ from .voc import read_voc, xml_files
 
 PathLike = str | os.PathLike[str]
 
-_SPLITS = "train", "val", "test"
 _THREADS, _AT_ONCE = 16, 1024
 _LARGE = 16_000_000  # pixels; such images are decoded one at a time
 
@@ -65,13 +64,14 @@ def _read_folder(folder: Path, images: PathLike | None, split: str | None, liter
         return _read_file(files[name], images, None, literal)
     if settings := _yolo_settings(folder):
         return _read_file(settings, images, split, literal)
-    inner = {x.name: x for x in folder.iterdir() if splits.usual_name(x.name) in _SPLITS and x.is_dir()}
+    inner = {x.name: x for x in folder.iterdir() if splits.usual_name(x.name) in splits.USUAL and x.is_dir()}
     if xml_files(folder):
         return read_voc(folder, finder, split)
     if names := next((folder / x for x in yolo.NAME_FILES if (folder / x).is_file()), None):
+        apart = None if images is None else finder.roots[0]
         if inner:
-            return yolo.read_named(names, inner[splits.chosen(split, inner, folder)])
-        return _unsplit(partial(yolo.read_named, names, folder), folder, split)
+            return yolo.read_named(names, inner[splits.chosen(split, inner, folder)], apart)
+        return _unsplit(partial(yolo.read_named, names, folder, apart), folder, split)
     if len(files) > 1:
         missing = "" if split is None else f"no {split}.json, but "
         listed = ", ".join(sorted(x.name for x in files.values()))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from . import fields
-from .dataset import DETECTION, Box, Category, Dataset, Instance, Sample
+from .dataset import DETECTION, Box, Dataset, Instance, Sample, categories_of
 from .fields import Problems, required
 from .folders import NamedImages, files_in, images_under, name_parts
 from .images import shown_size
@@ -26,12 +26,12 @@ def read_answers(path: Path, images: NamedImages) -> Dataset:
         with problems.of(f"line {number}"):
             read.append(_line(number, fields.parse_json(line), images))
     problems.raise_any()
-    ids = {name: i for i, name in enumerate(sorted({name for _, boxes in read for name, _ in boxes}))}
+    categories, ids = categories_of(name for _, boxes in read for name, _ in boxes)
     samples = (
         replace(x, instances=tuple(Instance(box, ids[name]) for name, box in boxes)) if boxes else x
         for x, boxes in read
     )
-    return Dataset(str(path), tuple(samples), tuple(Category(i, x, x) for x, i in ids.items()))
+    return Dataset(str(path), tuple(samples), categories)
 
 
 def _line(number: int, record: Any, images: NamedImages) -> tuple[Sample, list[tuple[str, Box]]]:

@@ -1,6 +1,7 @@
 """Labelled images, whatever file they were read from."""
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +66,13 @@ def expect_only(prompt: str, dataset: Dataset) -> None:
                 f"{dataset.source}: line {sample.id} answers {sample.exchange[0]!r:.60}, which only "
                 f"Florence-2 learns, without --task; for anything else, give a file of {prompt} lines alone"
             )
+
+
+def categories_of(labels: Iterable[str]) -> tuple[tuple[Category, ...], dict[str, int]]:
+    """For a format that lists no classes: those that its labels name, sorted, and each spelling's id."""
+    first = dict[str, Category]()
+    ids = {x: first.setdefault(folded(x), Category(len(first), x, x)).id for x in sorted({*labels})}
+    return tuple(first.values()), ids
 
 
 def folded(label: str) -> str:

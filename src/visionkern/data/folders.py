@@ -75,11 +75,12 @@ class ImageFolder:
         """The path as the disk spells it: macOS decomposes accents, and Linux tells the two forms apart."""
         for part in parts:
             if path not in self._listings:
-                names = [*os.listdir(path), ".."] if os.path.isdir(path) else []
+                names = [*os.listdir(path), ".."] if os.path.isdir(path) and os.access(path, os.R_OK) else []
                 self._listings[path] = {unicodedata.normalize("NFC", name): name for name in names}
-            if part not in self._listings[path]:
+            # A folder such as /home may be entered and yet not listed.
+            if part not in (listing := self._listings[path]) and (listing or not os.path.exists(path / part)):
                 return None
-            path /= self._listings[path][part]
+            path /= listing.get(part, part)
         return path
 
 

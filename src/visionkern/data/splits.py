@@ -11,6 +11,8 @@ from .dataset import Dataset, Sample
 
 Group = TypeVar("Group", bound=Hashable)
 
+USUAL = "train", "val", "test"
+
 _SAME = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 # What `label` adds to the name of a page or a frame, and Roboflow to each augmented copy.
 _PART = re.compile(r"\.\d{6,}$|\.rf\.\w+$")

@@ -4,7 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from . import fields, splits
-from .dataset import Box, Category, Dataset, Instance, Sample
+from .dataset import Box, Dataset, Instance, Sample, categories_of
 from .fields import Problems
 from .folders import NamedImages, files_in, images_under, name_parts
 from .images import IMAGE_SUFFIXES, shown_size
@@ -42,14 +42,14 @@ def read_voc(folder: Path, images: NamedImages, split: str | None) -> Dataset:
                     objects.append(_object(item, size))
             read.append((image, size, objects))
     problems.raise_any()
-    ids = {name: i for i, name in enumerate(sorted({x[0] for *_, objects in read for x in objects}))}
+    categories, ids = categories_of(x[0] for *_, objects in read for x in objects)
     samples = (
         Sample(
             path.name, path, size, tuple(Instance(box, ids[name], crowd=hard) for name, box, hard in objects)
         )
         for path, size, objects in read
     )
-    return Dataset(str(folder), tuple(samples), tuple(Category(i, x, x) for x, i in ids.items()))
+    return Dataset(str(folder), tuple(samples), categories)
 
 
 def parse_xml(path: Path) -> ElementTree.Element:
@@ -83,12 +83,12 @@ def _object(item: ElementTree.Element, size: tuple[int, int]) -> _Object:
 
 def _of_split(folder: Path, split: str | None, problems: Problems) -> list[Path]:
     files = {name_parts(x.stem)[-1]: x for x in xml_files(folder)}
-    if split is None:
-        return [*files.values()]
     # Beside each list of images lies one for each class, as dog_train.txt.
     lists = {
         x.stem: x for x in files_in(folder / "ImageSets/Main", ".txt") if "_" not in x.stem or x.stem == split
     }
+    if split is None and not any(splits.usual_name(name) in splits.USUAL for name in lists):
+        return [*files.values()]
     listing, found = lists[splits.chosen(split, lists, folder)], []
     for number, line in fields.numbered_lines(fields.read_text(listing)):
         name = name_parts(line)[-1:] or ("",)

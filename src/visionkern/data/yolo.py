@@ -14,7 +14,6 @@ from .images import shown_size
 SETTINGS = ".yaml", ".yml"
 NAME_FILES = "classes.txt", "obj.names", "_darknet.labels", "labels/classes.txt"
 
-_SPLITS = "train", "val", "valid", "test"
 _MOST_OVERHANG = 0.5  # of a side. Anything further out is in pixels
 
 
@@ -24,7 +23,9 @@ def read_yaml(path: Path, images: Path | None, split: str | None) -> Dataset:
         settings = _parsed(path)
         names = _names(fields.required(settings, "names"))
         given = {
-            name: settings[name] for name in _SPLITS if settings.get(name) not in (None, "", "null", "~")
+            splits.usual_name(name): entries
+            for name, entries in settings.items()
+            if splits.usual_name(name) in splits.USUAL and entries not in ("", "null", "~", [])
         }
         if not given:
             raise ValueError("it has no train, val or test, which name the images")
@@ -42,13 +43,14 @@ def read_yaml(path: Path, images: Path | None, split: str | None) -> Dataset:
     return _read(path, finder.roots[0], files, names, "kpt_shape" in settings)
 
 
-def read_named(names: Path, folder: Path) -> Dataset:
-    """A folder with no splits, whose classes are the lines of a file."""
+def read_named(names: Path, folder: Path, images: Path | None) -> Dataset:
+    """A folder with no splits, whose classes are the lines of a file. With `images`, it needs only labels."""
     lines = fields.read_text(names).rstrip().splitlines()
     with (problems := Problems(names)).of("the file"):
         classes = _names(lines)
     problems.raise_any()
-    return _read(folder, folder, images_under(folder), classes, False)
+    root = images or folder
+    return _read(folder, root, images_under(root), classes, False, images and folder)
 
 
 def is_row(text: str) -> bool:
@@ -83,9 +85,10 @@ def _roots(path: Path, settings: dict[str, Any], images: Path | None) -> list[Pa
 
 
 def _located(entry: str, finder: ImageFolder) -> Path:
-    # Roboflow writes ../train/images for the folder beside its file.
+    # Roboflow writes ../train/images for the folder beside its file, and CVAT data/images.
     whole, inside = entry.replace("\\", "/"), entry.replace("\\", "/").removeprefix("../")
-    for found in Path(whole) if os.path.isabs(whole) else None, finder.find(inside), finder.find(whole):
+    tried = map(finder.find, (inside, whole, whole.removeprefix("data/")))
+    for found in Path(whole) if os.path.isabs(whole) else None, *tried:
         if found and found.exists():
             return found
     raise ValueError(f"{entry} is not in {finder.roots[0]}; correct it or path, or give the folder as images")
@@ -101,7 +104,15 @@ def _images_of(entry: Path, finder: ImageFolder, problems: Problems) -> Iterator
             yield _located(line.strip('"'), listed)
 
 
-def _read(source: Path, root: Path, files: list[Path], names: dict[int, str], points: bool) -> Dataset:
+def _read(
+    source: Path,
+    root: Path,
+    files: list[Path],
+    names: dict[int, str],
+    points: bool,
+    apart: Path | None = None,
+) -> Dataset:
+    """`apart` holds the labels, if they are not with the images under `root`."""
     problems, samples, finder = Problems(source), [], ImageFolder(Path(os.path.abspath(root)).parents[-1])
     class_ids, owners = {number: index for index, number in enumerate(names)}, dict[Path, Path]()
     cut = root / "truncated.txt"  # of `label`
@@ -109,7 +120,8 @@ def _read(source: Path, root: Path, files: list[Path], names: dict[int, str], po
     for image in dict.fromkeys(files):
         with problems.of(name := relative_name(image, root)):
             size, instances = shown_size(image), []
-            if label := _label_of(image, finder):
+            places = (apart / "images" / name, apart / name, image) if apart else (image,)
+            if label := next(filter(None, (_label_of(x, finder) for x in places)), None):
                 if (other := owners.setdefault(label, image)) != image:
                     raise ValueError(f"{other.name} has the same labels, {label.name}; remove or rename one")
                 for number, line in fields.numbered_lines(fields.read_text(label)):
