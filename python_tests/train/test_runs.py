@@ -12,6 +12,7 @@ from accelerate import tracking
 from PIL import Image
 
 import visionkern as vk
+from python_tests.data.test_formats import made, voc
 from python_tests.peers import florence2
 from python_tests.train.shapes import PHRASES, log_of, weights_of
 from visionkern.data.dataset import Category, Dataset, Instance, Sample
@@ -105,6 +106,21 @@ def test_fit_names_a_bad_option(detr_peer, data, tmp_path):
     for options, said in ({"flips": "up"}, "--flips"), ({"log_with": "nobody"}, "tracker 'nobody'"):
         with pytest.raises(ValueError, match=said):
             vk.fit(detr_peer[0], data, out=tmp_path, **options)
+
+
+def test_what_a_new_model_is_made_of_is_refused_for_a_trained_one(train, start, data, tmp_path):
+    for option in ("--decoder", "detr"), ("--detr", "mine"), ("--text-encoder", "mine"):
+        assert f"{option[0]} is for a new --model dq-detr" in train(start, *option, fails=True)
+    with pytest.raises(ValueError, match="--decoder is for a new"):
+        vk.fit(vk.load(start), data, out=tmp_path, decoder="detr")
+
+
+def test_vocs_test_split_is_never_trained_on(detr_peer, tmp_path, capsys):
+    lists = made(voc, tmp_path / "set") / "ImageSets/Main"
+    for old, new in ("train", "trainval"), ("val", "test"):
+        (lists / f"{old}.txt").rename(lists / f"{new}.txt")
+    vk.fit(detr_peer[0], tmp_path / "set", out=tmp_path / "out", steps=1, **SMALL)
+    assert "on 3 samples" in capsys.readouterr().err
 
 
 def test_a_tracker_gets_every_record(train, detr_peer, tmp_path):

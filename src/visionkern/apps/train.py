@@ -26,7 +26,7 @@ from ..extras import needs_extra
 from ..models.families import option_names, own_options
 from ..models.load import build, taken_by
 from ..models.predictor import Predictor
-from ..models.record import flag_of
+from ..models.record import Family, flag_of
 from ..models.source import identify
 from ..models.training.settings import Settings
 from .options import given, refuse, source_options
@@ -113,7 +113,7 @@ def _train(
     if not accelerator.is_main_process:
         return []
     if trainer.step < steps:
-        report(f"stopped early, after {args.patience} validations without a better model")
+        report(f"stopped early, after {args.patience} validations without a better model; see --patience")
     best = trainer.best()
     report(
         f"saved to {args.out}"
@@ -125,22 +125,23 @@ def _train(
 def _datasets(args: argparse.Namespace, say: Callable[[str], None]) -> tuple[Dataset, Dataset | None]:
     from ..train.state import commits_in
 
-    def read(source: Path, images: Path | None, split: str, or_whole: bool) -> Dataset | None:
+    def read(source: Path, images: Path | None, splits: list[str], or_whole: bool) -> Dataset | None:
         """A COCO file is read whole, whatever its images' `split` fields say."""
         reading = partial(read_dataset, source, images, literal=commits_in(args.out.expanduser()) is None)
-        with suppress(SplitError):
-            if source.is_dir() or source.suffix.lower() in yolo.SETTINGS:
+        for split in splits if source.is_dir() or source.suffix.lower() in yolo.SETTINGS else ():
+            with suppress(SplitError):
                 return reading(split)
         return reading() if or_whole else None
 
-    training = read(data := args.data.expanduser(), args.images, "train", True)
+    training = read(data := args.data.expanduser(), args.images, ["train", "trainval"], True)
     validation = read(
-        args.val.expanduser() if args.val else data, args.val_images or args.images, "val", bool(args.val)
+        args.val.expanduser() if args.val else data, args.val_images or args.images, ["val"], bool(args.val)
     )
     assert training is not None
     for dataset in filter(None, (training, validation)):
         check_images(dataset)
     if validation is None:
+        refuse(given(args, "val_images"), "needs --val, or data that has the split val")
         training, validation = held_out(training, args.hold_out, args.seed)
         count = len(validation.samples) if validation else "no"
         why = "" if validation or not args.hold_out else ", as there are too few"
@@ -159,13 +160,16 @@ class _Start(NamedTuple):
 
 
 def _model(args: argparse.Namespace, dataset: Dataset, loaded: Predictor | None) -> _Start:
-    from ..train.families import untrained, warm_started, warm_starts
+    from ..train.families import family_of, untrained, warm_started, warm_starts
     from ..train.state import commits_in
 
     torch.manual_seed(args.seed % (1 << 63))
     own, finding = given(args, *option_names("train_options")), source_options(args)
     if loaded is not None:
-        refuse([*finding, *["from_scratch"] * args.from_scratch], "is for a model's name, not a loaded one")
+        family = family_of(loaded, args.model)
+        naming = [*finding, *taken_by(family, own), *["from_scratch"] * args.from_scratch]
+        refuse(naming, "is for a model's name, not a loaded one")
+        _expect_no_parts(args, family)
         return _copied(loaded)
     if args.from_scratch or args.model in warm_starts():
         refuse(finding, "is for a trained --model")
@@ -177,6 +181,8 @@ def _model(args: argparse.Namespace, dataset: Dataset, loaded: Predictor | None)
         return _Start(model, f"{args.model} from {parts}")
     origin = " ".join([args.model, *(f"{flag_of(name)} {value}" for name, value in finding.items())])
     source = identify(args.model, **finding, commits=commits)
+    if commits is not None:  # 0.1.0 passed over them, and its runs resume by the same command
+        _expect_no_parts(args, source.family)
     model = build(source, device="cpu", **taken_by(source.family, own))
     if commits is None:
         model._continue_first_release()
@@ -185,6 +191,13 @@ def _model(args: argparse.Namespace, dataset: Dataset, loaded: Predictor | None)
         return _Start(model, origin)
     name = files.source if files.commits else os.path.abspath(files.folder)
     return _Start(model, origin, {"base_model_name_or_path": name, "revision": files.commits.get(name)})
+
+
+def _expect_no_parts(args: argparse.Namespace, family: Family) -> None:
+    from ..train.families import starting_options
+
+    new = " or ".join(family.warm_starts)
+    refuse(given(args, *starting_options(family)), f"is for a new --model {new}; a trained one keeps its own")
 
 
 def _copied(loaded: Predictor) -> _Start:

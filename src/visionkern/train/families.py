@@ -38,16 +38,17 @@ def warm_starts() -> dict[str, Family]:
     return {name: family for family in families() for name in family.warm_starts}
 
 
+def starting_options(family: Family) -> list[str]:
+    """Those that say what a new model is made of."""
+    return [x.name for x in family.train_options if family.warm_starts and x.kind in ("model", "text")]
+
+
 def warm_started(
     name: str, commits: Mapping[str, str] | None, options: Mapping[str, Any]
 ) -> tuple[Predictor, str]:
     """A new model from others' weights, and which those are."""
     family = warm_starts()[name]
-    parts = {
-        x.name: options[x.name]
-        for x in family.train_options
-        if x.kind in ("model", "text") and options.get(x.name)
-    }
+    parts = {x: options[x] for x in starting_options(family) if options.get(x)}
     return family.code(family.warm_starts[name])(commits, **parts)
 
 
