@@ -5,10 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..ops import max_sigmoid_attention
-from ..reference.capture import exporting
+from ..ops import max_sigmoid_attention, scaled_dot_product_attention
 from . import fusion
-from .attention import Blocks, attend
 from .concat import Concat
 from .csp import ConvNorm, SplitLayer
 
@@ -129,9 +127,6 @@ class ImagePoolingAttention(nn.Module):
         tokens = torch.cat(pooled, 1)
         texts = batched_texts(texts, batch := tokens.shape[0], self.text_dim)
         parts = self.query(texts).expand(batch, -1, -1), self.key(tokens), self.value(tokens)
-        q, k, v = (x.flatten(0, 1).unflatten(1, (self.num_heads, -1)) for x in parts)
-        starts = torch.arange(batch + 1, dtype=torch.int32, device=tokens.device) * tokens.shape[1]
-        ranges = torch.stack([starts[:-1], starts[1:]], 1).repeat_interleave(texts.shape[1], 0)[:, None]
-        # A trace of key ranges would fix the batch's size.
-        attended = attend(q, k, v, Blocks(batch) if exporting() else ranges).reshape(batch, -1, self.dim)
+        q, k, v = (x.unflatten(2, (self.num_heads, -1)).transpose(1, 2) for x in parts)
+        attended = scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         return fusion.linear(self.proj, attended, residual=texts.expand(batch, -1, -1))
