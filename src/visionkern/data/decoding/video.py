@@ -100,7 +100,8 @@ class Video(Pages):
         if frame.color_trc in _HDR_TRANSFERS or frame.color_primaries == _WIDE_PRIMARIES:
             with suppress(OSError):  # FFmpeg maps no log curve, and players show those as they are
                 frame = self._in_sdr(frame)
-        return _as_shown(frame.to_image(), self._stretch, matrix)
+        pixels = frame.to_ndarray(format="rgb24", threads=1)  # `to_image` copies each row under the GIL
+        return _as_shown(Image.fromarray(pixels), self._stretch, matrix)
 
     def _in_sdr(self, frame: Any) -> Any:
         """FFmpeg takes seconds to make its table of colours, so the filter is kept."""
