@@ -81,6 +81,16 @@ def test_the_best_is_kept_a_stalled_run_stops_and_an_ended_one_goes_on(train, de
     torch.testing.assert_close(*(weights_of(tmp_path / x) for x in ("out", "out/best")), rtol=0, atol=0)
 
 
+def test_the_loss_breaks_a_tie_for_the_best(train, detr_peer, tmp_path):
+    scores = [{"F1": f1, "val_loss": loss} for f1, loss in ((0, 9), (0, 5), (0, 6), (0.1, 7), (0, 1))]
+    with (
+        mock.patch.object(DetrRecipe, "validate", side_effect=scores),
+        mock.patch.object(pictures, "_figure", return_value=b""),
+    ):
+        train(detr_peer[0], "--steps", 5, "--validate-every", 1)
+    assert [x["best"] for x in log_of(tmp_path / "out")] == [1, 1, 0, 1, 0]
+
+
 def test_without_validation_data_some_is_held_out(detr_peer, data, tmp_path, capsys):
     shutil.copytree(data, copy := tmp_path / "data", ignore=shutil.ignore_patterns("val.json"))
     loaded = vk.load(detr_peer[0])
@@ -181,6 +191,7 @@ def test_florence2_learns_its_json_lines_as_they_are_written(train, data, tmp_pa
     assert "line 2 answers" in train(
         "florence-2-tiny", "--from-scratch", "--task", "detect", data=path, out="x", fails=True
     )
+    assert "a flip would" in train(tmp_path / "out", "--flips", "both", data=path, out="x", fails=True)
 
 
 def test_a_confusion_matrix_worked_out_on_paper():

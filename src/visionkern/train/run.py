@@ -34,7 +34,7 @@ from .state import (
     write_state,
 )
 
-# The first that a validation has decides which model is best. Each has the sign of an improvement.
+# The first that a validation has decides the best model, and the next a tie. Each has an improvement's sign.
 _MERITS = {"mAP": 1, "mask_F1": 1, "F1": 1, "CMAP50": 1, "CER": -1, "val_loss": -1}
 
 
@@ -163,9 +163,10 @@ class Trainer(Loop[Example]):
 
     def _record(self, validation: Dataset | None, start: float) -> Record:
         scores = self._validate(validation) if validation else {}
-        if merit := next((name for name in _MERITS if name in scores), None):
-            best = (self.best() or {}).get(merit)
-            scores["best"] = int(best is None or _MERITS[merit] * (scores[merit] - best) > 0)
+        if merits := [name for name in _MERITS if name in scores]:
+            best = self.best() or {}
+            gains = (_MERITS[x] * (scores[x] - best[x]) if x in best else 1 for x in merits)
+            scores["best"] = int(next(filter(None, gains), 0) > 0)
         if scores.get("best"):
             self._save_model(self.out / BEST_FOLDER)
             for name, drawn in (

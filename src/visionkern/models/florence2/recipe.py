@@ -67,6 +67,8 @@ class Florence2Recipe(Recipe[Example]):
         self._room = self._positions - model.image_tokens(None)
         self._targets = Targets(model.vocabulary, dataset)
         self.tags = self._tags(settings.tasks)
+        if self.tags == [AS_WRITTEN] and settings.flips != "none":
+            raise ValueError("a flip would falsify answers as they are written; give a --task, or no flips")
 
     def part_of(self, name: str) -> str:
         return next((part for start, part in _PARTS.items() if name.startswith(start)), "embeddings")
@@ -89,8 +91,7 @@ class Florence2Recipe(Recipe[Example]):
         problems.raise_any()
 
     def example(self, sample: Sample, chance: random.Random, progress: float = 0) -> Example:
-        flips = "none" if self.tags == [AS_WRITTEN] else self.settings.flips
-        return self._example(self._targets, sample, Flip.drawn(flips, sample, chance), chance)
+        return self._example(self._targets, sample, Flip.drawn(self.settings.flips, sample, chance), chance)
 
     def weights(self, example: Example) -> dict[str, float]:
         return {"tokens": sum(len(self._labels(query)) for query in example.queries)}
