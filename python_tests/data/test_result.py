@@ -159,6 +159,13 @@ def test_tags_hide_neither_each_other_nor_a_small_object(rows):
     assert [x.instance for x in placed((400, 400), boxes, {0: ["cat"]}, {0})] == [0]
 
 
+def test_a_long_label_shows_that_it_was_cut():
+    def drawn(label):
+        return draw(Image.new("RGB", (600, 60)), [0], boxes=torch.tensor([[0.0, 30, 9, 39]]), labels=[label])
+
+    assert drawn("a" * 61) == drawn("a" * 59 + "…") != drawn("a" * 60)
+
+
 @given(*[st.integers(1, 9)] * 2, *[st.integers(0, 2)] * 4, st.sampled_from([0, 0.5, 1]))
 def test_masks_are_pasted_and_united_as_their_pixels_are(width, height, left, right, top, bottom, share):
     dense = torch.rand(2, height, width) < share

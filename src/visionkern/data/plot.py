@@ -46,7 +46,7 @@ def draw(
     wordings, sure = {}, [] if scores is None else scores.tolist()
     for i in sorted(range(len(rows)), key=lambda i: -sure[i] if sure else 0):
         track = "" if track_ids is None or track_ids[i] < 0 else f"#{track_ids[i]}"
-        name = f"{track} {' '.join(labels[i].split())[:_LABEL_CHARACTERS] if labels else ''}".strip()
+        name = f"{track} {_shortened(labels[i]) if labels else ''}".strip()
         wordings[i] = [x for x in (f"{name} {sure[i]:.2f}".strip() if sure else "", name, track) if x]
     # The best of each class tells what its colour means. Lines of text are no classes.
     best = {} if quads is not None else {numbers[i]: i for i in reversed(wordings)}
@@ -55,6 +55,11 @@ def draw(
         canvas.rectangle((left, top, right - 1, bottom - 1), colours[tag.instance])
         canvas.text(((left + right) / 2, (top + bottom) / 2), tag.text, "black", tag.font, "mm")
     return _with_text(picture, text, font_size) if text and not rows else picture
+
+
+def _shortened(label: str) -> str:
+    line = " ".join(label.split())
+    return line if len(line) <= _LABEL_CHARACTERS else f"{line[: _LABEL_CHARACTERS - 1]}…"
 
 
 def _with_text(picture: Image.Image, text: str, font_size: int) -> Image.Image:
