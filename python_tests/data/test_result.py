@@ -9,6 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco
 
 from visionkern import Generation, Masks, Result
+from visionkern.data.plot import draw
 from visionkern.data.tags import placed
 
 
