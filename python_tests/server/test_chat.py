@@ -62,11 +62,15 @@ def test_falcon_ocr_answers_docling_whole_or_streamed(falcon_peers, photos):
 
 
 def test_florence2_takes_a_tag_a_question_or_nothing(florence, photos):
+    neutral = {"tools": None, "logprobs": False, "response_format": {"type": "text"}}
     with asking(florence, max_new_tokens=6) as client:
         for text, task in ("", "caption"), ("<OCR>", None), ("What is it?", "generate"):
-            reply = official(client).chat.completions.create(model="", messages=messages(photos[1], text))
+            reply = official(client).chat.completions.create(
+                model="", messages=messages(photos[1], text), **neutral
+            )
             wanted = florence.predict(photos[1], text or None, task=task, max_new_tokens=6)
             assert reply.choices[0].message.content == wanted.text
+            assert wanted.truncated and reply.usage.completion_tokens == 6
 
 
 def test_names_are_lines_and_the_limits_and_the_key_apply(server, photos):

@@ -48,6 +48,10 @@ def test_ocr_plain_and_by_layout(falcon_peers, photos):
             client.post("/v1/predictions", json=body(photos[1], "unread", task=task)).json()
             for task in ("ocr_plain", "ocr_layout")
         )
+        assert client.get("/v1/health").json()["supported_tasks"] == ["ocr_layout", "ocr_plain"]
+        for options, wanted in ({}, page), ({"kind": "text"}, plain):
+            unnamed = client.post("/v1/predictions", json=body(photos[1], options=options)).json()
+            assert unnamed["result"] == wanted["result"]
     assert plain["text"] == model.predict(photos[1], max_new_tokens=4, min_image_size=256).text
     (region,) = page["layout_regions"]
     assert region == {

@@ -63,6 +63,12 @@ def test_drop_type_and_see(page):
     assert drawn.tobytes() == Image.open(io.BytesIO(encoded(wanted, ".jpg", quality=92))).tobytes()
     assert [x["prompt"] for x in reply["result"]["generations"]] == [markup, "cat"]
 
+    page.get_by_label("API key").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.locator("#answer")).to_be_hidden()
+    expect(page.locator("#picture")).not_to_have_attribute("src", reply["picture"])
+    expect(status).to_contain_text("API key")
+
 
 def test_the_schema_is_shown_once_it_has_the_key(page, server):
     page.goto(str(server.base_url.join("docs")))
@@ -70,3 +76,5 @@ def test_the_schema_is_shown_once_it_has_the_key(page, server):
     page.keyboard.press("Enter")
     expect(page.locator("main")).to_contain_text("POST /v1/chat/completions")
     expect(page.locator("main")).to_contain_text("max_completion_tokens")
+    for kind in "file, required", "Options as JSON text", "list of 4 number":
+        expect(page.locator("main")).to_contain_text(kind)

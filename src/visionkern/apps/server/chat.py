@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
-from pydantic import BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat, model_validator
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response, StreamingResponse
 
@@ -47,6 +47,10 @@ class Streaming(BaseModel):
     include_usage: bool | None = None
 
 
+class Format(BaseModel):
+    type: Literal["text"]
+
+
 class Chat(Fields):
     """`model`, `user`, `metadata` and `store` are not read. `task` and `options` are ours."""
 
@@ -63,11 +67,19 @@ class Chat(Fields):
     n: Literal[1] | None = None
     frequency_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
     presence_penalty: Annotated[float, Field(ge=0, le=0)] | None = None
+    logprobs: Literal[False] | None = None
+    response_format: Format | None = None
     user: str | None = None
     metadata: Any = None
     store: bool | None = None
     task: str | None = None
     options: Options = Options()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        """To OpenAI, a field that is null was not sent."""
+        return {name: x for name, x in given.items() if x is not None} if isinstance(given, dict) else given
 
     def asked(self, model: Predictor) -> tuple[Question, ImageSource, dict[str, Any]]:
         """Of the last message, with the options that sample. No model here holds a conversation."""

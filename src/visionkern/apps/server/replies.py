@@ -114,7 +114,9 @@ def token_counts(result: Result, job: Job) -> tuple[int, int]:
     read = sum(x.tokens for x in {request.context for request in requests}) + sum(
         len(x.lead) + 1 for x in requests
     )
-    return read, sum(len(each.token_ids) for each in result.generations or ())
+    # Florence-2's token_ids begin with the token that was fed to it, which `read` has.
+    fed = len(requests) if job.call.model.family == "Florence-2" else 0
+    return read, sum(len(each.token_ids) for each in result.generations or ()) - fed
 
 
 def picture(result: Result, image: bytes) -> str:

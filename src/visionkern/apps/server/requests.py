@@ -79,11 +79,13 @@ class Asked(NamedTuple):
     prompt: list[str] | None
 
 
-def supported_tasks(model: Predictor) -> list[str]:
+def supported_tasks(model: Predictor, defaults: dict[str, Any]) -> list[str]:
     """The default comes first."""
     official = [theirs for theirs, ours in _OFFICIAL_TASKS.items() if ours in model.tasks]
     if "layout" not in model.options and "ocr_layout" in official:
         official.remove("ocr_layout")
+    if defaults.get("layout"):
+        official.sort(key=lambda name: name != "ocr_layout")
     if not model.family.startswith("Falcon"):
         official.sort(key=lambda name: name != "detection")
     return [*official, *(name for name in model.tasks if name not in _OFFICIAL_TASKS.values())]
@@ -91,8 +93,9 @@ def supported_tasks(model: Predictor) -> list[str]:
 
 def interpret(question: Question, model: Predictor, defaults: dict[str, Any]) -> Asked:
     """`defaults` are the options that the server was started with."""
-    known = supported_tasks(model)
-    task = question.task or known[0]
+    known, asked = supported_tasks(model, defaults), question.options.model_dump(exclude_none=True)
+    in_one_piece = known[0] == "ocr_layout" and asked.keys() & {"kind", "region"}
+    task = question.task or ("ocr_plain" if in_one_piece else known[0])
     if task not in (*known, *model.tasks):
         raise ValueError(
             f"{model.family} has no task {task!r:.80}{nearest(task, known)}; it has {', '.join(known)}"
@@ -103,7 +106,6 @@ def interpret(question: Question, model: Predictor, defaults: dict[str, Any]) ->
         options.pop("kind", None)
     elif "layout" in model.options:
         options = {name: x for name, x in options.items() if name not in ("layout", "threshold")}
-    asked = question.options.model_dump(exclude_none=True)
     for name in asked.keys() & _CEILINGS.keys() & {*model.options}:
         _expect_at_most(name, asked[name], max(_CEILINGS[name], defaults.get(name, 0)), name)
     task = _OFFICIAL_TASKS.get(task, task)

@@ -101,20 +101,24 @@ def make_app(models: Sequence[Predictor], name: str, defaults: dict[str, Any], l
 
     @app.get("/v1/health")
     async def health() -> dict[str, Any]:
+        """The model, its tasks with the default first, and each GPU's memory."""
         gpus = [each | _card(each["gpu_id"]) for each in workers() if each["device"].startswith("cuda")]
-        served = {"model_id": name, "supported_tasks": supported_tasks(models[0])}
+        served = {"model_id": name, "supported_tasks": supported_tasks(models[0], defaults)}
         return {"status": "ready", "num_gpus": len(gpus), "gpus": gpus} | served
 
     @app.get("/v1/status")
     async def status() -> dict[str, Any]:
+        """How many requests wait and run on each device."""
         return {"status": "ready", "workers": [each | {"status": "ready"} for each in workers()]}
 
     @app.get("/v1/models", name="models")
     async def names() -> dict[str, Any]:
+        """The model's name, as OpenAI lists it."""
         return {"object": "list", "data": [listing]}
 
     @app.get("/v1/models/{model:path}")
     async def named(model: str) -> dict[str, Any]:
+        """That list's entry, or 404."""
         if model != name:
             raise HTTPException(404, f"this server's model is {name!r}")
         return listing
