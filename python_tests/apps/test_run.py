@@ -75,8 +75,38 @@ def test_folders_globs_and_lists_give_what_python_does(detect, detr_peer):
         next(model.predict_many("bad.pdf"))
 
 
+def test_a_glob_inside_the_output_folder_is_read_and_so_is_a_name_with_a_tilde(detect):
+    Path("cat.png").rename("~cat.png")
+    for number, given in enumerate(("*.png", "~cat.png"), 2):
+        assert [x["source"] for x in detect(given, "--out", ".")[0]] == ["~cat.png"]
+        assert Path(f"~cat-{number}.png").exists()
+
+
+def test_no_model_is_loaded_for_inputs_that_cannot_be_read(run):
+    status, out, err = run("run", "gone.png", "rtsp://127.0.0.1/a", "--model", "./nowhere")
+    assert status == 1 and all(json.loads(line)["error"] for line in out.splitlines())
+    assert err[0] == "error: gone.png: no such file or folder" and "only http and https" in err[1]
+
+
+def test_a_piped_tiff_gives_every_page(detect, monkeypatch):
+    write_pdf("two.tif")
+    with open("two.tif", "rb") as file:
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=bool, buffer=file))
+        assert [x["page"] for x in detect("-")[0]] == [1, 2]
+
+
+def test_a_document_is_read_by_ocr_and_without_earlier_figures(run, florence, florence_peer):
+    for folder in "x_figures", "x-2_figures":
+        Path(folder).mkdir()
+        Image.new("RGB", (9, 9)).save(f"{folder}/a.png")
+    status, out, _ = run("run", ".", "--out", "x.md", "--model", florence_peer[0], "--max-new-tokens", 3)
+    wanted = florence.predict("cat.png", task="ocr", max_new_tokens=3).text
+    assert status == 0 and json.loads(out)["text"] == wanted and wanted in Path("x.md").read_bytes().decode()
+
+
 def test_urls_and_standard_input(detect, tmp_path, monkeypatch):
     write_pdf("two.pdf")
+    Path("é %").symlink_to(".")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(
         sys, "stdin", SimpleNamespace(isatty=bool, buffer=io.BytesIO(Path("two.pdf").read_bytes()))
@@ -86,7 +116,7 @@ def test_urls_and_standard_input(detect, tmp_path, monkeypatch):
         ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
     ) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        url, gone = (f"http://127.0.0.1:{server.server_port}/{x}" for x in ("cat.png?v=1", "gone.png"))
+        url, gone = (f"http://127.0.0.1:{server.server_port}/{x}" for x in ("é %25/cat.png?v=é", "gone.png"))
         try:
             lines, _ = detect("cat.png", url, gone, "-", "--out", "seen", status=1)
         finally:

@@ -24,6 +24,7 @@ from .options import (
     add_overwrite,
     add_reading,
     add_request,
+    given,
     load_model,
     model_help,
     predict_options,
@@ -55,7 +56,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    options = predict_options(args) | ({} if args.region is None else {"region": args.region})
     expect_reading(
         every := 1 if args.every is None else args.every, dpi := DPI if args.dpi is None else args.dpi
     )
@@ -63,31 +63,32 @@ def main(args: argparse.Namespace) -> int:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="visionkern-")))
         outputs = stack.enter_context(Outputs(args.out, args.overwrite)) if args.out else None
-        given = {Path(x).expanduser().resolve() for x in args.inputs}
-        own = (
-            [outputs.folder] if outputs and not outputs.kind and outputs.folder.resolve() not in given else []
-        )
-        inputs = read_inputs(args.inputs, own, every, dpi, scratch)
+        inputs = read_inputs(args.inputs, outputs.own_folders() if outputs else [], every, dpi, scratch)
         if outputs:
             outputs.expect(inputs)
-        model = load_model(args)
-        if (
-            outputs
-            and outputs.kind == DOCUMENT
-            and "layout" in model.options
-            and not options.keys() & {"kind", "region"}
-        ):
-            options = {"layout": True, "figures": True} | options
-        if any(file.parts == ENDLESS for file in inputs.files):
-            options = {"batch_size": 1} | options
-        options |= {"prompt": args.prompt, "task": args.task, "on_error": "record"}
-        predict: Predict = partial(model.predict_many, **options)
-        predict([])
-        warn_of_commas(args)
+        if all(file.error for file in inputs.files):  # a mistyped path is not worth a model's download
+            predict: Predict = partial(map, lambda _: Result())
+        else:
+            predict = _loaded(args, inputs, document=bool(outputs and outputs.kind == DOCUMENT))
         for note in inputs.notes():
             report(note)
         pictures = stack.enter_context(closing(Reader(dpi))).pictures(iter(inputs))
         return _write_all(((item, follow(x)) for item, x in predicted(predict, pictures)), inputs, outputs)
+
+
+def _loaded(args: argparse.Namespace, inputs: Inputs, document: bool) -> Predict:
+    model = load_model(args)
+    options = predict_options(args) | given(args, "region", "prompt", "task")
+    if document and "ocr" in model.tasks and not args.prompt:
+        options = {"task": "ocr"} | options
+    if document and "layout" in model.options and not options.keys() & {"kind", "region"}:
+        options = {"layout": True, "figures": True} | options
+    if any(file.parts == ENDLESS for file in inputs.files):
+        options = {"batch_size": 1} | options
+    predict: Predict = partial(model.predict_many, **options, on_error="record")
+    predict([])
+    warn_of_commas(args)
+    return predict
 
 
 def _write_all(found: Iterator[tuple[Item, Result]], inputs: Inputs, outputs: Outputs | None) -> int:

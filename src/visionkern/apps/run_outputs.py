@@ -1,5 +1,6 @@
 """What `run --out` writes: pictures, videos, or one Markdown file."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -18,13 +19,15 @@ if TYPE_CHECKING:
 
 VIDEOS, DOCUMENT = (".mp4", ".mov", ".mkv"), ".md"
 
+_FIGURES = "_figures"
+
 
 class Outputs(ExitStack):
     """Names each file after its input, or as `--out` does, with a number where that name is taken."""
 
     def __init__(self, out: str, overwrite: bool) -> None:
         super().__init__()
-        path = Path(out).expanduser()
+        path = Path(os.path.expanduser(out))
         named = bool(path.suffix) and out.endswith(path.suffix) and not path.is_dir()
         if named and path.suffix.lower() in (".avi", ".webm", ".json", ".jsonl", ".txt", ".pdf"):
             known = ", ".join([*output.PICTURES, *VIDEOS, DOCUMENT])
@@ -38,6 +41,13 @@ class Outputs(ExitStack):
         self._video: tuple[File, VideoWriter] | None = None
         self._open = self.enter_context(ExitStack())
         self._document: Path | None = None
+
+    def own_folders(self) -> list[Path]:
+        """Those in which an earlier run left its pictures."""
+        if self.kind != DOCUMENT:
+            return [] if self.kind else [self.folder]
+        stem = glob.escape(self._stem)
+        return [x for number in ("", "-[0-9]*") for x in self.folder.glob(f"{stem}{number}{_FIGURES}")]
 
     def expect(self, inputs: Inputs) -> None:
         self._spared, self._several = {_key(x.path) for x in inputs.files}, len(inputs.files) > 1
@@ -88,7 +98,7 @@ class Outputs(ExitStack):
     def _write_page(self, item: Item, result: Result) -> Path:
         """Each page is there as soon as it is read."""
         if not result.error and result.text is None:
-            raise output.WriteError(f"this task gives no text for a {DOCUMENT} file; try --task ocr")
+            raise output.WriteError(f"this task gives no text for a {DOCUMENT} file; try --model falcon-ocr")
         document = self._document = self._document or self._create(b"", self.folder, self._stem, self._suffix)
         place = self._place(item)
         text = (
@@ -108,7 +118,7 @@ class Outputs(ExitStack):
             return f"{result.text}\n\n"
         regions = [Region((0, 0, 0, 0), label, 1) for label in result.labels or ()]
         texts, places = [*result.texts], [i for i, x in enumerate(regions) if x.kind is None]
-        folder = document.with_name(f"{document.stem}_figures")
+        folder = document.with_name(document.stem + _FIGURES)
         for number, place, crop in zip(count(1), places, result[places].crops() if places else ()):
             output.make_folder(folder)
             path = self._create(output.encoded(crop, ".png"), folder, f"{item.stem}.{number}", ".png")
