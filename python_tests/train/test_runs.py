@@ -81,6 +81,16 @@ def test_the_best_is_kept_a_stalled_run_stops_and_an_ended_one_goes_on(train, de
     torch.testing.assert_close(*(weights_of(tmp_path / x) for x in ("out", "out/best")), rtol=0, atol=0)
 
 
+def test_other_validation_data_starts_the_choice_of_the_best_again(train, detr_peer, data, tmp_path):
+    other = json.loads((shutil.copytree(data, tmp_path / "other") / "val.json").read_text())
+    other["annotations"].pop()
+    (tmp_path / "other/val.json").write_text(json.dumps(other))
+    with scoring(0.9, 0.1):
+        train(detr_peer[0], "--steps", 1)
+        assert train(detr_peer[0], "--steps", 2, "--val", tmp_path / "other/val.json")["best"]
+    assert [x.get("best") for x in log_of(tmp_path / "out")] == [None, 1]
+
+
 def test_the_loss_breaks_a_tie_for_the_best(train, detr_peer, tmp_path):
     scores = [{"F1": f1, "val_loss": loss} for f1, loss in ((0, 9), (0, 5), (0, 6), (0.1, 7), (0, 1))]
     with (

@@ -106,12 +106,17 @@ class Trainer(Loop[Example]):
         super().__init__(recipe.to(accelerator.device), accelerator, routine.micro_batch_size)
         self.history: list[Record] = []
         self._sums: Counter[str] = Counter()  # of the losses since the last record
+        self._validated_on: dict[str, str] | None = None
         if state is not None:
             self._restore(state)
 
     def run(self, validation: Dataset | None, report: Callable[[Record], None]) -> None:
         """Only the first process reports, validates and saves."""
         accelerator, routine, steps = self.accelerator, self.routine, self.recipe.settings.steps
+        if validation and self.step < steps:
+            before, self._validated_on = self._validated_on, _digests(validation)
+            for record in self.history if before not in (None, self._validated_on) else ():
+                record.pop("best", None)  # scores on other data do not compare
         accelerator.wait_for_everyone()  # all have read the folder before one writes it
         if accelerator.is_main_process:
             if not self.step:
@@ -217,6 +222,7 @@ class Trainer(Loop[Example]):
             "step": self.step,
             "history": self.history,
             "sums": dict(self._sums),
+            "validated_on": self._validated_on,
             "weights": module.state_dict(),  # the frozen ones too, since their source may change
             "aids": self.recipe.aids.state_dict(),
             "optimizer": self._optimizer.state_dict(),
@@ -227,6 +233,7 @@ class Trainer(Loop[Example]):
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.step, self.history, self._sums = state["step"], state["history"], Counter(state["sums"])
+        self._validated_on = state.get("validated_on")
         self.recipe.module.load_state_dict(state["weights"])
         self.recipe.aids.load_state_dict(state["aids"])
         self._optimizer.load_state_dict(state["optimizer"])
