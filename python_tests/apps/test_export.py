@@ -9,6 +9,7 @@ import torch
 
 import visionkern as vk
 from visionkern.apps.cli import main
+from visionkern.export import graph
 from visionkern.models.detr import exporting
 from visionkern.models.dq_detr.predictor import DqDetrPredictor
 
@@ -86,6 +87,17 @@ def test_a_graph_that_differs_is_not_written(export, detr_peer, tmp_path):
     with mock.patch.object(exporting, "corners", lambda boxes: boxes):
         assert "differ from predict's" in export(detr_peer[0], fails=True)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_graph_that_keeps_a_suppressed_box_is_not_written(export, yolo_files):
+    def keeping_all(boxes, scores, **rule):
+        return suppressed(boxes, scores, **rule | {"iou_threshold": 1, "max_detections": 9999})
+
+    suppressed = graph._suppressed
+    with mock.patch.object(graph, "_suppressed", keeping_all):
+        assert "differ from predict's" in export(
+            yolo_files[2], "--nms", "--threshold", 0.02, "--max-detections", 3, fails=True
+        )
 
 
 def test_mistakes_are_named(export, detr_peer, florence_peer, falcon_peers, tmp_path):

@@ -61,6 +61,9 @@ def checked(
             found = model.predict(picture, image_size=network.size, **rule, **network.asked)
             scores = rows[:, 4:5] * (rows[:, 5:] == torch.arange(len(network.names)))
             errors.append(_nearest(found, rows[:, :4], scores, network, rule["threshold"] + _SCORE))
+            # A box that should have been suppressed moves all the lower scores down a place.
+            ours, theirs = (_best_scores(x, rule["threshold"]) for x in (found.scores, rows[:, 4]))
+            errors.append(torch.tensor([0, (ours - theirs).abs().max()]))
     edge, score = map(float, torch.stack(errors).amax(0))
     if not (edge <= _SHARE * max(network.size) and score <= _SCORE):
         raise ValueError(
@@ -84,6 +87,10 @@ def _nearest(found: Result, boxes: Tensor, scores: Tensor, network: Network, lea
             )
             worst = worst.maximum(errors[(errors / torch.tensor([max(network.size), 1])).sum(1).argmin()])
     return worst
+
+
+def _best_scores(scores: Any, least: float) -> Tensor:
+    return torch.cat([scores, torch.full((_BEST,), float(least))]).topk(_BEST).values
 
 
 def _pattern() -> Image.Image:
