@@ -133,3 +133,12 @@ def test_one_path_is_not_taken_for_a_list_of_letters(model):
         model.predict_many("a.jpg")
     with pytest.raises(TypeError, match="predict takes a single one"):
         model.predict_many(b"bytes")
+
+
+def test_predict_points_to_what_takes_several_images(model, photos, tmp_path):
+    photos[0].save(tmp_path / "a.pdf")
+    for given in [photos[0]], tmp_path, tmp_path / "a.pdf", tmp_path / "*.jpg":
+        with pytest.raises((OSError, TypeError, ValueError), match="predict_many a list"):
+            model(given)
+    with pytest.raises(FileNotFoundError, match="download it first"):
+        model("https://example.invalid/a.jpg")

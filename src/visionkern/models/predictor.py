@@ -27,7 +27,7 @@ from ..runtime.modes import defaulting_to_cpu, in_eval_mode, with_modes
 from ..runtime.state import ModuleState
 from . import quantized
 from .pipeline import Pipeline
-from .sources import results_of
+from .sources import one_image, results_of
 from .steps import (
     Encoded,
     Features,
@@ -94,7 +94,8 @@ class Predictor(Steps[Plan, Frame, Features, Output]):
         call = call_of(self, task, options)
         try:
             work = Work(call, image, call.plan(image, prompt))
-            picture = call.prepare(image)
+            with one_image(image):
+                picture = call.prepare(image)
 
             def run() -> Result:
                 if failures := start([(work, picture)]):

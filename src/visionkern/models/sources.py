@@ -1,15 +1,18 @@
 """A model over the pictures of folders, videos and PDFs."""
 
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from PIL import Image
 
 from ..checks import expect_number
+from ..data.images import source_of
 from ..data.inputs import Item, find_inputs
+from ..data.pages import VIDEO_SUFFIXES
 from ..data.reader import Picture, Reader
 from ..data.result import Result
 
@@ -38,6 +41,23 @@ def predicted(
 
     # Loops would keep the last picture alive while the next is decoded.
     return map(placed, predict(map(image_of, pictures)))
+
+
+@contextmanager
+def one_image(given: object) -> Iterator[None]:
+    """If it cannot be read, and looks like what something else takes, the error says so."""
+    try:
+        yield
+    except (OSError, TypeError, ValueError) as error:
+        name = source_of(given) or ""
+        paged = name.lower().endswith((".pdf", *VIDEO_SUFFIXES))
+        if "://" in name:
+            hint = "download it first, or give it to `visionkern run`"
+        elif isinstance(given, list | tuple) or paged or "*" in name or os.path.isdir(name):
+            hint = "predict takes one image, and predict_many a list, a folder, a glob, a video or a PDF"
+        else:
+            raise
+        raise type(error)(f"{error}; {hint}") from None
 
 
 def expect_reading(every: int, dpi: float) -> None:
