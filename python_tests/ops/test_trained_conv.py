@@ -21,7 +21,8 @@ from visionkern.ops import backend, trained_conv
 )
 def test_the_gradients_are_torchs(shape, outputs, size, stride, padding, twice):
     padding %= size
-    given = torch.randn(*shape), torch.randn(outputs, shape[3], size, size) / 9, torch.randn(outputs)
+    bias = torch.rand(outputs) + 2  # the gradient of a lone bias near zero is a sum that cancels
+    given = torch.randn(*shape), torch.randn(outputs, shape[3], size, size) / 9, bias
 
     def gradients(conv, dtype):
         leaves = [x.to(dtype).detach().requires_grad_() for x in given]
