@@ -21,8 +21,9 @@ from visionkern.ops import backend, trained_conv
 )
 def test_the_gradients_are_torchs(shape, outputs, size, stride, padding, twice):
     padding %= size
-    bias = torch.rand(outputs) + 2  # the gradient of a lone bias near zero is a sum that cancels
-    given = torch.randn(*shape), torch.randn(outputs, shape[3], size, size) / 9, bias
+    given = torch.randn(*shape), torch.randn(outputs, shape[3], size, size) / 9, torch.randn(outputs)
+    if outputs == 1:  # a lone bias's gradient is one sum, whose terms must not cancel
+        given = [x.abs() for x in given]
 
     def gradients(conv, dtype):
         leaves = [x.to(dtype).detach().requires_grad_() for x in given]
