@@ -65,7 +65,7 @@ def tiles(args):
 
 
 def video(_):
-    _clip("YOLO-World-s", checkpoints.yolo_world(), 60, 3, {"threshold": 0, "max_detections": 20})
+    _clip("YOLO-World-s", checkpoints.yolo_world(), 240, 3, {"threshold": 0, "max_detections": 20})
     _clip("DETR-R50", checkpoints.DETR, 8, 1, {"threshold": 0.5})
 
 

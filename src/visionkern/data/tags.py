@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,16 +54,18 @@ def placed(
     for index, texts in wordings.items():
         x1, y1, x2, y2 = box = boxes[index]
         font = font_of(round(min(largest, max(_LEAST_FONT, largest / 2, min(x2 - x1, y2 - y1) / 4))))
-        options = [
+        options = (
             Tag(index, text, spot, font)
             for text in texts
             for spot in _spots(
                 box, math.ceil(font.getlength(text) + font.size / 3), round(font.size * 1.25), size
             )
             if not tags[cells(spot)].any()
-        ]
-        spare = options[0] if options and index in needed else None
-        if tag := next((x for x in options if not small[cells(x.box)].any()), spare):
+        )
+        if (first := next(options, None)) is None:
+            continue
+        clear = (x for x in chain([first], options) if not small[cells(x.box)].any())
+        if tag := next(clear, first if index in needed else None):
             tags[cells(tag.box)] = True
             yield tag
 

@@ -14,7 +14,7 @@ from .output import WriteError
 
 _TICK, _WAITING = Fraction(1, 90_000), 4
 _USUAL_GAP = 3600  # ticks, where a source gives no time
-_X264 = {"preset": "superfast", "crf": "21", "bf": "0", "threads": "1"}
+_X264 = {"preset": "ultrafast", "threads": "1"}  # it has no B-frames, so packets come in order
 _BT601 = 6  # FFmpeg converts by this matrix, and players guess by the size unless they are told
 
 
