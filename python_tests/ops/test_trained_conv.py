@@ -18,8 +18,9 @@ from visionkern.ops import backend, trained_conv
     st.integers(1, 3),
     st.integers(0, 2),
     st.booleans(),
+    st.sampled_from(backend._C.instruction_sets()),
 )
-def test_the_gradients_are_torchs(shape, outputs, size, stride, padding, twice):
+def test_the_gradients_are_torchs(shape, outputs, size, stride, padding, twice, instruction_set):
     padding %= size
     given = torch.randn(*shape), torch.randn(outputs, shape[3], size, size) / 9, torch.randn(outputs)
     if outputs == 1:  # a lone bias's gradient is one sum, whose terms must not cancel
@@ -31,7 +32,7 @@ def test_the_gradients_are_torchs(shape, outputs, size, stride, padding, twice):
         second = torch.autograd.grad(sum(x.square().sum() for x in first), leaves) if twice else ()
         return y, *first, *second
 
-    with mock.patch.object(trained_conv, "_WINDOW_BYTES", 9000):
+    with mock.patch.object(trained_conv, "_WINDOW_BYTES", 9000), backend.use(instruction_set):
         ours = gradients(lambda *x: trained_conv.conv(*x, stride, padding), torch.float32)
     exact = gradients(
         lambda x, *more: F.conv2d(x.movedim(3, 1), *more, stride, padding).movedim(1, 3), torch.float64

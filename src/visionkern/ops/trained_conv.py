@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from . import fused, gemm
+from . import backend, fused, gemm
 from .checks import autocasting, transforming
 from .memory import empty
 
@@ -46,7 +46,7 @@ class _Conv(torch.autograd.Function):
             of_x = _convolved(grad, weight.flip(2, 3).movedim(0, 3), None, 1, size - 1 - padding)
         elif for_x:
             of_x = conv2d_input(planes.shape, weight, grads, stride, padding).movedim(1, 3)
-        if for_weight and ours:
+        if for_weight and ours and backend.current() == "avx2":
             of_weight = _weight_gradient(x, grad, size, stride, padding)
         elif for_weight:
             of_weight = conv2d_weight(planes, weight.shape, grads, stride, padding)
@@ -60,7 +60,7 @@ def _convolved(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, padd
 
 
 def _weight_gradient(x: Tensor, grad: Tensor, size: int, stride: int, padding: int) -> Tensor:
-    """As GEMMs over windows that are laid out as rows, which is faster than oneDNN's."""
+    """As GEMMs over windows that are laid out as rows, which beats oneDNN with AVX2, but not with AVX-512."""
     total = x.new_zeros(grad.shape[3], size * size * x.shape[3])
     lines = max(1, _WINDOW_BYTES // (4 * grad.shape[2] * total.shape[1])) if size > 1 else grad.shape[1]
     for image, own in zip(x, grad, strict=True):
