@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import visionkern as vk
+from visionkern.apps.server.dispatcher import Dispatcher, Job
 from visionkern.engine.loop import Engine
 
 from .serving import KEY, asking, load_of, png, wait_for
@@ -71,6 +72,13 @@ def test_florence2_takes_a_tag_a_question_or_nothing(florence, photos):
             wanted = florence.predict(photos[1], text or None, task=task, max_new_tokens=6)
             assert reply.choices[0].message.content == wanted.text
             assert wanted.truncated and reply.usage.completion_tokens == 6
+
+
+def test_a_failure_is_known_before_a_stream_could_start():
+    job, known = Job(None, None, None), []
+    job.begun.add_done_callback(lambda _: known.append(job.done.done()))
+    Dispatcher._settle(mock.Mock(_running={}), job, ValueError("no prompt"))
+    assert known == [True]
 
 
 def test_names_are_lines_and_the_limits_and_the_key_apply(server, photos):

@@ -129,10 +129,10 @@ class Dispatcher:
         if work := self._running.pop(job, None):
             work.cancel()
         job.finished = time.perf_counter()
-        with suppress(InvalidStateError):
-            job.begun.set_result(None)
         with suppress(InvalidStateError):  # its client has left
             if isinstance(outcome, Exception):
                 job.done.set_exception(outcome)
             elif outcome is not None:
                 job.done.set_result(outcome)
+        with suppress(InvalidStateError):  # last, or a stream would start for a request that has failed
+            job.begun.set_result(None)
